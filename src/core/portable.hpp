@@ -1,0 +1,42 @@
+// What lets one function serve the host and a device.
+#pragma once
+
+#include <cstdint>
+
+// Always inlined: the CPU back end compiles these under several instruction sets, and a shared out-of-line copy could
+// come from a set that the machine lacks.
+#ifdef __CUDACC__
+#define LKV_SHARED __host__ __device__ __forceinline__
+#else
+#define LKV_SHARED inline __attribute__((always_inline))
+#endif
+
+namespace lkv {
+
+template <class T>
+LKV_SHARED constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+LKV_SHARED constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+LKV_SHARED constexpr T clamped(T value, T low, T high) {
+  return smaller(larger(value, low), high);
+}
+
+template <class T>
+LKV_SHARED constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class To, class From>
+LKV_SHARED To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return __builtin_bit_cast(To, from);
+}
+
+}  // namespace lkv

@@ -1,0 +1,102 @@
+// One checked description of a decode call. Shapes, dtypes and strides are known to be good; the contents of the index
+// arrays are not, so whatever reads them here also says whether they are valid.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "core/views.hpp"
+
+namespace lkv {
+
+// These keep a request's token and row numbers within 32 bits.
+constexpr int64_t kMaxLength = int64_t{1} << 30;     // tokens of one request, of one page, or of one top-k list
+constexpr int64_t kMaxQueryRows = int64_t{1} << 30;  // query tokens times heads in one call; also the batch
+
+// A request's tokens: token t is row t % page_size of the page at table entry first_entry + t / page_size.
+struct TokenSpan {
+  int64_t first_entry = 0;
+  int32_t length = 0;  // 0 where not valid
+  bool valid = true;
+};
+
+// A request's query tokens, in the numbering that HeadRows takes. Even a span that is not valid lies within q.
+struct QuerySpan {
+  int32_t first_token = 0;
+  int32_t count = 0;
+  bool valid = true;
+};
+
+// All the ways to address a cache, as one.
+struct PageMap {
+  Indices table;             // block_table, kv_indices or the sparse slots. Absent: entry i is page i
+  Indices indptr;            // absent: a request has one row of the table
+  Indices lengths;           // absent: a request fills its pages
+  int64_t entries = 0;       // of one table row (top-k, where sparse); under indptr, of the whole table
+  int64_t table_stride = 0;  // entries from one request's row to the next
+  int64_t token_stride = 0;  // sparse: entries from one query token's row to the next
+
+  // Not yet compared with the cache's size.
+  [[nodiscard]] LKV_SHARED int64_t page(int64_t entry) const { return table ? table[entry] : entry; }
+};
+
+struct Problem {
+  CacheView cache;
+  PageMap map;
+  HeadRows q_latent;
+  HeadRows q_rope;
+  HeadRows out;
+  HeadRows lse;       // base is null where it is not wanted
+  Indices qo_indptr;  // query tokens that it gives to no request are padding, with nothing to attend
+  Indices visible;
+  int64_t visible_stride = 0;  // entries from one request to the next; 0 under qo_indptr
+  const float* sink = nullptr;
+  Factor q_scale;
+  float sm_scale = 0;
+  int32_t batch = 0;
+  int32_t heads = 0;
+  int32_t q_len = 0;     // of every request; under qo_indptr only an estimate of the longest, to choose a kernel by
+  int32_t q_tokens = 0;  // of the whole batch
+  Scalar q_type = Scalar::kBf16;
+  Scalar out_type = Scalar::kBf16;
+  bool causal = true;
+  bool sparse = false;  // each query token has its own row of slots in map.table. Never with qo_indptr or visible
+  bool batch_invariant = false;
+
+  // Dense calls only.
+  [[nodiscard]] LKV_SHARED TokenSpan tokens_of(int32_t request) const {
+    int64_t first = request * map.table_stride;
+    int64_t pages = map.entries;
+    const int64_t given = map.lengths ? map.lengths[request] : 0;
+    if (map.indptr) {
+      first = map.indptr[request];
+      const int64_t last = map.indptr[request + 1];
+      if (first < 0 || last < first || last > map.entries) return {0, 0, false};
+      pages = last - first;
+    }
+    const int64_t capacity = smaller(pages, kMaxLength + 1) * cache.page_size;
+    const int64_t length = map.lengths ? given : capacity;
+    if (length < 0 || length > capacity || length > kMaxLength) return {0, 0, false};
+    return {first, static_cast<int32_t>(length), true};
+  }
+
+  [[nodiscard]] LKV_SHARED QuerySpan queries_of(int32_t request) const {
+    if (!qo_indptr) return {0, q_len, true};
+    const int64_t first = qo_indptr[request];
+    const int64_t last = qo_indptr[request + 1];
+    const auto begin = static_cast<int32_t>(clamped<int64_t>(first, 0, q_tokens));
+    const auto end = static_cast<int32_t>(clamped<int64_t>(last, begin, q_tokens));
+    return {begin, end - begin, begin == first && end == last};
+  }
+
+  // How many of a request's `length` tokens its i-th query token sees; negative where `visible` is outside 0..length.
+  [[nodiscard]] LKV_SHARED int32_t seen_by(int32_t request, QuerySpan queries, int32_t i, int32_t length) const {
+    if (visible) {
+      const int64_t seen = visible[request * visible_stride + queries.first_token + i];
+      return seen < 0 || seen > length ? -1 : static_cast<int32_t>(seen);
+    }
+    return causal ? larger(length - (queries.count - 1 - i), 0) : length;
+  }
+};
+
+}  // namespace lkv

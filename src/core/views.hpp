@@ -1,0 +1,89 @@
+// Checked views of the caller's memory. They are plain data, so a kernel takes them as arguments.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "latentkv/latentkv.h"
+
+namespace lkv {
+
+enum class Format : uint8_t {
+  kBf16 = LKV_FORMAT_BF16,
+  kFp16 = LKV_FORMAT_FP16,
+  kFp32 = LKV_FORMAT_FP32,
+  kFp8 = LKV_FORMAT_FP8,
+  kMxfp4 = LKV_FORMAT_MXFP4,
+  kMxfp4Rope16 = LKV_FORMAT_MXFP4_ROPE16,
+  kFp8DsMla = LKV_FORMAT_FP8_DS_MLA,
+};
+
+// The element type of a query, an output, or rows to append.
+enum class Scalar : uint8_t { kBf16 = LKV_BFLOAT16, kFp16 = LKV_FLOAT16, kFp32 = LKV_FLOAT32, kE4m3 = LKV_FLOAT8_E4M3 };
+
+LKV_SHARED constexpr int bytes_of(Scalar type) {
+  if (type == Scalar::kFp32) return 4;
+  return type == Scalar::kE4m3 ? 1 : 2;
+}
+
+// An int32 or int64 array, which may be absent.
+struct Indices {
+  const void* data = nullptr;
+  bool wide = false;
+  bool given = false;  // an empty tensor may have no address
+
+  LKV_SHARED explicit operator bool() const { return given; }
+  LKV_SHARED int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+};
+
+// A float given by value, or one to be read where the call runs.
+struct Factor {
+  const float* address = nullptr;
+  float value = 1;
+
+  [[nodiscard]] LKV_SHARED float get() const { return address != nullptr ? *address : value; }
+};
+
+// One part of every row of a paged array. Strides count bytes.
+struct Plane {
+  uint8_t* base = nullptr;
+  int64_t page_stride = 0;
+  int64_t row_stride = 0;
+
+  [[nodiscard]] LKV_SHARED uint8_t* row(int64_t page, int64_t offset) const {
+    return base + page * page_stride + offset * row_stride;
+  }
+};
+
+// Every format is three planes. Where parts share a tensor, their planes point into the same rows.
+struct CacheView {
+  Plane latent;
+  Plane rope;           // unused where rope_dim is 0
+  Plane scales;         // the MXFP4 formats' e8m0 bytes, latent blocks first; fp8_ds_mla's floats
+  Factor tensor_scale;  // fp8's; 1 in every other format
+  int64_t pages = 0;
+  int32_t page_size = 1;
+  int32_t latent_dim = 0;
+  int32_t rope_dim = 0;
+  Format format = Format::kBf16;
+
+  [[nodiscard]] LKV_SHARED int64_t slots() const { return pages * page_size; }
+};
+
+// An array with a vector for each query token and head. Strides count bytes.
+// Under qo_indptr, request_stride is 0 and `token` counts from the start of the batch; otherwise it counts within the
+// request. QuerySpan gives the right one.
+struct HeadRows {
+  uint8_t* base = nullptr;
+  int64_t request_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  [[nodiscard]] LKV_SHARED uint8_t* row(int64_t request, int64_t token, int64_t head) const {
+    return base + request * request_stride + token * token_stride + head * head_stride;
+  }
+};
+
+}  // namespace lkv
