@@ -1,0 +1,83 @@
+cmake_minimum_required(VERSION 3.25)
+project(latentkv VERSION 0.1.0 DESCRIPTION "MLA decode attention over a paged cache" LANGUAGES CXX)
+
+include(CheckLanguage)
+include(GNUInstallDirs)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
+
+if(NOT DEFINED LATENTKV_CUDA)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(nvcc_found ON)
+  endif()
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  set(development ON)
+endif()
+if(SKBUILD OR Python_EXECUTABLE)
+  set(python_named ON)
+endif()
+
+option(LATENTKV_CUDA "Build the CUDA back end (default: where nvcc is found)" ${nvcc_found})
+option(LATENTKV_PYTHON "Build the Python binding (default: where Python_EXECUTABLE is given)" ${python_named})
+option(LATENTKV_TESTS "Build the C++ tests, where GoogleTest is found" ${development})
+option(LATENTKV_EMULATOR "Build the CUDA kernels for the host, to test them with no GPU" OFF)
+option(LATENTKV_SANITIZE "Build the host code with ASan and UBSan" OFF)
+option(LATENTKV_STRICT "Make warnings and register spills errors" OFF)
+
+# A development build leaves its shared libraries inside the package, so that PYTHONPATH=python runs it.
+if(development AND LATENTKV_PYTHON AND NOT CMAKE_LIBRARY_OUTPUT_DIRECTORY)
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/latentkv/lib)
+endif()
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH $ORIGIN)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+if(LATENTKV_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES OFF) # each kernel names its own
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+endif()
+include(cmake/options.cmake)
+
+add_subdirectory(src/core)
+if(EXISTS ${PROJECT_SOURCE_DIR}/src/cpu/CMakeLists.txt)
+  add_subdirectory(src/cpu)
+endif()
+if(LATENTKV_CUDA AND EXISTS ${PROJECT_SOURCE_DIR}/src/cuda/CMakeLists.txt)
+  add_subdirectory(src/cuda)
+  target_compile_definitions(latentkv_options INTERFACE LATENTKV_WITH_CUDA)
+endif()
+
+# Linking this gives a target all of the library's objects, hidden symbols included.
+add_library(latentkv_objects INTERFACE)
+foreach(part latentkv_core latentkv_cpu latentkv_cuda)
+  if(TARGET ${part})
+    target_sources(latentkv_objects INTERFACE $<TARGET_OBJECTS:${part}>)
+    target_link_libraries(latentkv_objects INTERFACE ${part})
+  endif()
+endforeach()
+target_link_libraries(latentkv_objects INTERFACE latentkv_options)
+
+add_library(latentkv SHARED)
+add_library(latentkv::latentkv ALIAS latentkv)
+target_link_libraries(latentkv PRIVATE latentkv_objects)
+target_include_directories(latentkv INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_options(latentkv PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(latentkv PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
+if(EXISTS ${PROJECT_SOURCE_DIR}/src/probe/CMakeLists.txt)
+  add_subdirectory(src/probe)
+endif()
+
+enable_testing()
+if(LATENTKV_TESTS)
+  add_subdirectory(tests/cpp)
+endif()
+if(LATENTKV_EMULATOR AND EXISTS ${PROJECT_SOURCE_DIR}/tests/emulator/CMakeLists.txt)
+  add_subdirectory(tests/emulator)
+endif()

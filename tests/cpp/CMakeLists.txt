@@ -1,0 +1,12 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(WARNING "GoogleTest is not installed (Debian: libgtest-dev), so the C++ tests are not built.")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+if(sources)
+  add_executable(latentkv_tests ${sources})
+  target_link_libraries(latentkv_tests PRIVATE latentkv_objects GTest::gtest_main)
+  add_test(NAME latentkv_tests COMMAND latentkv_tests --gtest_brief=1)
+endif()
