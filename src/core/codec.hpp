@@ -83,7 +83,7 @@ LKV_SHARED uint16_t to_fp16(float value) {
 
 LKV_SHARED float from_e4m3(uint8_t code) {
   const auto bits = bits_as<uint32_t>(Minifloat<4, 3>::decode(code));
-  return bits_as<float>((code & kE4m3Nan) == kE4m3Nan ? kNanBits : bits);
+  return bits_as<float>((code & kE4m3Nan) == kE4m3Nan ? uint32_t{kNanBits} : bits);
 }
 
 // Saturates, infinities included.
@@ -103,7 +103,7 @@ LKV_SHARED uint8_t to_e2m1(float value) {
 // Byte 0 is 2^-127, a subnormal float.
 LKV_SHARED float from_e8m0(uint8_t code) {
   const uint32_t bits = code == 0 ? 1U << 22 : uint32_t{code} << 23;
-  return bits_as<float>(code == kE8m0Nan ? kNanBits : bits);
+  return bits_as<float>(code == kE8m0Nan ? uint32_t{kNanBits} : bits);
 }
 
 // The scale byte of an MXFP4 block, from the largest magnitude_bits in it. It takes that value into [3.5, 7).
