@@ -1,0 +1,32 @@
+// Dependent launch, and the division of registers among warpgroups.
+#pragma once
+
+#include <cstdint>
+
+namespace lkv::ptx {
+
+// Lets the stream's next kernel start. Before sm_90 kernels don't overlap, and these two do nothing.
+__device__ __forceinline__ void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Returns once the stream's previous kernel has finished. Every kernel calls it before it touches global memory.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// sm_90a only; a whole warpgroup calls these.
+template <int Registers>
+__device__ __forceinline__ void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+__device__ __forceinline__ void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+}  // namespace lkv::ptx

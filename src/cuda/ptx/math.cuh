@@ -1,0 +1,130 @@
+// Arithmetic and conversions. Packed values travel as bit patterns, the first value in the low bits.
+#pragma once
+
+#include <cstdint>
+
+namespace lkv::ptx {
+
+// Unlike __byte_perm, this keeps bit 3 of each selector nibble, which replaces the byte by copies of its top bit.
+__device__ __forceinline__ uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t r;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(selector));
+  return r;
+}
+
+// These three are approximate, and flush subnormal inputs and results to zero.
+__device__ __forceinline__ float ex2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float lg2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float rcp(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// ---- f16x2
+
+__device__ __forceinline__ uint32_t f16x2_from_floats(float low, float high) {
+  uint32_t r;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+__device__ __forceinline__ float2 floats_from_f16x2(uint32_t x) {
+  float2 r;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(r.x), "=f"(r.y) : "r"(x));
+  return r;
+}
+__device__ __forceinline__ uint32_t mul_f16x2(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+__device__ __forceinline__ uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+__device__ __forceinline__ uint32_t sub_f16x2(uint32_t a, uint32_t b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+// Like fmaxf, it prefers a number to NaN.
+__device__ __forceinline__ uint32_t max_f16x2(uint32_t a, uint32_t b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// ---- bf16x2
+
+__device__ __forceinline__ uint32_t bf16x2_from_floats(float low, float high) {
+  uint32_t r;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+__device__ __forceinline__ float2 floats_from_bf16x2(uint32_t x) {
+  return {__uint_as_float(x << 16), __uint_as_float(x & 0xffff0000U)};
+}
+__device__ __forceinline__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+// Before sm_90, fma is bf16's only arithmetic.
+__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return fma_bf16x2(a, b, 0x80008000U);
+#endif
+}
+__device__ __forceinline__ uint32_t sub_bf16x2(uint32_t a, uint32_t b) { return fma_bf16x2(b, 0xbf80bf80U, a); }
+__device__ __forceinline__ uint32_t max_bf16x2(uint32_t a, uint32_t b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// ---- e4m3. A pair is the low 16 bits of its word.
+
+// These two saturate at 448, and need sm_89.
+__device__ __forceinline__ uint32_t e4m3x2_from_floats(float low, float high) {
+  uint16_t r;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
+  return r;
+}
+__device__ __forceinline__ uint32_t e4m3x2_from_f16x2(uint32_t x) {
+  uint16_t r;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(r) : "r"(x));
+  return r;
+}
+
+__device__ __forceinline__ uint32_t f16x2_from_e4m3x2(uint32_t x) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t r;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(static_cast<uint16_t>(x)));
+  return r;
+#else
+  // Moved into an fp16's fields, a code is 2^-8 times its value. Only NaN's magnitude carries into the top exponent
+  // bit.
+  const uint32_t spread = prmt(x, 0, 0x1404);
+  const uint32_t magnitude = (spread >> 1) & 0x3f803f80U;
+  const uint32_t nan = (magnitude + 0x00800080U) & 0x40004000U;
+  return mul_f16x2(magnitude | nan | (spread & 0x80008000U), 0x5c005c00U);
+#endif
+}
+
+// Bytes 0 and 1 go to x, bytes 2 and 3 to y.
+__device__ __forceinline__ uint2 f16x4_from_e4m3x4(uint32_t x) {
+#if __CUDA_ARCH__ >= 890
+  uint2 r;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h; }"
+      : "=r"(r.x), "=r"(r.y)
+      : "r"(x));
+  return r;
+#else
+  return {f16x2_from_e4m3x2(x), f16x2_from_e4m3x2(x >> 16)};
+#endif
+}
+
+}  // namespace lkv::ptx
