@@ -70,6 +70,9 @@ target_include_directories(latentkv INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE
 target_link_options(latentkv PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(latentkv PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
+if(LATENTKV_PYTHON)
+  add_subdirectory(src/python)
+endif()
 if(EXISTS ${PROJECT_SOURCE_DIR}/src/probe/CMakeLists.txt)
   add_subdirectory(src/probe)
 endif()

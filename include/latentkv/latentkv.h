@@ -35,7 +35,17 @@ enum {
   LKV_FLOAT4_E2M1X2 = 6, /* an element is one byte: two values */
   LKV_UINT8 = 7,
   LKV_INT32 = 8,
-  LKV_INT64 = 9
+  LKV_INT64 = 9,
+  /* No argument takes the rest. They let a binding pass on what it was given, so that the refusal can name it. */
+  LKV_FLOAT64 = 10,
+  LKV_FLOAT8_E5M2 = 11,
+  LKV_FLOAT8_E4M3_FNUZ = 12,
+  LKV_BOOL = 13,
+  LKV_INT8 = 14,
+  LKV_INT16 = 15,
+  LKV_UINT16 = 16,
+  LKV_UINT32 = 17,
+  LKV_UINT64 = 18
 };
 
 typedef int32_t lkv_format;

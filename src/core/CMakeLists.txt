@@ -1,3 +1,6 @@
-add_library(latentkv_core OBJECT abi.cpp)
+add_library(latentkv_core OBJECT abi.cpp argument.cpp check_cache.cpp check_decode.cpp check_jobs.cpp check_values.cpp)
 target_link_libraries(latentkv_core PRIVATE latentkv_options)
-set_source_files_properties(abi.cpp PROPERTIES COMPILE_DEFINITIONS LATENTKV_VERSION="${PROJECT_VERSION}")
+
+include(${PROJECT_SOURCE_DIR}/cmake/commit.cmake)
+set_property(SOURCE abi.cpp PROPERTY COMPILE_DEFINITIONS LATENTKV_VERSION="${PROJECT_VERSION}"
+                                     LATENTKV_COMMIT="${LATENTKV_COMMIT}")

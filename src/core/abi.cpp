@@ -1,3 +1,198 @@
+// The C ABI: each function checks its arguments, hands the work to a back end, and turns a failure into a status.
+#include <algorithm>
+#include <array>
+#include <new>
+#include <string>
+#include <string_view>
+
+#include "core/check.hpp"
 #include "latentkv/latentkv.h"
 
+namespace lkv {
+namespace {
+
+constexpr int32_t kMaxThreads = 4096;
+
+// Of fixed size, so that recording a failure can't fail.
+thread_local std::array<char, 1024> last_error{};
+
+lkv_status record(lkv_status status, std::string_view message) noexcept {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return status;
+}
+
+template <class Body>
+lkv_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return LKV_OK;
+  } catch (const Failure& failure) {
+    return record(failure.status(), failure.what());
+  } catch (const std::bad_alloc&) {
+    return record(LKV_ERROR_DEVICE, "out of host memory");
+  } catch (const std::exception& error) {
+    return record(LKV_ERROR_DEVICE, error.what());
+  }
+}
+
+const Backend& backend_for(lkv_device device) {
+  check_device({"the memory"}, device);
+  if (!runs_on_cuda(device)) return cpu::backend();
+#ifdef LATENTKV_WITH_CUDA
+  return cuda::backend();
+#else
+  fail(LKV_ERROR_DEVICE, "the call is on ", device_name(device),
+       ", but this build has no CUDA back end; build it with nvcc on PATH");
+#endif
+}
+
+std::string describe_system() {
+#ifdef LATENTKV_WITH_CUDA
+  const std::string cuda = cuda::backend().describe();
+#else
+  const std::string cuda = "null";
+#endif
+  return text(R"({"version": ")", LATENTKV_VERSION, R"(", "commit": ")", LATENTKV_COMMIT, R"(", "cpu": )",
+              cpu::backend().describe(), R"(, "cuda": )", cuda, "}");
+}
+
+// No back end sees a call without a row to write.
+bool is_empty(const Problem& problem) { return problem.q_tokens == 0 || problem.heads == 0; }
+
+void decode(const lkv_decode_args& args) {
+  const auto [problem, device] = check_decode(args, Purpose::kRun);
+  const Backend& backend = backend_for(device);
+  const Queue queue{device.index, args.stream};
+  if (args.workspace != nullptr && !is_empty(problem)) {
+    const size_t needed = backend.workspace_size(problem, queue);
+    if (args.workspace_bytes < needed) {
+      fail(LKV_ERROR_VALUE, "workspace has ", args.workspace_bytes, " bytes; this call needs ", needed);
+    }
+  }
+  if (!runs_on_cuda(device)) {
+    check_values(problem);
+  } else if ((args.flags & LKV_VALIDATE) != 0) {
+    check_values_on_device(problem, backend, queue);
+  }
+  if (!is_empty(problem)) backend.decode(problem, {args.workspace, args.workspace_bytes}, queue);
+}
+
+}  // namespace
+}  // namespace lkv
+
+using namespace lkv;
+
 const char* lkv_version(void) { return LATENTKV_VERSION; }
+
+const char* lkv_last_error(void) { return last_error.data(); }
+
+lkv_status lkv_describe_system(const char** json) {
+  return guarded([&] {
+    thread_local std::string description;
+    const char*& result = checked_pointer("json", json);
+    description = describe_system();
+    result = description.c_str();
+  });
+}
+
+lkv_status lkv_set_threads(int32_t threads) {
+  return guarded([&] {
+    if (threads < 0 || threads > kMaxThreads) {
+      fail(LKV_ERROR_VALUE, "threads is ", threads, "; it must be 1 to ", kMaxThreads, ", or 0 to follow OpenMP");
+    }
+    cpu::set_threads(threads);
+  });
+}
+
+int32_t lkv_threads(void) { return cpu::threads(); }
+
+lkv_status lkv_cache_describe(const lkv_cache* cache, lkv_cache_info* info) {
+  return guarded([&] {
+    checked_struct("info", info);
+    const CheckedCache checked = check_cache(cache);
+    const CacheView& view = checked.view;
+    if (!runs_on_cuda(checked.data.device())) check_values(view);
+    *info = {info->struct_size, view.pages,   view.page_size, static_cast<lkv_format>(view.format),
+             view.latent_dim,   view.rope_dim};
+  });
+}
+
+lkv_status lkv_decode(const lkv_decode_args* args) {
+  return guarded([&] { decode(checked_struct("args", args)); });
+}
+
+lkv_status lkv_explain(const lkv_decode_args* args, const char** kernel, const char** reason) {
+  return guarded([&] {
+    thread_local KernelChoice choice;
+    const char*& kernel_result = checked_pointer("kernel", kernel);
+    const char*& reason_result = checked_pointer("reason", reason);
+    const auto [problem, device] = check_decode(checked_struct("args", args), Purpose::kAsk);
+    choice = is_empty(problem) ? KernelChoice{"none", "the call has no query rows"}
+                               : backend_for(device).explain(problem, {device.index, args->stream});
+    kernel_result = choice.kernel.c_str();
+    reason_result = choice.reason.c_str();
+  });
+}
+
+lkv_status lkv_workspace_size(const lkv_decode_args* args, size_t* bytes) {
+  return guarded([&] {
+    size_t& result = checked_pointer("bytes", bytes);
+    const auto [problem, device] = check_decode(checked_struct("args", args), Purpose::kAsk);
+    result = is_empty(problem) ? 0 : backend_for(device).workspace_size(problem, {device.index, args->stream});
+  });
+}
+
+lkv_status lkv_workspace_init(void* workspace, size_t bytes, lkv_device device, void* stream) {
+  return guarded([&] {
+    check_workspace(workspace, bytes, device);
+    if (bytes != 0) backend_for(device).init_workspace({workspace, bytes}, {device.index, stream});
+  });
+}
+
+lkv_status lkv_allocate(lkv_device device, size_t bytes, void** memory) {
+  return guarded([&] {
+    void*& result = checked_pointer("memory", memory);
+    if (bytes > kMaxElements) fail(LKV_ERROR_VALUE, "bytes is ", bytes, "; it may be at most ", kMaxElements);
+    result = backend_for(device).allocate(std::max<size_t>(bytes, 1), device.index);
+  });
+}
+
+lkv_status lkv_free(lkv_device device, void* memory) {
+  return guarded([&] {
+    if (memory != nullptr) backend_for(device).free(memory, device.index);
+  });
+}
+
+lkv_status lkv_synchronize(lkv_device device, void* stream) {
+  return guarded([&] { backend_for(device).synchronize({device.index, stream}); });
+}
+
+lkv_status lkv_append(const lkv_append_args* args) {
+  return guarded([&] {
+    const auto [job, device] = check_append(checked_struct("args", args));
+    if (!runs_on_cuda(device)) check_values(job);
+    if (job.rows.count != 0) backend_for(device).append(job, {device.index, args->stream});
+  });
+}
+
+lkv_status lkv_fp8_scale(const lkv_tensor* kv, const lkv_tensor* scale, void* stream) {
+  return guarded([&] {
+    const auto [rows, device] = check_fp8_scale(checked_pointer("kv", kv), checked_pointer("scale", scale));
+    backend_for(device).fp8_scale(rows, static_cast<float*>(scale->data), {device.index, stream});
+  });
+}
+
+lkv_status lkv_dequantize(const lkv_cache* cache, const lkv_tensor* out, void* stream) {
+  return guarded([&] {
+    const auto [job, device] = check_dequantize(cache, checked_pointer("out", out));
+    if (!runs_on_cuda(device)) check_values(job.cache);
+    if (job.cache.pages != 0) backend_for(device).dequantize(job, {device.index, stream});
+  });
+}
+
+lkv_status lkv_merge(const lkv_merge_args* args) {
+  return guarded([&] {
+    const auto [job, device] = check_merge(checked_struct("args", args));
+    if (job.requests * job.tokens * job.heads != 0) backend_for(device).merge(job, {device.index, args->stream});
+  });
+}

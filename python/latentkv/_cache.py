@@ -1,0 +1,213 @@
+"""The cache, and the calls that write and read its rows."""
+
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from latentkv import _native
+from latentkv._call import call, is_traced, require_writable, split_pair
+from latentkv._frameworks import Array, Device, default_framework, framework_of
+
+FORMATS = ("bf16", "fp16", "fp32", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
+"""The names of the cache formats, in the order of lkv_format."""
+
+_PLAIN_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
+_WIDTH_STEP = 32
+_MXFP4_BLOCK = 32
+_DS_MLA_BLOCK = 128
+_CACHE_INFO = struct.Struct("N2q3i")  # lkv_cache_info
+
+
+class _Info(NamedTuple):
+    pages: int
+    page_size: int
+    format: int
+    latent_dim: int
+    rope_dim: int
+
+
+def _format_code(format: str) -> int:
+    if format not in FORMATS:
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")
+    return FORMATS.index(format) + 1
+
+
+def check_size(name: str, value: int, least: int = 0, step: int = 1) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an integer") from None
+    if size < least or size % step:
+        multiple = f" and a multiple of {step}" if step > 1 else ""
+        raise ValueError(f"{name} is {size}; it must be at least {least}{multiple}")
+    return size
+
+
+class Cache:
+    """A paged cache in the caller's memory. Nothing is copied.
+
+    Args:
+        data: `[pages, page_size, row]`, or `[tokens, row]` for pages of one token. A KV-head axis of size 1 may follow
+            the first or second axis.
+        format: one of `FORMATS`. It is inferred unless `data` is uint8, or is in `fp8_ds_mla`.
+        scale: for `fp8`, a float or a one-element float32 array (default 1). For the MXFP4 formats, the e8m0 block
+            scales: `[slots or more, blocks or more]` or `[pages, page_size, blocks or more]`.
+        rope: the rope part, where it is an array of its own.
+        latent_dim: how many of a row's values are latent.
+    """
+
+    __slots__ = ("_arrays", "_described", "_numbers")
+
+    def __init__(
+        self,
+        data: Array,
+        format: str | None = None,
+        scale: Array | float | None = None,
+        rope: Array | None = None,
+        latent_dim: int = 512,
+    ) -> None:
+        self._arrays = (data, scale, rope)
+        self._numbers = (0 if format is None else _format_code(format), latent_dim)
+        self._described = None if is_traced(data) else self._describe()
+
+    @classmethod
+    def empty(
+        cls,
+        pages: int,
+        page_size: int,
+        format: str,
+        device: object = "cpu",
+        latent_dim: int = 512,
+        rope_dim: int = 64,
+        scale: Array | float | None = None,
+    ) -> "Cache":
+        """An uninitialized cache, in PyTorch's memory where it is installed. `scale` is fp8's, and defaults to 1."""
+        place = Device.parse(device)
+        framework = default_framework(place)
+        slots = (check_size("pages", pages), check_size("page_size", page_size, 1))
+        return _allocate(
+            lambda row, dtype: framework.empty((*slots, row), dtype, place), format, latent_dim, rope_dim, scale
+        )
+
+    @property
+    def data(self) -> Array:
+        return self._arrays[0]
+
+    @property
+    def scale(self) -> Array:
+        return self._arrays[1]
+
+    @property
+    def rope(self) -> Array:
+        return self._arrays[2]
+
+    @property
+    def format(self) -> str:
+        return FORMATS[(self._numbers[0] or self._info().format) - 1]
+
+    @property
+    def latent_dim(self) -> int:
+        return self._numbers[1]
+
+    @property
+    def rope_dim(self) -> int:
+        return self._info().rope_dim
+
+    @property
+    def pages(self) -> int:
+        return self._info().pages
+
+    @property
+    def page_size(self) -> int:
+        return self._info().page_size
+
+    def __repr__(self) -> str:
+        return f"<Cache {self.format}: {self.pages} pages of {self.page_size} x ({self.latent_dim} + {self.rope_dim})>"
+
+    def _info(self) -> _Info:
+        return self._described or self._describe()
+
+    def _describe(self) -> _Info:
+        return _Info(*_CACHE_INFO.unpack_from(call(_native.cache_describe, self._arrays, *self._numbers))[1:])
+
+
+def not_a_cache(value: object) -> TypeError:
+    return TypeError(f"cache is of type {type(value).__name__}; it must be a latentkv.Cache, which wraps an array")
+
+
+def _allocate(
+    rows: Callable[[int, str], Array], format: str, latent_dim: int, rope_dim: int, scale: Array | float | None
+) -> Cache:
+    """A cache of contiguous arrays; `rows` makes one from its last axis and dtype."""
+    _format_code(format)
+    latent_dim = check_size("latent_dim", latent_dim, _WIDTH_STEP, _WIDTH_STEP)
+    width = latent_dim + check_size("rope_dim", rope_dim, 0, _WIDTH_STEP)
+    if scale is not None and format != "fp8":
+        raise ValueError(f"scale is given, but the format is {format}; only fp8 takes one")
+    if format in _PLAIN_DTYPES:
+        scale = 1.0 if scale is None and format == "fp8" else scale
+        return Cache(rows(width, _PLAIN_DTYPES[format]), format, scale, latent_dim=latent_dim)
+    if format == "fp8_ds_mla":
+        row_bytes = latent_dim + latent_dim // _DS_MLA_BLOCK * 4 + rope_dim * 2
+        return Cache(rows(row_bytes, "uint8"), format, latent_dim=latent_dim)
+    packed, rope = (width, None) if format == "mxfp4" else (latent_dim, rows(rope_dim, "bfloat16"))
+    return Cache(rows(packed // 2, "uint8"), format, rows(packed // _MXFP4_BLOCK, "uint8"), rope, latent_dim)
+
+
+def quantize(kv: Array, format: str, scale: Array | float | None = None, *, latent_dim: int = 512) -> Cache:
+    """A new cache of the rows of `kv`, `[pages, page_size, R + P]` or `[tokens, R + P]`, in its framework.
+
+    Without `scale`, fp8's is the one that takes the largest finite magnitude to 448, found on the device.
+    """
+    framework = framework_of("kv", kv)
+    latent_dim = check_size("latent_dim", latent_dim, _WIDTH_STEP, _WIDTH_STEP)
+    if not 2 <= kv.ndim <= 4 or kv.shape[-1] < latent_dim or kv.shape[-1] % _WIDTH_STEP:
+        raise ValueError(
+            f"kv has shape {list(kv.shape)}; it must be [pages, page_size, width] or [tokens, width], with a width "
+            f"that is a multiple of {_WIDTH_STEP} and at least latent_dim, {latent_dim}"
+        )
+    if format == "fp8" and scale is None:
+        scale = framework.empty_beside(kv, (1,), "float32")
+        call(_native.fp8_scale, (kv, scale))
+
+    def rows(row: int, dtype: str) -> Array:
+        return framework.empty_beside(kv, (*kv.shape[:-1], row), dtype)
+
+    cache = _allocate(rows, format, latent_dim, kv.shape[-1] - latent_dim, scale)
+    call(_native.append, (kv, None, None, *cache._arrays), *cache._numbers)
+    return cache
+
+
+def dequantize(cache: Cache) -> Array:
+    """The values of every slot, as float32 `[pages, page_size, R + P]` in the cache's framework."""
+    if not isinstance(cache, Cache):
+        raise not_a_cache(cache)
+    shape = (cache.pages, cache.page_size, cache.latent_dim + cache.rope_dim)
+    out = framework_of("cache.data", cache.data).empty_beside(cache.data, shape, "float32")
+    call(_native.dequantize, (*cache._arrays, out), *cache._numbers)
+    return out
+
+
+def append(cache: Cache, kv: Array | Sequence[Array], slots: Array) -> None:
+    """Quantizes the rows of `kv`, whole or as (latent, rope), and writes row i to `slots[i]`.
+
+    A slot is `page * page_size + offset`. Negative slots are skipped. One past the end raises on the CPU, before
+    anything is written, and is skipped on a GPU.
+    """
+    if not isinstance(cache, Cache):
+        raise not_a_cache(cache)
+    if slots is None:
+        raise TypeError("slots is None; it must be an array with a slot for each row of kv")
+    kv, kv_rope = split_pair("kv", kv)
+    data, scale, rope = cache._arrays
+    if is_traced(kv):
+        from latentkv._torch_ops import trace_append
+
+        trace_append(kv, kv_rope, slots, data, scale, rope, *cache._numbers)
+        return
+    require_writable("cache.data", data)
+    require_writable("cache.rope", rope)
+    if scale is not None and cache.format != "fp8":
+        require_writable("cache.scale", scale)
+    call(_native.append, (kv, kv_rope, slots, data, scale, rope), *cache._numbers)

@@ -1,0 +1,61 @@
+"""Hands arrays to the binding, on the caller's stream."""
+
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from latentkv._frameworks import TORCH, Array, find_framework, not_an_array
+
+# Types that tvm-ffi passes by itself. PyTorch's join as they are met.
+_DIRECT: set[type] = {type(None), float, int}
+
+
+def call(function: Callable[..., Any], arrays: tuple[Any, ...], *scalars: Any) -> Any:
+    """Calls a function of the binding. The first array that has a current stream gives the call its stream."""
+    if _DIRECT.issuperset(map(type, arrays)):
+        return function(*arrays, *scalars, None, 0)
+
+    exported = []
+    streams = []
+    wait = False
+    for value in arrays:
+        framework = None if value is None else find_framework(value)
+        if framework is None:
+            is_direct = value is None or isinstance(value, numbers.Real)
+            exported.append(value if is_direct else not_an_array(value))
+            continue
+        if framework is TORCH:
+            _DIRECT.add(type(value))
+        if not framework.orders_by_stream:
+            wait = True
+        elif not streams:
+            streams.append(framework.stream(value))
+        try:
+            exported.append(framework.export(value))
+        except BufferError as error:
+            exported.append(f"can't be used: it {error}")  # the binding knows the argument's name, and raises
+    return function(*exported, *scalars, streams[0] if streams else None, int(wait))
+
+
+def require_writable(name: str, array: Array) -> None:
+    if type(array) in _DIRECT:
+        return
+    framework = find_framework(array)
+    if framework is not None and not framework.is_writable(array):
+        raise ValueError(f"{name} is an immutable (read-only) {framework.module} array; this call writes to it")
+
+
+def split_pair(name: str, rows: Any) -> tuple[Array, Array | None]:
+    """Rows given whole, or as (latent, rope)."""
+    if not isinstance(rows, (tuple, list)):
+        return rows, None
+    if len(rows) != 2:
+        raise ValueError(f"{name} is a sequence of {len(rows)}; it must be one array, or a pair (latent, rope)")
+    return rows[0], rows[1]
+
+
+def is_traced(array: object) -> bool:
+    """Whether torch.compile or torch.export is tracing this call, which must then go through a custom operator."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling() and isinstance(array, torch.Tensor)

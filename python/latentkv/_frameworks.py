@@ -1,0 +1,237 @@
+"""What the package needs from each array framework. None is imported before the caller has, or asks for memory."""
+
+import importlib.util
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any
+"""A PyTorch, NumPy, JAX or CuPy array."""
+
+# These three mirror latentkv.h: lkv_dtype, LKV_MAX_DIMS and lkv_tensor.
+_DTYPE_NAMES = (
+    "none bfloat16 float16 float32 float8_e4m3fn float8_e8m0fnu float4_e2m1fn_x2 uint8 int32 int64 "
+    "float64 float8_e5m2 float8_e4m3fnuz bool int8 int16 uint16 uint32 uint64"
+)
+_MAX_DIMS = 4
+_TENSOR = struct.Struct(f"P4i{2 * _MAX_DIMS}q")
+
+_DTYPE_CODES = {name: code for code, name in enumerate(_DTYPE_NAMES.split())}
+_UNKNOWN_DTYPE = -1
+
+
+class Device(NamedTuple):
+    """A device as the C ABI names it; `number` is None for the framework's current one."""
+
+    cuda: bool
+    number: int | None = 0
+
+    @staticmethod
+    def parse(device: object) -> "Device":
+        """Reads "cpu", "cuda", "cuda:1", or a framework's own device object."""
+        if hasattr(device, "id"):  # JAX's or CuPy's
+            return Device(getattr(device, "platform", "gpu") != "cpu", getattr(device, "local_hardware_id", device.id))
+        kind, _, number = str(device).partition(":")
+        if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
+            raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
+        return Device(kind == "cuda", int(number) if number else None)
+
+
+def _pack(array: Array, address: int, device: Device, byte_strides: Sequence[int]) -> bytes:
+    """The lkv_tensor of an array that has a NumPy dtype."""
+    dtype = array.dtype
+    code = _DTYPE_CODES.get(dtype.name, _UNKNOWN_DTYPE) if dtype.isnative else _UNKNOWN_DTYPE
+    strides = []
+    for size, stride in zip(array.shape[:_MAX_DIMS], byte_strides, strict=False):
+        if size > 1 and stride % (dtype.itemsize or 1):
+            raise BufferError(f"has strides of {tuple(byte_strides)} bytes; they must be whole elements")
+        strides.append(stride // (dtype.itemsize or 1))
+    padding = [0] * (_MAX_DIMS - len(strides))
+    layout = (*array.shape[:_MAX_DIMS], *padding, *strides, *padding)
+    return _TENSOR.pack(address, device.cuda, device.number, code, array.ndim, *layout)
+
+
+def _numpy_dtype(name: str) -> Any:
+    import ml_dtypes
+    import numpy as np
+
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+class Framework:
+    """One array library."""
+
+    module = ""
+    array_type = ""
+    orders_by_stream = True
+    """False where CUDA work must be over before the call returns."""
+
+    def export(self, array: Array) -> Any:
+        """What the binding takes for this array. BufferError completes a sentence that starts with its name."""
+        raise NotImplementedError
+
+    def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
+        raise NotImplementedError
+
+    def device(self, array: Array) -> Device:
+        return Device.parse(array.device)
+
+    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str) -> Array:
+        return self.empty(shape, dtype, self.device(array))
+
+    def dtype(self, array: Array) -> str:
+        return str(array.dtype.name)
+
+    def address(self, array: Array) -> int:
+        return int(_TENSOR.unpack(self.export(array))[0])
+
+    def stream(self, array: Array) -> int | None:
+        """The current CUDA stream; None leaves it to tvm-ffi, which knows PyTorch's and else gives the default."""
+        return None
+
+    def is_writable(self, array: Array) -> bool:
+        return True
+
+
+class Torch(Framework):
+    module = "torch"
+    array_type = "Tensor"
+
+    def export(self, array: Array) -> Any:
+        return array
+
+    def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
+        import torch
+
+        if device.cuda and not torch.cuda.is_available():
+            raise RuntimeError("device is 'cuda', but PyTorch finds no CUDA device; use 'cpu'")
+        place = torch.device("cuda", device.number) if device.cuda else torch.device("cpu")
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
+
+    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str) -> Array:
+        return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+
+    def dtype(self, array: Array) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr())
+
+
+class NumPy(Framework):
+    module = "numpy"
+    array_type = "ndarray"
+
+    def export(self, array: Array) -> Any:
+        # DLPack takes neither ml_dtypes' types nor, in its first version, read-only arrays.
+        return _pack(array, array.ctypes.data, Device(cuda=False), array.strides)
+
+    def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
+        import numpy as np
+
+        return np.empty(shape, _numpy_dtype(dtype))
+
+    def device(self, array: Array) -> Device:
+        return Device(cuda=False)
+
+    def is_writable(self, array: Array) -> bool:
+        return bool(array.flags.writeable)
+
+
+class CuPy(Framework):
+    module = "cupy"
+    array_type = "ndarray"
+
+    def export(self, array: Array) -> Any:
+        return _pack(array, array.data.ptr, self.device(array), array.strides)
+
+    def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
+        import cupy
+
+        with cupy.cuda.Device(device.number):
+            return cupy.empty(shape, _numpy_dtype(dtype))
+
+    def stream(self, array: Array) -> int | None:
+        with array.device:
+            return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+
+class Jax(Framework):
+    """JAX shows no stream outside its own calls, so a call waits for its inputs, and then for its own work."""
+
+    module = "jax"
+    array_type = "Array"
+    orders_by_stream = False
+
+    def export(self, array: Array) -> Any:
+        import tvm_ffi
+
+        device = self.device(array)
+        array.block_until_ready()
+        if array.dtype.name not in _DTYPE_CODES or array.size == 0:
+            return _pack(array, 0, device, [0] * array.ndim)
+        # Only DLPack tells the layout, which need not be row-major.
+        strides = [stride * array.dtype.itemsize for stride in tvm_ffi.from_dlpack(array).strides]
+        return _pack(array, array.unsafe_buffer_pointer(), device, strides)
+
+    def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
+        import jax
+
+        return self._fresh(shape, dtype, jax.local_devices(backend="gpu" if device.cuda else "cpu")[device.number or 0])
+
+    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str) -> Array:
+        return self._fresh(shape, dtype, self._place(array))
+
+    def device(self, array: Array) -> Device:
+        return Device.parse(self._place(array))
+
+    def is_writable(self, array: Array) -> bool:
+        return False
+
+    @staticmethod
+    def _fresh(shape: Sequence[int], dtype: str, place: object) -> Array:
+        """A buffer that nothing else has seen, so that filling it breaks no promise of immutability."""
+        return sys.modules["jax"].numpy.zeros(shape, _numpy_dtype(dtype), device=place)
+
+    @staticmethod
+    def _place(array: Array) -> object:
+        if isinstance(array, sys.modules["jax"].core.Tracer):
+            raise TypeError("an array is a JAX tracer; call latentkv outside jax.jit, grad and vmap")
+        places = array.devices()
+        if len(places) != 1:
+            raise ValueError(f"a JAX array is spread over {len(places)} devices; it must be on one")
+        return next(iter(places))
+
+
+TORCH = Torch()
+_NUMPY = NumPy()
+_CUPY = CuPy()
+_JAX = Jax()
+
+
+def find_framework(value: object) -> Framework | None:
+    for framework in (TORCH, _NUMPY, _CUPY, _JAX):
+        module = sys.modules.get(framework.module)
+        if module is not None and isinstance(value, getattr(module, framework.array_type)):
+            return framework
+    return None
+
+
+def not_an_array(value: object) -> str:
+    return f"is of type {type(value).__name__}; it must be a PyTorch, NumPy, JAX or CuPy array"
+
+
+def framework_of(name: str, value: object) -> Framework:
+    framework = find_framework(value)
+    if framework is None:
+        raise TypeError(f"{name} {not_an_array(value)}")
+    return framework
+
+
+def default_framework(device: Device) -> Framework:
+    """Who allocates where no array says: PyTorch if it is installed, else one that can reach the device."""
+    for framework in (TORCH, _CUPY, _JAX) if device.cuda else (TORCH, _NUMPY):
+        if importlib.util.find_spec(framework.module) is not None:
+            return framework
+    raise RuntimeError(f"memory on {'cuda needs PyTorch, CuPy or JAX' if device.cuda else 'cpu needs NumPy'}")

@@ -1,0 +1,37 @@
+"""Scratch memory that the caller owns."""
+
+from latentkv import _native
+from latentkv._cache import check_size
+from latentkv._call import call
+from latentkv._frameworks import Array, Device, default_framework
+
+
+class Workspace:
+    """Scratch memory for one decode call at a time; `workspace_size` says how much a call needs.
+
+    Its counters are zeroed here, on the current stream, and every call leaves them ready for the next.
+    """
+
+    __slots__ = ("_data", "_framework")
+
+    def __init__(self, nbytes: int, device: object = "cpu") -> None:
+        place = Device.parse(device)
+        self._framework = default_framework(place)
+        self._data = self._framework.empty((check_size("nbytes", nbytes),), "uint8", place)
+        call(_native.workspace_init, (self._data,))
+
+    @property
+    def data(self) -> Array:
+        """Its bytes, as a uint8 array."""
+        return self._data
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._data.shape[0])
+
+    @property
+    def address(self) -> int:
+        return self._framework.address(self._data)
+
+    def __repr__(self) -> str:
+        return f"<Workspace of {self.nbytes} bytes>"

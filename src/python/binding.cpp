@@ -1,0 +1,201 @@
+// The functions that python/latentkv calls: tensors in, C ABI out. tvm-ffi releases the GIL around each.
+// One that takes tensors takes them first, then its numbers, then a stream and whether to wait for it.
+#include <string>
+#include <vector>
+
+#include "core/error.hpp"
+#include "python/packed_call.hpp"
+
+namespace lkv::python {
+namespace {
+
+template <class Struct>
+Struct blank() {
+  Struct fields{};
+  fields.struct_size = sizeof fields;
+  return fields;
+}
+
+lkv_cache read_cache_tensors(PackedCall& call) {
+  auto cache = blank<lkv_cache>();
+  cache.data = call.tensor("cache.data");
+  call.scale("cache.scale", cache.scale, cache.scale_value);
+  cache.rope = call.tensor("cache.rope");
+  return cache;
+}
+
+void read_cache_numbers(PackedCall& call, lkv_cache& cache) {
+  cache.format = call.small_integer("cache.format");
+  cache.latent_dim = call.small_integer("cache.latent_dim");
+  // The C ABI would take a zero for its default.
+  if (cache.latent_dim == 0) fail(LKV_ERROR_VALUE, "cache.latent_dim is 0; it must be a positive multiple of 32");
+}
+
+template <class Launch>
+void run_on_stream(PackedCall& call, lkv_device device, const Launch& launch) {
+  void* stream = call.stream(device);
+  check(launch(stream));
+  if (call.integer("wait") != 0) check(lkv_synchronize(device, stream));
+}
+
+void use_workspace(const lkv_tensor& workspace, lkv_decode_args& args) {
+  if (workspace.dtype == LKV_ABSENT) return;
+  const lkv_device needed = args.cache->data.device;
+  if (workspace.device.type != needed.type || workspace.device.index != needed.index) {
+    const auto name = [](lkv_device on) { return on.type == LKV_DEVICE_CPU ? "cpu" : text("cuda:", on.index); };
+    fail(LKV_ERROR_VALUE, "workspace is on ", name(workspace.device), " but cache.data is on ", name(needed),
+         "; all tensors of a call must be on one device");
+  }
+  if (workspace.dtype != LKV_UINT8 || workspace.ndim != 1 || (workspace.shape[0] > 1 && workspace.strides[0] != 1)) {
+    fail(LKV_ERROR_VALUE, "workspace is not contiguous bytes; it must be the data of a Workspace");
+  }
+  // An empty tensor may have no address, which the C ABI would take for "use your own".
+  alignas(64) static char nothing;
+  args.workspace_bytes = workspace.shape[0];
+  args.workspace = args.workspace_bytes == 0 ? &nothing : workspace.data;
+}
+
+// Not copyable, since `args` points at `cache`.
+struct DecodeCall {
+  lkv_decode_args args = blank<lkv_decode_args>();
+  lkv_cache cache{};
+
+  explicit DecodeCall(PackedCall& call) {
+    args.q = call.tensor("q");
+    args.q_rope = call.tensor("q_rope");
+    cache = read_cache_tensors(call);
+    args.cache = &cache;
+    call.scale("q_scale", args.q_scale, args.q_scale_value);
+    args.block_table = call.tensor("block_table");
+    args.seq_lens = call.tensor("seq_lens");
+    args.kv_indptr = call.tensor("kv_indptr");
+    args.kv_indices = call.tensor("kv_indices");
+    args.indices = call.tensor("indices");
+    args.qo_indptr = call.tensor("qo_indptr");
+    args.visible = call.tensor("visible");
+    args.sink = call.tensor("sink");
+    args.out = call.tensor("out");
+    args.lse = call.tensor("lse");
+    use_workspace(call.tensor("workspace"), args);
+    read_cache_numbers(call, cache);
+    args.sm_scale = call.number("sm_scale");
+    args.max_q_len = call.integer("max_q_len");
+    args.flags = call.small_integer("flags");
+  }
+  DecodeCall(const DecodeCall&) = delete;
+  DecodeCall& operator=(const DecodeCall&) = delete;
+};
+
+void decode(PackedCall& call) {
+  DecodeCall decode(call);
+  run_on_stream(call, decode.cache.data.device, [&](void* stream) {
+    decode.args.stream = stream;
+    return lkv_decode(&decode.args);
+  });
+}
+
+void explain(PackedCall& call) {
+  const DecodeCall decode(call);
+  const char* kernel = nullptr;
+  const char* reason = nullptr;
+  check(lkv_explain(&decode.args, &kernel, &reason));
+  call.give(text(kernel, '\n', reason));
+}
+
+void workspace_size(PackedCall& call) {
+  const DecodeCall decode(call);
+  size_t bytes = 0;
+  check(lkv_workspace_size(&decode.args, &bytes));
+  call.give(static_cast<int64_t>(bytes));
+}
+
+void workspace_init(PackedCall& call) {
+  const lkv_tensor memory = call.tensor("workspace");
+  run_on_stream(call, memory.device,
+                [&](void* stream) { return lkv_workspace_init(memory.data, memory.shape[0], memory.device, stream); });
+}
+
+void cache_describe(PackedCall& call) {
+  lkv_cache cache = read_cache_tensors(call);
+  read_cache_numbers(call, cache);
+  auto info = blank<lkv_cache_info>();
+  check(lkv_cache_describe(&cache, &info));
+  call.give_bytes({reinterpret_cast<const char*>(&info), sizeof info});
+}
+
+void append(PackedCall& call) {
+  auto args = blank<lkv_append_args>();
+  args.kv = call.tensor("kv");
+  args.kv_rope = call.tensor("kv_rope");
+  args.slots = call.tensor("slots");
+  lkv_cache cache = read_cache_tensors(call);
+  read_cache_numbers(call, cache);
+  args.cache = &cache;
+  run_on_stream(call, cache.data.device, [&](void* stream) {
+    args.stream = stream;
+    return lkv_append(&args);
+  });
+}
+
+void fp8_scale(PackedCall& call) {
+  const lkv_tensor kv = call.tensor("kv");
+  const lkv_tensor scale = call.tensor("scale");
+  run_on_stream(call, kv.device, [&](void* stream) { return lkv_fp8_scale(&kv, &scale, stream); });
+}
+
+void dequantize(PackedCall& call) {
+  lkv_cache cache = read_cache_tensors(call);
+  const lkv_tensor out = call.tensor("out");
+  read_cache_numbers(call, cache);
+  run_on_stream(call, out.device, [&](void* stream) { return lkv_dequantize(&cache, &out, stream); });
+}
+
+// Its count comes first, since it says where the tensors end.
+void merge(PackedCall& call) {
+  auto args = blank<lkv_merge_args>();
+  args.count = call.small_integer("count");
+  std::vector<lkv_tensor> outs(args.count);
+  std::vector<lkv_tensor> lses(args.count);
+  for (lkv_tensor& out : outs) out = call.tensor("one of outs");
+  for (lkv_tensor& lse : lses) lse = call.tensor("one of lses");
+  args.outs = outs.data();
+  args.lses = lses.data();
+  args.out = call.tensor("out");
+  args.lse = call.tensor("lse");
+  run_on_stream(call, args.out.device, [&](void* stream) {
+    args.stream = stream;
+    return lkv_merge(&args);
+  });
+}
+
+void describe_system(PackedCall& call) {
+  const char* json = nullptr;
+  check(lkv_describe_system(&json));
+  call.give(json);
+}
+
+void set_threads(PackedCall& call) { check(lkv_set_threads(call.small_integer("threads"))); }
+
+void threads(PackedCall& call) { call.give(lkv_threads()); }
+
+}  // namespace
+}  // namespace lkv::python
+
+// tvm-ffi finds a module's functions by this prefix.
+#define LKV_EXPORT(name)                                                                                         \
+  extern "C" LKV_API int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) { \
+    return lkv::python::serve(lkv::python::name, arguments, count, result);                                      \
+  }
+
+LKV_EXPORT(decode)
+LKV_EXPORT(explain)
+LKV_EXPORT(workspace_size)
+LKV_EXPORT(workspace_init)
+LKV_EXPORT(cache_describe)
+LKV_EXPORT(append)
+LKV_EXPORT(fp8_scale)
+LKV_EXPORT(dequantize)
+LKV_EXPORT(merge)
+LKV_EXPORT(describe_system)
+LKV_EXPORT(set_threads)
+LKV_EXPORT(threads)

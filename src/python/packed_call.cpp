@@ -1,0 +1,200 @@
+#include "python/packed_call.hpp"
+
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "core/error.hpp"
+
+namespace lkv::python {
+namespace {
+
+constexpr lkv_dtype kUnknownDtype = -1;
+
+struct DlpackType {
+  DLDataType type;
+  lkv_dtype dtype;
+};
+
+constexpr auto kDlpackTypes = std::to_array<DlpackType>({
+    {{kDLBfloat, 16, 1}, LKV_BFLOAT16},
+    {{kDLInt, 32, 1}, LKV_INT32},
+    {{kDLUInt, 8, 1}, LKV_UINT8},
+    {{kDLFloat, 32, 1}, LKV_FLOAT32},
+    {{kDLFloat, 16, 1}, LKV_FLOAT16},
+    {{kDLInt, 64, 1}, LKV_INT64},
+    {{kDLFloat8_e4m3fn, 8, 1}, LKV_FLOAT8_E4M3},
+    {{kDLFloat8_e8m0fnu, 8, 1}, LKV_FLOAT8_E8M0},
+    {{kDLFloat4_e2m1fn, 4, 2}, LKV_FLOAT4_E2M1X2},
+    {{kDLFloat, 64, 1}, LKV_FLOAT64},
+    {{kDLFloat8_e5m2, 8, 1}, LKV_FLOAT8_E5M2},
+    {{kDLFloat8_e4m3fnuz, 8, 1}, LKV_FLOAT8_E4M3_FNUZ},
+    {{kDLBool, 8, 1}, LKV_BOOL},
+    {{kDLInt, 8, 1}, LKV_INT8},
+    {{kDLInt, 16, 1}, LKV_INT16},
+    {{kDLUInt, 16, 1}, LKV_UINT16},
+    {{kDLUInt, 32, 1}, LKV_UINT32},
+    {{kDLUInt, 64, 1}, LKV_UINT64},
+});
+
+lkv_dtype dtype_of(DLDataType type) {
+  for (const DlpackType& known : kDlpackTypes) {
+    if (known.type.code == type.code && known.type.bits == type.bits && known.type.lanes == type.lanes) {
+      return known.dtype;
+    }
+  }
+  return kUnknownDtype;
+}
+
+lkv_device device_of(const char* name, DLDevice device) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {LKV_DEVICE_CPU, 0};
+  if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) return {LKV_DEVICE_CUDA, device.device_id};
+  fail(LKV_ERROR_VALUE, name, " is on a device of DLPack type ", device.device_type,
+       "; it must be on the CPU or a CUDA device");
+}
+
+// A tensor of too many axes keeps their number, for the C ABI to refuse.
+lkv_tensor tensor_of(const char* name, const DLTensor& source) {
+  lkv_tensor tensor{};
+  tensor.data = static_cast<char*>(source.data) + source.byte_offset;
+  tensor.device = device_of(name, source.device);
+  tensor.dtype = dtype_of(source.dtype);
+  tensor.ndim = source.ndim;
+  int64_t packed = 1;
+  for (int axis = std::min<int>(source.ndim, LKV_MAX_DIMS) - 1; axis >= 0; --axis) {
+    tensor.shape[axis] = source.shape[axis];
+    tensor.strides[axis] = source.strides != nullptr ? source.strides[axis] : packed;
+    packed *= source.shape[axis];
+  }
+  return tensor;
+}
+
+std::string_view contents_of(const TVMFFIAny& string_or_bytes) {
+  const TVMFFIByteArray& bytes = *TVMFFIBytesGetByteArrayPtr(string_or_bytes.v_obj);
+  return {bytes.data, bytes.size};
+}
+
+bool is_number(const TVMFFIAny& value) { return value.type_index == kTVMFFIFloat || value.type_index == kTVMFFIInt; }
+
+const char* exception_for(lkv_status status) {
+  if (status == LKV_ERROR_TYPE) return "TypeError";
+  if (status == LKV_ERROR_VALUE) return "ValueError";
+  return status == LKV_ERROR_UNSUPPORTED ? "NotImplementedError" : "RuntimeError";
+}
+
+// With no native backtrace, which is slow to make and tells the caller nothing.
+int raise(const char* exception, const char* message) {
+  const TVMFFIByteArray kind{exception, std::strlen(exception)};
+  const TVMFFIByteArray text{message, std::strlen(message)};
+  const TVMFFIByteArray backtrace{"", 0};
+  TVMFFIObjectHandle error = nullptr;
+  if (TVMFFIErrorCreate(&kind, &text, &backtrace, &error) == 0) {
+    TVMFFIErrorSetRaised(error);
+    TVMFFIObjectDecRef(error);
+  }
+  return -1;
+}
+
+}  // namespace
+
+const TVMFFIAny& PackedCall::peek() const {
+  if (rest_.empty()) fail(LKV_ERROR_TYPE, "the binding got too few arguments; reinstall latentkv");
+  return rest_.front();
+}
+
+const TVMFFIAny& PackedCall::next() {
+  const TVMFFIAny& value = peek();
+  rest_ = rest_.subspan(1);
+  return value;
+}
+
+lkv_tensor PackedCall::tensor(const char* name) {
+  const TVMFFIAny& value = next();
+  lkv_tensor tensor{};
+  if (value.type_index == kTVMFFINone) return tensor;
+  if (value.type_index == kTVMFFITensor) return tensor_of(name, *TVMFFITensorGetDLTensorPtr(value.v_obj));
+  if (value.type_index == kTVMFFIBytes && contents_of(value).size() == sizeof tensor) {
+    std::memcpy(&tensor, contents_of(value).data(), sizeof tensor);
+    return tensor;
+  }
+  fail(LKV_ERROR_TYPE, name, " ",
+       value.type_index == kTVMFFIStr ? contents_of(value) : "is a number; it must be an array");
+}
+
+void PackedCall::scale(const char* name, lkv_tensor& as_tensor, float& as_value) {
+  if (!is_number(peek())) {
+    as_tensor = tensor(name);
+    return;
+  }
+  as_value = number(name);
+  // The C ABI would take a zero for "not given".
+  if (as_value == 0) fail(LKV_ERROR_VALUE, name, " is 0 in float32; it must be finite and not zero");
+}
+
+float PackedCall::number(const char* name) {
+  const TVMFFIAny& value = next();
+  if (!is_number(value)) fail(LKV_ERROR_TYPE, name, " is not a number; it must be a float");
+  const double wide = value.type_index == kTVMFFIFloat ? value.v_float64 : static_cast<double>(value.v_int64);
+  if (std::abs(wide) > std::numeric_limits<float>::max()) {
+    fail(LKV_ERROR_VALUE, name, " is ", wide, "; it must be finite in float32");
+  }
+  return static_cast<float>(wide);
+}
+
+int64_t PackedCall::integer(const char* name) {
+  const TVMFFIAny& value = next();
+  if (value.type_index != kTVMFFIInt) fail(LKV_ERROR_TYPE, name, " is not an integer of 64 bits; it must be one");
+  return value.v_int64;
+}
+
+int32_t PackedCall::small_integer(const char* name) {
+  const int64_t value = integer(name);
+  if (!std::in_range<int32_t>(value)) fail(LKV_ERROR_VALUE, name, " is ", value, "; it must fit in 32 bits");
+  return static_cast<int32_t>(value);
+}
+
+void* PackedCall::stream(lkv_device device) {
+  if (peek().type_index != kTVMFFINone) {
+    return reinterpret_cast<void*>(integer("stream"));  // NOLINT(performance-no-int-to-ptr): a handle
+  }
+  next();
+  return device.type == LKV_DEVICE_CUDA ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
+}
+
+void PackedCall::give(int64_t value) {
+  result_->type_index = kTVMFFIInt;
+  result_->v_int64 = value;
+}
+
+void PackedCall::give(std::string_view text) {
+  const TVMFFIByteArray array{text.data(), text.size()};
+  if (TVMFFIStringFromByteArray(&array, result_) != 0) throw std::bad_alloc();
+}
+
+void PackedCall::give_bytes(std::string_view bytes) {
+  const TVMFFIByteArray array{bytes.data(), bytes.size()};
+  if (TVMFFIBytesFromByteArray(&array, result_) != 0) throw std::bad_alloc();
+}
+
+void check(lkv_status status) {
+  if (status != LKV_OK) throw Failure(status, lkv_last_error());
+}
+
+int serve(void (*function)(PackedCall&), const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) noexcept {
+  try {
+    PackedCall call({arguments, static_cast<size_t>(count)}, result);
+    function(call);
+    return 0;
+  } catch (const Failure& failure) {
+    return raise(exception_for(failure.status()), failure.what());
+  } catch (const std::exception& error) {
+    return raise("RuntimeError", error.what());
+  }
+}
+
+}  // namespace lkv::python

@@ -1,0 +1,49 @@
+// Reads the arguments of a call from Python, in order, and raises its errors there.
+#pragma once
+
+#include <tvm/ffi/c_api.h>
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "latentkv/latentkv.h"
+
+namespace lkv::python {
+
+class PackedCall {
+ public:
+  PackedCall(std::span<const TVMFFIAny> arguments, TVMFFIAny* result) : rest_(arguments), result_(result) {}
+
+  // None, a DLPack tensor, or the bytes of an lkv_tensor. A string says why Python could make none of these.
+  lkv_tensor tensor(const char* name);
+
+  // None, a tensor or a number.
+  void scale(const char* name, lkv_tensor& as_tensor, float& as_value);
+
+  float number(const char* name);
+  int64_t integer(const char* name);
+  int32_t small_integer(const char* name);
+
+  // A handle, or None for the current stream of the framework that exported the tensors.
+  void* stream(lkv_device device);
+
+  void give(int64_t value);
+  void give(std::string_view text);
+  void give_bytes(std::string_view bytes);
+
+ private:
+  [[nodiscard]] const TVMFFIAny& peek() const;
+  const TVMFFIAny& next();
+
+  std::span<const TVMFFIAny> rest_;
+  TVMFFIAny* result_;
+};
+
+// Throws the C ABI's last failure.
+void check(lkv_status status);
+
+// Runs `function` under tvm-ffi's calling convention.
+int serve(void (*function)(PackedCall&), const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) noexcept;
+
+}  // namespace lkv::python
