@@ -1,0 +1,73 @@
+#include "core/backend.hpp"
+
+#include <cstring>
+#include <new>
+
+#include "core/error.hpp"
+#include "cpu/operations.hpp"
+
+namespace lkv::cpu {
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+
+const RowRoutines& row_routines() { return chosen_set().routines->rows; }
+
+std::string json_names(bool only_present) {
+  std::string names;
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.present || !only_present) names += text(names.empty() ? "" : ", ", '"', set.name, '"');
+  }
+  return text('[', names, ']');
+}
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] std::string describe() const override {
+    return text(R"({"isa": ")", chosen_set().name, R"(", "available": )", json_names(true), R"(, "built": )",
+                json_names(false), R"(, "threads": )", threads(), '}');
+  }
+
+  [[nodiscard]] KernelChoice explain(const Problem& problem, Queue /*queue*/) const override {
+    const InstructionSet& set = chosen_set();
+    const ChosenKernel chosen = choose_kernel(set, problem);
+    const char* origin =
+        set_is_forced() ? " is set by LATENTKV_CPU_ISA; " : " is this machine's best instruction set; ";
+    return {chosen.kernel->name, text(set.name, origin, chosen.reason)};
+  }
+
+  // Scratch memory belongs to the calling thread, so that no workspace has to know the thread count.
+  [[nodiscard]] size_t workspace_size(const Problem& /*problem*/, Queue /*queue*/) const override { return 0; }
+  void init_workspace(Workspace /*workspace*/, Queue /*queue*/) const override {}
+
+  void decode(const Problem& problem, Workspace /*workspace*/, Queue /*queue*/) const override {
+    cpu::decode(problem, chosen_set());
+  }
+  void append(const AppendJob& job, Queue /*queue*/) const override { cpu::append(job, row_routines()); }
+  void fp8_scale(const SourceRows& rows, float* scale, Queue /*queue*/) const override {
+    *scale = cpu::fp8_scale(rows, row_routines());
+  }
+  void dequantize(const DequantizeJob& job, Queue /*queue*/) const override { cpu::dequantize(job, row_routines()); }
+  void merge(const MergeJob& job, Queue /*queue*/) const override { cpu::merge(job, row_routines()); }
+
+  [[nodiscard]] void* allocate(size_t bytes, int32_t /*device*/) const override {
+    // Rounding a larger size up to the alignment could wrap around.
+    void* memory = bytes <= PTRDIFF_MAX ? ::operator new(bytes, kAlignment, std::nothrow) : nullptr;
+    if (memory == nullptr) fail(LKV_ERROR_DEVICE, "could not allocate ", bytes, " bytes on the CPU");
+    return memory;
+  }
+  void free(void* memory, int32_t /*device*/) const override { ::operator delete(memory, kAlignment); }
+  void synchronize(Queue /*queue*/) const override {}
+  void read(void* host, const void* memory, size_t bytes, Queue /*queue*/) const override {
+    if (bytes > 0) std::memcpy(host, memory, bytes);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace lkv::cpu

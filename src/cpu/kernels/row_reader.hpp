@@ -1,0 +1,120 @@
+// Cache rows to float32, in every format.
+#pragma once
+
+#include "cpu/kernels/vectors.hpp"
+
+namespace lkv::cpu {
+
+// Block readers give e4m3 values divided by this. It is what moving their bits into an fp16 gives, and decode can make
+// up for it once, outside its loops.
+constexpr float kE4m3Shortfall = 256;
+
+// Takes sign-extended codes in 16-bit lanes. The shift leaves a copy of the sign in the exponent's top bit, which must
+// be set for NaN alone: only that code carries into the bit when it is incremented.
+template <class Words>
+LKV_SHARED Words e4m3_as_fp16(Words codes) {
+  const Words shifted = codes << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+// The block readers, by the scalar codecs, for sets that have no better way.
+template <class Isa>
+struct ScalarBlocks {
+  template <class Value>
+  LKV_SHARED static auto block_of(const Value& value) {
+    float values[kBlock];
+    for (int i = 0; i < kBlock; ++i) values[i] = value(i);
+    return load<Block<Isa>>(values);
+  }
+
+  LKV_SHARED static auto read_bf16(const uint8_t* codes) {
+    return block_of([&](int i) { return from_bf16(load<uint16_t>(codes + 2 * i)); });
+  }
+  LKV_SHARED static auto read_fp16(const uint8_t* codes) {
+    return block_of([&](int i) { return from_fp16(load<uint16_t>(codes + 2 * i)); });
+  }
+  LKV_SHARED static auto read_e4m3(const uint8_t* codes) {
+    return block_of([&](int i) { return from_e4m3(codes[i]) / kE4m3Shortfall; });
+  }
+  LKV_SHARED static auto read_mxfp4(const uint8_t* pairs, uint8_t scale) {
+    uint8_t codes[kBlock];
+    for (int i = 0; i < kBlock / 2; ++i) {
+      codes[2 * i] = pairs[i];
+      codes[2 * i + 1] = pairs[i] >> 4;
+    }
+    return block_of([&](int i) { return from_mxfp4(codes[i], scale); });
+  }
+};
+
+// Reads `blocks` blocks of plain values, and puts each `stride` floats after the last.
+template <class Isa>
+LKV_SHARED void read_blocks(Scalar type, const uint8_t* source, int64_t blocks, float* target, int64_t stride) {
+  const auto each = [&](int64_t bytes, const auto& read) {
+    for (int64_t i = 0; i < blocks; ++i) read(source + i * bytes * kBlock).store_to(target + i * stride);
+  };
+  switch (type) {
+    case Scalar::kBf16:
+      return each(2, [](const uint8_t* block) { return Isa::read_bf16(block); });
+    case Scalar::kFp16:
+      return each(2, [](const uint8_t* block) { return Isa::read_fp16(block); });
+    case Scalar::kE4m3:
+      return each(1, [](const uint8_t* block) { return Isa::read_e4m3(block); });
+    case Scalar::kFp32:
+      return each(4, [](const uint8_t* block) {
+        Block<Isa> values;
+        LKV_UNROLLED for (int i = 0; i < Block<Isa>::kVectors; ++i) {
+          values.vectors[i] = load<typename Isa::Floats>(block + i * sizeof(typename Isa::Floats));
+        }
+        return values;
+      });
+  }
+}
+
+// Reads a row, latent blocks first. An fp8 row comes without its tensor's scale, and short by kE4m3Shortfall.
+template <class Isa>
+LKV_SHARED void read_unscaled_row(const CacheView& cache, CacheRow row, float* target, int64_t stride) {
+  const int64_t latent_blocks = cache.latent_dim / kBlock;
+  const int64_t rope_blocks = cache.rope_dim / kBlock;
+  float* rope_target = target + latent_blocks * stride;
+  const auto read_plain = [&](Scalar type) __attribute__((always_inline)) {
+    read_blocks<Isa>(type, row.latent, latent_blocks, target, stride);
+    read_blocks<Isa>(type, row.rope, rope_blocks, rope_target, stride);
+  };
+  const auto read_mxfp4 = [&](const uint8_t* pairs, const uint8_t* scales, int64_t blocks, float* values) {
+    for (int64_t i = 0; i < blocks; ++i)
+      Isa::read_mxfp4(pairs + i * kBlock / 2, scales[i]).store_to(values + i * stride);
+  };
+  switch (cache.format) {
+    case Format::kBf16:
+      return read_plain(Scalar::kBf16);
+    case Format::kFp16:
+      return read_plain(Scalar::kFp16);
+    case Format::kFp32:
+      return read_plain(Scalar::kFp32);
+    case Format::kFp8:
+      return read_plain(Scalar::kE4m3);
+    case Format::kMxfp4:
+      read_mxfp4(row.latent, row.scales, latent_blocks, target);
+      return read_mxfp4(row.rope, row.scales + latent_blocks, rope_blocks, rope_target);
+    case Format::kMxfp4Rope16:
+      read_mxfp4(row.latent, row.scales, latent_blocks, target);
+      return read_blocks<Isa>(Scalar::kBf16, row.rope, rope_blocks, rope_target, stride);
+    case Format::kFp8DsMla:
+      for (int64_t i = 0; i < latent_blocks; ++i) {
+        const auto scale = load<float>(row.scales + i / (kDsBlock / kBlock) * sizeof(float));
+        Isa::read_e4m3(row.latent + i * kBlock).times(kE4m3Shortfall).times(scale).store_to(target + i * stride);
+      }
+      return read_blocks<Isa>(Scalar::kBf16, row.rope, rope_blocks, rope_target, stride);
+  }
+}
+
+template <class Isa>
+void read_row(const CacheView& cache, CacheRow row, float* values) {
+  read_unscaled_row<Isa>(cache, row, values, kBlock);
+  if (cache.format != Format::kFp8) return;
+  const float scale = cache.tensor_scale.get();
+  const int32_t width = cache.latent_dim + cache.rope_dim;
+  for (int32_t i = 0; i < width; ++i) values[i] = values[i] * kE4m3Shortfall * scale;
+}
+
+}  // namespace lkv::cpu

@@ -1,0 +1,136 @@
+// Values to cache rows and outputs. The scalar codecs have no branches, so the compiler turns these loops into the
+// set's vector instructions, and every set gives the same bytes.
+#pragma once
+
+#include "cpu/kernels/row_reader.hpp"
+
+namespace lkv::cpu {
+
+template <class Isa>
+class RowWriter {
+ public:
+  static void write(const CacheView& cache, CacheRow row, Scalar type, const uint8_t* latent, const uint8_t* rope) {
+    const Source latent_values{type, latent, cache.latent_dim};
+    const Source rope_values{type, rope, cache.rope_dim};
+    const auto write_both = [&](Scalar stored) {
+      write_plain(latent_values, stored, row.latent);
+      write_plain(rope_values, stored, row.rope);
+    };
+    switch (cache.format) {
+      case Format::kBf16:
+        return write_both(Scalar::kBf16);
+      case Format::kFp16:
+        return write_both(Scalar::kFp16);
+      case Format::kFp32:
+        return write_both(Scalar::kFp32);
+      case Format::kFp8:
+        write_fp8(latent_values, cache.tensor_scale.get(), row.latent);
+        return write_fp8(rope_values, cache.tensor_scale.get(), row.rope);
+      case Format::kMxfp4:
+        write_mxfp4(latent_values, row.latent, row.scales);
+        return write_mxfp4(rope_values, row.rope, row.scales + cache.latent_dim / kMxBlock);
+      case Format::kMxfp4Rope16:
+        write_mxfp4(latent_values, row.latent, row.scales);
+        return write_plain(rope_values, Scalar::kBf16, row.rope);
+      case Format::kFp8DsMla:
+        write_ds_mla(latent_values, row.latent, row.scales);
+        return write_plain(rope_values, Scalar::kBf16, row.rope);
+    }
+  }
+
+  static uint32_t largest_finite(Scalar type, const uint8_t* values, int64_t count) {
+    uint32_t largest = 0;
+    for_spans({type, values, count}, [&](const float* span, int64_t /*first*/, int64_t size) {
+      largest = larger(largest, largest_finite_of(span, size));
+    });
+    return largest;
+  }
+
+  // These two take any count.
+  static void add_scaled(Scalar type, const uint8_t* values, int64_t count, float factor, float* sums) {
+    const auto add = [&](const auto& value) {
+      for (int64_t i = 0; i < count; ++i) sums[i] += factor * value(i);
+    };
+    if (type == Scalar::kBf16) return add([&](int64_t i) { return from_bf16(load<uint16_t>(values + 2 * i)); });
+    if (type == Scalar::kFp16) return add([&](int64_t i) { return from_fp16(load<uint16_t>(values + 2 * i)); });
+    add([&](int64_t i) { return load<float>(values + 4 * i); });
+  }
+
+  static void store_scaled(const float* values, int64_t count, float factor, Scalar type, uint8_t* out) {
+    const auto put = [&](const auto& encode) {
+      for (int64_t i = 0; i < count; ++i) store(out + i * sizeof(encode(0.0F)), encode(values[i] * factor));
+    };
+    if (type == Scalar::kBf16) return put([](float value) { return to_bf16(value); });
+    if (type == Scalar::kFp16) return put([](float value) { return to_fp16(value); });
+    put([](float value) { return value; });
+  }
+
+ private:
+  struct Source {
+    Scalar type;
+    const uint8_t* bytes;
+    int64_t count;
+  };
+
+  // Calls visit(floats, first, size) on consecutive spans of up to kDsBlock values.
+  template <class Visit>
+  LKV_SHARED static void for_spans(Source source, const Visit& visit) {
+    alignas(kCacheLine) float span[kDsBlock];
+    for (int64_t first = 0; first < source.count; first += kDsBlock) {
+      const int64_t blocks = smaller<int64_t>(kDsBlock, source.count - first) / kBlock;
+      read_blocks<Isa>(source.type, source.bytes + first * bytes_of(source.type), blocks, span, kBlock);
+      visit(span, first, blocks * kBlock);
+    }
+  }
+
+  LKV_SHARED static uint32_t largest_finite_of(const float* values, int64_t count) {
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < count; ++i) largest = larger(largest, finite_magnitude_bits(values[i]));
+    return largest;
+  }
+
+  LKV_SHARED static void encode_fp8(const float* values, int64_t count, float scale, uint8_t* __restrict codes) {
+    for (int64_t i = 0; i < count; ++i) codes[i] = to_fp8(values[i], scale);
+  }
+
+  static void write_plain(Source source, Scalar type, uint8_t* target) {
+    if (source.count == 0) return;
+    if (source.type == type) {
+      __builtin_memmove(target, source.bytes, source.count * bytes_of(type));
+      return;
+    }
+    for_spans(source, [&](const float* span, int64_t first, int64_t size) {
+      store_scaled(span, size, 1, type, target + first * bytes_of(type));
+    });
+  }
+
+  static void write_fp8(Source source, float scale, uint8_t* codes) {
+    for_spans(source,
+              [&](const float* span, int64_t first, int64_t size) { encode_fp8(span, size, scale, codes + first); });
+  }
+
+  static void write_ds_mla(Source source, uint8_t* codes, uint8_t* scales) {
+    for_spans(source, [&](const float* span, int64_t first, int64_t size) {
+      const float scale = ds_mla_scale(largest_finite_of(span, size));
+      store(scales + first / kDsBlock * sizeof scale, scale);
+      encode_fp8(span, size, scale, codes + first);
+    });
+  }
+
+  static void write_mxfp4(Source source, uint8_t* pairs, uint8_t* scales) {
+    for_spans(source, [&](const float* span, int64_t first, int64_t size) {
+      uint8_t codes[kDsBlock];
+      for (int64_t block = 0; block < size; block += kMxBlock) {
+        uint32_t largest = 0;
+        for (int i = 0; i < kMxBlock; ++i) largest = larger(largest, magnitude_bits(span[block + i]));
+        const uint8_t scale = mxfp4_scale(largest);
+        scales[(first + block) / kMxBlock] = scale;
+        for (int i = 0; i < kMxBlock; ++i) codes[block + i] = to_mxfp4(span[block + i], scale);
+      }
+      uint8_t* target = pairs + first / 2;
+      for (int64_t i = 0; i < size / 2; ++i) target[i] = static_cast<uint8_t>(codes[2 * i] | (codes[2 * i + 1] << 4));
+    });
+  }
+};
+
+}  // namespace lkv::cpu

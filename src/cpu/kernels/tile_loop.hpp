@@ -1,0 +1,159 @@
+// The one loop behind every CPU decode kernel. A tile of tokens is converted once, and serves every query row and both
+// products. A `Kernel` owns the operands' layout and the two micro-kernels:
+//
+//   kTile, kStrip, kMaxRows, kScores      tokens of a tile, and of one step of the scores; rows of a unit; a ScoreKind
+//   Kernel(cache, rows, arena)            takes its memory
+//   begin(), end(sums, rows)              bracket a task; `end` leaves the sums' columns in order
+//   set_queries(group, values, scale)     kGroup rows of floats; returns the factor that its scores still need
+//   load(rows, first, count, ahead)       converts a strip, tokens first.. of the tile, and pads it with zeros
+//   score(first, group, rows, scores, ahead)
+//   accumulate(weights, count, rows, sums, ahead)      sums += weights x the tile's latent part
+#pragma once
+
+#include "cpu/arena.hpp"
+#include "cpu/kernels/row_reader.hpp"
+#include "cpu/kernels/softmax.hpp"
+#include "cpu/kernels/token_stream.hpp"
+
+namespace lkv::cpu {
+
+template <class Isa, class Kernel>
+class TileLoop {
+ public:
+  static constexpr DecodeKernel entry(const char* name) { return {name, Kernel::kMaxRows, scratch_bytes, attend}; }
+
+ private:
+  using Softmax = GroupSoftmax<Isa, Kernel::kScores>;
+  static constexpr int kTile = Kernel::kTile;
+  static constexpr int kTileScores = kTile * kGroup;
+  static constexpr int kScoreFloats = kTileScores * (Kernel::kScores == ScoreKind::kTwoPart ? 2 : 1);
+  static_assert(kTile % Kernel::kStrip == 0 && Kernel::kMaxRows % kGroup == 0);
+
+  static size_t scratch_bytes(const CacheView& cache, int32_t rows) {
+    Arena arena(nullptr);
+    const TileLoop layout(cache, rows, arena);
+    return arena.used();
+  }
+
+  static void attend(const Task& task) {
+    Arena arena(task.scratch);
+    TileLoop(task.problem->cache, task.unit->rows, arena).run(task);
+  }
+
+  TileLoop(const CacheView& cache, int rows, Arena& arena)
+      : cache_(cache),
+        rows_(rows),
+        groups_(ceil_div(rows, kGroup)),
+        kernel_(cache, groups_ * kGroup, arena),
+        queries_(arena.take<float>(int64_t{kGroup} * (cache.latent_dim + cache.rope_dim))),
+        scores_(arena.take<float>(int64_t{groups_} * kScoreFloats)),
+        softmax_(arena.take<Softmax>(groups_)),
+        tokens_(arena.take<CacheRow>(2 * kTile)) {}
+
+  void run(const Task& task) {
+    TokenStream stream(task);
+    CacheRow* tile = tokens_;
+    CacheRow* next_tile = tokens_ + kTile;
+    int count = stream.next(tile, kTile);
+    begin(task);
+    for (int32_t first = task.begin; count > 0; first += kTile) {
+      const int next_count = stream.next(next_tile, kTile);
+      Prefetcher ahead(next_tile, next_count, row_bytes(cache_));
+      score_tile(tile, count, ahead);
+      for (int group = 0; group < groups_; ++group) accumulate_tile(task.sums, group, first, count, ahead);
+      count = next_count;
+      CacheRow* const done = tile;
+      tile = next_tile;
+      next_tile = done;
+    }
+    end(task.sums);
+  }
+
+  void score_tile(const CacheRow* tile, int count, Prefetcher& ahead) {
+    for (int first = 0; first < count; first += Kernel::kStrip) {
+      kernel_.load(tile + first, first, smaller(int{Kernel::kStrip}, count - first), ahead);
+      for (int group = 0; group < groups_; ++group) {
+        kernel_.score(first, group, rows_of(group), scores_of(group) + first * kGroup, ahead);
+      }
+    }
+  }
+
+  void accumulate_tile(const Sums& sums, int group, int32_t first, int count, Prefetcher& ahead) {
+    Softmax& softmax = softmax_[group];
+    float* weights = scores_of(group);
+    const int rows = rows_of(group);
+    const Sums outputs{sums.row(int64_t{group} * kGroup), sums.stride, nullptr};
+    softmax.weigh(weights, weights + kTileScores, first, count, rows, score_scale_);
+    for (int row = 0; row < rows; ++row) {
+      if (softmax.rescale[row] != 1) scale_row(outputs.row(row), softmax.rescale[row]);
+    }
+    kernel_.accumulate(weights, count, rows, outputs, ahead);
+  }
+
+  void begin(const Task& task) {
+    const Problem& problem = *task.problem;
+    const Unit& unit = *task.unit;
+    const double query_scale = problem.q_type == Scalar::kE4m3 ? double{kE4m3Shortfall} * problem.q_scale.get() : 1;
+    const double scale = problem.sm_scale * query_scale * cache_scale();
+    for (int group = 0; group < groups_; ++group) {
+      read_queries(problem, unit, group);
+      score_scale_ = kernel_.set_queries(group, queries_, scale);
+      softmax_[group].reset();
+    }
+    for (int row = 0; row < rows_ && !problem.sparse; ++row) {
+      const int32_t query = (unit.first_row + row) / problem.heads;
+      softmax_[row / kGroup].seen[row % kGroup] =
+          problem.seen_by(unit.request, unit.queries, query, unit.tokens.length);
+    }
+    __builtin_memset(task.sums.values, 0, task.sums.stride * groups_ * kGroup * sizeof(float));
+    kernel_.begin();
+  }
+
+  void read_queries(const Problem& problem, const Unit& unit, int group) {
+    const int64_t width = cache_.latent_dim + cache_.rope_dim;
+    const int rows = rows_of(group);
+    for (int i = 0; i < rows; ++i) {
+      const auto read = [&](const HeadRows& part, int32_t count, float* target) {
+        const uint8_t* source = unit.row_in(part, group * kGroup + i, problem.heads);
+        read_blocks<Isa>(problem.q_type, source, count / kBlock, target, kBlock);
+      };
+      read(problem.q_latent, cache_.latent_dim, queries_ + i * width);
+      if (cache_.rope_dim > 0) read(problem.q_rope, cache_.rope_dim, queries_ + i * width + cache_.latent_dim);
+    }
+    __builtin_memset(queries_ + rows * width, 0, (kGroup - rows) * width * sizeof(float));
+  }
+
+  void end(const Sums& sums) {
+    kernel_.end(sums, rows_);
+    for (int row = 0; row < rows_; ++row) {
+      const Softmax& softmax = softmax_[row / kGroup];
+      sums.states[row] = {softmax.reference[row % kGroup], softmax.sum[row % kGroup]};
+      if (cache_.format == Format::kFp8) scale_row(sums.row(row), static_cast<float>(cache_scale()));
+    }
+  }
+
+  // What a tile's values are short of the cache's.
+  [[nodiscard]] double cache_scale() const {
+    return cache_.format == Format::kFp8 ? double{kE4m3Shortfall} * cache_.tensor_scale.get() : 1;
+  }
+
+  void scale_row(float* values, float factor) const {
+    const int32_t width = cache_.latent_dim;
+    for (int32_t i = 0; i < width; ++i) values[i] *= factor;
+  }
+
+  [[nodiscard]] int rows_of(int group) const { return smaller(int{kGroup}, rows_ - group * kGroup); }
+  [[nodiscard]] float* scores_of(int group) const { return scores_ + int64_t{group} * kScoreFloats; }
+
+  const CacheView& cache_;
+  int rows_;
+  int groups_;
+  Kernel kernel_;
+  float* queries_;  // one group's, on their way to the kernel
+  float* scores_;
+  Softmax* softmax_;
+  CacheRow* tokens_;  // of this tile and the next
+  float score_scale_ = 1;
+};
+
+}  // namespace lkv::cpu

@@ -1,0 +1,94 @@
+// What an instruction set provides. Everything outside isa/ and kernels/ is compiled for the plainest CPU, and reaches
+// vector code through these tables.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/codec.hpp"
+#include "core/problem.hpp"
+#include "core/softmax_state.hpp"
+
+namespace lkv::cpu {
+
+constexpr int kCacheLine = 64;
+constexpr int kBlock = kMxBlock;  // every width is a multiple of it, and rows are converted a block at a time
+constexpr int kGroup = 16;        // query rows that go through the micro-kernels together
+
+// Query rows of one request that share a pass over its tokens. Row r is head r % heads of query token r / heads.
+struct Unit {
+  int32_t request = 0;
+  int32_t first_row = 0;
+  int32_t rows = 0;
+  int32_t reach = 0;  // the most tokens that any of the rows sees; where sparse, the length of the list
+  QuerySpan queries;
+  TokenSpan tokens;
+
+  [[nodiscard]] LKV_SHARED uint8_t* row_in(const HeadRows& array, int32_t row, int32_t heads) const {
+    return array.row(request, queries.first_token + (first_row + row) / heads, (first_row + row) % heads);
+  }
+};
+
+// Unnormalized attention of a unit's rows, which are padded to whole groups.
+struct Sums {
+  float* values = nullptr;
+  int64_t stride = 0;  // floats from one row to the next
+  SoftmaxState* states = nullptr;
+
+  [[nodiscard]] LKV_SHARED float* row(int64_t index) const { return values + index * stride; }
+};
+
+// A unit's rows over tokens [begin, end).
+struct Task {
+  const Problem* problem = nullptr;
+  const Unit* unit = nullptr;
+  int32_t begin = 0;
+  int32_t end = 0;
+  uint8_t* scratch = nullptr;
+  Sums sums;
+};
+
+struct DecodeKernel {
+  const char* name;
+  int32_t max_rows;  // of a unit
+  size_t (*scratch_bytes)(const CacheView& cache, int32_t rows);
+  void (*attend)(const Task& task);
+};
+
+// Where one token's parts lie.
+struct CacheRow {
+  uint8_t* latent;
+  uint8_t* rope;
+  uint8_t* scales;
+};
+
+LKV_SHARED CacheRow row_at(const CacheView& cache, int64_t page, int64_t offset) {
+  return {cache.latent.row(page, offset), cache.rope.base != nullptr ? cache.rope.row(page, offset) : nullptr,
+          cache.scales.base != nullptr ? cache.scales.row(page, offset) : nullptr};
+}
+
+struct RowRoutines {
+  void (*read)(const CacheView& cache, CacheRow row, float* values);
+  void (*write)(const CacheView& cache, CacheRow row, Scalar type, const uint8_t* latent, const uint8_t* rope);
+  uint32_t (*largest_finite)(Scalar type, const uint8_t* values, int64_t count);  // as finite_magnitude_bits
+  void (*add_scaled)(Scalar type, const uint8_t* values, int64_t count, float factor, float* sums);
+  void (*store_scaled)(const float* values, int64_t count, float factor, Scalar type, uint8_t* out);
+};
+
+struct Routines {
+  DecodeKernel floats;  // takes any call with a query of 8 or 16 bits
+  DecodeKernel exact;   // takes any call
+  RowRoutines rows;
+};
+
+// Each is defined in the file of its name in isa/, where the build has that set.
+extern const Routines kPortableRoutines;
+extern const Routines kNeonRoutines;
+extern const Routines kAvx2Routines;
+extern const Routines kAvx512Routines;
+
+// These take calls whose query and cache values are all exact in bf16.
+extern const DecodeKernel kAvx512Bf16Kernel;
+extern const DecodeKernel kAmxKernel;
+
+}  // namespace lkv::cpu

@@ -1,0 +1,24 @@
+// Loops over OpenMP's threads.
+#pragma once
+
+#include <cstdint>
+
+#include "core/backend.hpp"
+#include "core/portable.hpp"
+
+namespace lkv::cpu {
+
+// Calls body(begin, end) on ranges that cover `rows` rows of `width` values. The body must not throw.
+template <class Body>
+void for_row_ranges(int64_t rows, int64_t width, const Body& body) {
+  constexpr int64_t kValuesAThread = 1 << 15;  // fewer take less time than waking one
+  const int64_t least_rows = ceil_div(kValuesAThread, larger<int64_t>(width, 1));
+  const int64_t ranges = clamped<int64_t>(rows / least_rows, 1, threads());
+  if (ranges == 1) return body(0, rows);
+  const int64_t step = ceil_div(rows, ranges);
+  // Always the whole team: libgomp ends and restarts threads whenever a team's size changes.
+#pragma omp parallel for num_threads(threads()) schedule(static)
+  for (int64_t range = 0; range < ranges; ++range) body(smaller(range * step, rows), smaller((range + 1) * step, rows));
+}
+
+}  // namespace lkv::cpu
