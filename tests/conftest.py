@@ -1,0 +1,73 @@
+"""One suite for both devices.
+
+pytest -k cuda          only the GPU's tests
+pytest -m small         few tokens: for the emulator (LATENTKV_EMULATE=1) and compute-sanitizer
+pytest -m extended      other widths, mixed formats, sparse attention, sinks and batch invariance
+pytest -m heavy         load, and ten times the usual size; left out unless asked for
+
+LATENTKV_CPU_ISA or LATENTKV_CUDA_KERNEL, where set, holds for the whole run.
+"""
+
+import os
+
+import pytest
+import torch
+
+import latentkv as lkv
+from harness.spec import EMULATED
+
+MARKERS = {
+    "every_kernel": "runs on each instruction set of the CPU and, if small, on the portable CUDA kernel too",
+    "small": "few tokens, for the emulator and the sanitizers",
+    "extended": "other widths, mixed formats, sparse attention, sinks and batch invariance",
+    "heavy": "load, and ten times the usual size; runs only when -m names it",
+}
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // int(workers))))
+
+
+def pytest_collection_modifyitems(config, items):
+    if "heavy" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("heavy")])
+        items[:] = [item for item in items if not item.get_closest_marker("heavy")]
+
+
+def devices_for(test):
+    """Pairs of a device and the environment that picks its kernel."""
+    cpus, gpus = [pytest.param(("cpu", {}), id="cpu")], [pytest.param(("cuda", {}), id="cuda", marks=NEEDS_CUDA)]
+    if not test.get_closest_marker("every_kernel"):
+        return cpus + gpus
+    if not EMULATED and "LATENTKV_CPU_ISA" not in os.environ:
+        sets = lkv.system_info()["cpu"]["available"]
+        cpus = [pytest.param(("cpu", {"LATENTKV_CPU_ISA": name}), id=f"cpu_{name}") for name in sets]
+    if test.get_closest_marker("small") and "LATENTKV_CUDA_KERNEL" not in os.environ:
+        portable = {"LATENTKV_CUDA_KERNEL": "portable"}
+        gpus.append(pytest.param(("cuda", portable), id="cuda_portable", marks=[NEEDS_CUDA, pytest.mark.extended]))
+        if EMULATED:
+            cpus.append(pytest.param(("cpu", portable), id="cpu_portable", marks=pytest.mark.extended))
+    return cpus + gpus
+
+
+def pytest_generate_tests(metafunc):
+    parametrized = str([mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")])
+    if "device" in metafunc.fixturenames and "device" not in parametrized:
+        metafunc.parametrize("device", devices_for(metafunc.definition), indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    name, environment = request.param
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    return name
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_CUDA)])
+def cuda(request):
+    return request.param

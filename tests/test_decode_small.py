@@ -1,0 +1,67 @@
+"""Every path through a decode kernel, on few enough tokens for the emulator and the sanitizers."""
+
+import pytest
+
+from harness.cases import verify
+from harness.spec import (
+    BASIC_FORMATS,
+    Spec,
+    named,
+)
+
+pytestmark = [pytest.mark.small, pytest.mark.every_kernel, pytest.mark.parametrize("format", BASIC_FORMATS)]
+
+TOKENS = {
+    "one_token": dict(lengths=(1,)),
+    "one_tile": dict(lengths=(64,)),
+    "two_tiles": dict(lengths=(128,)),
+    "tails": dict(lengths=(2, 15, 17, 33, 63, 65)),
+    "split": dict(lengths=(900,)),
+    "split_among_short": dict(lengths=(3, 520, 0, 70), inputs="peaked"),
+    "rising": dict(lengths=(400,), inputs="rising"),
+    "empty_requests": dict(lengths=(0, 5, 0, 0)),
+    "only_empty_requests": dict(lengths=(0, 0)),
+    "no_requests": dict(lengths=()),
+}
+ADDRESSING = {
+    "back_to_back": dict(addressing="indptr", page_size=1, cache_axes=2, seq_lens=False),
+    "back_to_back_pages": dict(addressing="indptr", page_size=16, index_bits=64),
+    "indices": dict(addressing="indices", page_size=16),
+    "shuffled_tokens": dict(addressing="indices", page_size=1, seq_lens=False, index_bits=64),
+    "pages_of_3": dict(page_size=3, index_bits=64),
+    "pages_of_24": dict(page_size=24, page_gap=48),
+    "pages_of_100": dict(page_size=100, row_gap=16, scale_gap=1, scale_offset=1),
+    "pages_of_256": dict(page_size=256, scale_gap=6, paged_scales=True, raw_bytes=True, scale_tensors=True),
+}
+QUERIES = {
+    "rows_1": dict(heads=1),
+    "rows_8": dict(heads=8, q_layout="flat"),
+    "rows_20": dict(heads=20, q_layout="wide", out_layout="wide"),
+    "rows_32": dict(q_len=2, q_layout="pair"),
+    "rows_48": dict(heads=12, q_len=4, q_layout="head_major", out_layout="head_major"),
+    "rows_64": dict(heads=64, lengths=(200, 5)),
+    "rows_128": dict(heads=128, lengths=(130,)),
+    "rows_200": dict(heads=40, q_len=5, lengths=(66,)),
+    "fp8_query": dict(q_type="fp8"),
+    "causal_across_tiles": dict(heads=4, q_len=4, lengths=(65, 66, 129)),
+    "shorter_than_query": dict(heads=4, q_len=4, lengths=(2, 0, 4, 1)),
+    "not_causal": dict(heads=5, q_len=3, mask="none", lengths=(2, 65)),
+    "visible": dict(heads=4, q_len=4, mask="visible", lengths=(300, 7)),
+    "ragged": dict(heads=4, q_len=(3, 0, 1), padding=2, max_q_len=3),
+    "ragged_wide": dict(q_len=(5, 1), lengths=(67, 20), padding=1, mask="visible"),
+}
+
+
+@named(TOKENS)
+def test_tokens(device, format, changes):
+    verify(Spec(format, **changes), device)
+
+
+@named(ADDRESSING)
+def test_addressing(device, format, changes):
+    verify(Spec(format, **changes), device)
+
+
+@named(QUERIES)
+def test_queries(device, format, changes):
+    verify(Spec(format, **changes), device)
