@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
 project(latentkv VERSION 0.1.0 DESCRIPTION "MLA decode attention over a paged cache" LANGUAGES CXX)
 
+if(SKBUILD)
+  set(CMAKE_INSTALL_LIBDIR lib) # where the package looks
+endif()
 include(CheckLanguage)
 include(GNUInstallDirs)
 
@@ -76,6 +79,7 @@ endif()
 if(EXISTS ${PROJECT_SOURCE_DIR}/src/probe/CMakeLists.txt)
   add_subdirectory(src/probe)
 endif()
+include(cmake/install.cmake)
 
 enable_testing()
 if(LATENTKV_TESTS)

@@ -1,0 +1,15 @@
+# What `cmake --install` and the wheel hold. In the wheel, the prefix is the package's folder.
+include(CMakePackageConfigHelpers)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/latentkv)
+
+install(TARGETS latentkv EXPORT latentkv)
+install(DIRECTORY include/ TYPE INCLUDE)
+
+# The library needs no other package, so its exported target is the whole configuration.
+install(EXPORT latentkv NAMESPACE latentkv:: FILE latentkvConfig.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(latentkvConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/latentkvConfigVersion.cmake DESTINATION ${package_dir})
+
+if(SKBUILD)
+  install(TARGETS latentkv_binding)
+endif()
