@@ -1,0 +1,117 @@
+"""One thing to measure, and the bytes and arithmetic that it costs at the least."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+MX_BLOCK = 32
+
+# decode: time on the device. host: time that an eager decode holds its caller. append: time on the device.
+# workspace: the size that decode asks for. memory: how far a decode raises the process's peak.
+Kind = Literal["decode", "host", "append", "workspace", "memory"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A batch of requests over a cache whose pages are shuffled."""
+
+    lengths: tuple[int, ...]
+    format: str = "bf16"
+    heads: int = 16
+    q_len: int = 1
+    page_size: int = 64
+    latent_dim: int = 512
+    rope_dim: int = 64
+    padded_scales: bool = True  # MXFP4 scale rows are padded to a multiple of 8: 24 for 18
+    separate_rope: bool = False
+    topk: int | None = None
+    batch_invariant: bool = False
+    cuda_kernel: str | None = None
+    threads: int | None = None
+    kind: Kind = "decode"
+    appended: int = 0
+
+    @property
+    def batch(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def width(self) -> int:
+        return self.latent_dim + self.rope_dim
+
+    @property
+    def sm_scale(self) -> float:
+        return float(self.width**-0.5)
+
+    @property
+    def page_counts(self) -> list[int]:
+        return [math.ceil(length / self.page_size) for length in self.lengths]
+
+    @property
+    def row_bytes(self) -> int:
+        """What a token takes in the cache, padding aside."""
+        latent, rope, width = self.latent_dim, self.rope_dim, self.width
+        return {
+            "bf16": 2 * width,
+            "fp16": 2 * width,
+            "fp32": 4 * width,
+            "fp8": width,
+            "mxfp4": width // 2 + width // MX_BLOCK,
+            "mxfp4_rope16": latent // 2 + latent // MX_BLOCK + 2 * rope,
+            "fp8_ds_mla": latent + 4 * (latent // 128) + 2 * rope,
+        }[self.format]
+
+    @property
+    def rows_read(self) -> int:
+        """A dense request is read once for all its query tokens; a sparse one picks rows for each."""
+        if self.topk is None:
+            return sum(self.lengths)
+        return self.q_len * sum(min(length, self.topk) for length in self.lengths)
+
+    @property
+    def bytes_moved(self) -> int:
+        """Cache rows, query and output."""
+        element = 4 if self.format == "fp32" else 2
+        query_rows = self.batch * self.q_len * self.heads
+        return self.rows_read * self.row_bytes + query_rows * (self.width + self.latent_dim) * element
+
+    @property
+    def flops(self) -> int:
+        rows_sharing = self.heads * (self.q_len if self.topk is None else 1)
+        return 2 * self.rows_read * rows_sharing * (self.width + self.latent_dim)
+
+    @property
+    def name(self) -> str:
+        """The shape, then whatever differs from the headline workload, apart from the format."""
+        if self.kind == "append":
+            return f"append {self.appended}"
+        shortest, longest = min(self.lengths), max(self.lengths)
+        details = (
+            (self.kind != "decode", self.kind),
+            (True, f"{self.batch}x{longest}" if shortest == longest else f"{self.batch}x({shortest}..{longest})"),
+            (self.heads != 16 or self.q_len != 1, f"rows={self.heads}x{self.q_len}"),
+            (self.page_size != 64, f"page={self.page_size}"),
+            ((self.latent_dim, self.rope_dim) != (512, 64), f"width={self.latent_dim}+{self.rope_dim}"),
+            (not self.padded_scales, f"scales={self.width // MX_BLOCK}"),
+            (self.separate_rope, "rope-apart"),
+            (self.topk is not None, f"topk={self.topk}"),
+            (self.batch_invariant, "invariant"),
+            (self.cuda_kernel is not None, f"{self.cuda_kernel}"),
+            (self.threads is not None, f"threads={self.threads}"),
+        )
+        return " ".join(text for applies, text in details if applies)
+
+
+def equal_lengths(batch: int, length: int) -> tuple[int, ...]:
+    return (length,) * batch
+
+
+def log_normal_lengths(batch: int, mean: int) -> tuple[int, ...]:
+    """Lengths whose logarithm has a deviation of 1, scaled to hold exactly the tokens of `batch` x `mean`."""
+    generator = random.Random(0)
+    weights = [generator.lognormvariate(0, 1) for _ in range(batch)]
+    tokens_a_weight = batch * mean / sum(weights)
+    lengths = [int(weight * tokens_a_weight) for weight in weights]
+    lengths[0] += batch * mean - sum(lengths)
+    return tuple(lengths)

@@ -1,0 +1,178 @@
+"""Other libraries' MLA decode, called as their users call it, on a bf16 cache of the case's shape.
+
+Planning that a peer can do ahead is done ahead, outside its time.
+"""
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+
+import torch
+
+from latentkv.bench.inputs import Inputs, causal_mask
+
+# One call for each copy of the cache. Each returns the output, with the elements of `Inputs.out`.
+Calls = list[Callable[[], torch.Tensor]]
+# A peer's ways to do the job, by name. Only the fastest counts.
+Variants = Iterator[tuple[str, Calls]]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    devices: tuple[str, ...]
+    module: str
+    variants: Callable[[ModuleType, Inputs], Variants]
+    page_size: int | None = None  # the only one it takes
+
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.module.partition(".")[0]) is not None
+
+
+def _bmm(q: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:
+    scores = q @ kv.mT
+    if hidden is not None:
+        scores.masked_fill_(hidden, -math.inf)
+    return scores.softmax(-1) @ kv[..., :latent_dim]
+
+
+def _bmm_tokens_first(q: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:
+    scores = (kv @ q.mT).mT
+    if hidden is not None:
+        scores.masked_fill_(hidden, -math.inf)
+    return scores.softmax(-1) @ kv[..., :latent_dim]
+
+
+def _sdpa(q: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:
+    # The fused kernel needs values as wide as the keys, which is cheaper than to do without it.
+    attend = torch.nn.functional.scaled_dot_product_attention
+    out = attend(q[:, None], kv[:, None], kv[:, None], None if hidden is None else ~hidden, scale=1.0)
+    return out[:, 0, :, :latent_dim]
+
+
+def _pytorch(_torch: ModuleType, inputs: Inputs) -> Variants:
+    """Over an unpaged cache that is already in the variant's dtype, with the scale already in the query."""
+    case, device = inputs.case, inputs.q.device
+    # Equal lengths make one batched call. Unequal ones make a call each, which costs less than padding.
+    groups = [slice(0, case.batch)] if len(set(case.lengths)) == 1 else [slice(r, r + 1) for r in range(case.batch)]
+    masks = [
+        causal_mask(case.q_len, case.lengths[group.start], device).repeat_interleave(case.heads, dim=0)
+        if case.q_len > 1
+        else None
+        for group in groups
+    ]
+
+    def run(attend: Callable[..., torch.Tensor], q: torch.Tensor, cache: list[torch.Tensor]) -> torch.Tensor:
+        outs = [attend(q[g], kv, mask, case.latent_dim) for g, kv, mask in zip(groups, cache, masks, strict=True)]
+        return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+    on_cpu = device.type == "cpu"
+    ways = {"bmm": _bmm, "transposed bmm": _bmm_tokens_first, "SDPA": _sdpa} if on_cpu else {"bmm": _bmm}
+    rows = inputs.caches[0].data.flatten(0, 1)
+    unpaged = [torch.stack([rows[inputs.slots(r)] for r in range(group.start, group.stop)]) for group in groups]
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16} if on_cpu else {"bf16": torch.bfloat16}
+    for dtype_name, dtype in dtypes.items():
+        q = (inputs.q.flatten(1, 2).float() * case.sm_scale).to(dtype)
+        count = max(2, len(inputs.caches) * 2 // dtype.itemsize)
+        caches = [[kv.to(dtype, copy=True) for kv in unpaged] for _ in range(count)]
+        for way, attend in ways.items():
+            yield f"{way}, {dtype_name}", [partial(run, attend, q, cache) for cache in caches]
+
+
+def _flash_mla(flash_mla: ModuleType, inputs: Inputs) -> Variants:
+    # Old releases plan here. New ones ignore these arguments and plan in the first call, which is not timed.
+    case = inputs.case
+    schedule, splits = flash_mla.get_mla_metadata(inputs.seq_lens, case.q_len * case.heads, 1)
+    addressing = (inputs.block_table, inputs.seq_lens, case.latent_dim, schedule, splits)
+
+    def run(cache: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor
+        out, _ = flash_mla.flash_mla_with_kvcache(
+            inputs.q, cache, *addressing, softmax_scale=case.sm_scale, causal=case.q_len > 1
+        )
+        return out
+
+    yield "dense", [partial(run, cache.data[:, :, None]) for cache in inputs.caches]
+
+
+def _flashinfer(mla: ModuleType, inputs: Inputs) -> Variants:
+    case, device = inputs.case, inputs.q.device
+    wrapper = mla.BatchMLAPagedAttentionWrapper(torch.empty(128 << 20, dtype=torch.uint8, device=device))
+    wrapper.plan(
+        qo_indptr=torch.arange(case.batch + 1, dtype=torch.int32, device=device) * case.q_len,
+        kv_indptr=torch.tensor([0, *case.page_counts], device=device).cumsum(0).int(),
+        kv_indices=inputs.block_table[inputs.used_entries],
+        kv_len_arr=inputs.seq_lens,
+        num_heads=case.heads,
+        head_dim_ckv=case.latent_dim,
+        head_dim_kpe=case.rope_dim,
+        page_size=case.page_size,
+        causal=case.q_len > 1,
+        sm_scale=case.sm_scale,
+        q_data_type=torch.bfloat16,
+        kv_data_type=torch.bfloat16,
+    )
+    widths = [case.latent_dim, case.rope_dim]
+    q = inputs.q.flatten(0, 1).split(widths, dim=-1)
+    yield "auto", [partial(wrapper.run, *q, *cache.data.split(widths, dim=-1)) for cache in inputs.caches]
+
+
+def _flash_attention(flash: ModuleType, inputs: Inputs) -> Variants:
+    # It takes the rope parts as query and key, the latent as value, and the query's latent as `qv`.
+    case = inputs.case
+    widths = [case.latent_dim, case.rope_dim]
+    q_latent, q_rope = inputs.q.split(widths, dim=-1)
+    shared = {"cache_seqlens": inputs.seq_lens, "causal": case.q_len > 1, "num_splits": 0}
+    schedule = flash.get_scheduler_metadata(
+        batch_size=case.batch,
+        max_seqlen_q=case.q_len,
+        max_seqlen_k=inputs.block_table.shape[1] * case.page_size,
+        num_heads_q=case.heads,
+        num_heads_kv=1,
+        headdim=case.rope_dim,
+        headdim_v=case.latent_dim,
+        page_size=case.page_size,
+        **shared,
+    )
+    attend = partial(
+        flash.flash_attn_with_kvcache,
+        qv=q_latent,
+        page_table=inputs.block_table,
+        softmax_scale=case.sm_scale,
+        scheduler_metadata=schedule,
+        **shared,
+    )
+    parts = [cache.data[:, :, None].split(widths, dim=-1) for cache in inputs.caches]
+    yield "paged", [partial(attend, q_rope, rope, latent) for latent, rope in parts]
+
+
+def _vllm(ops: ModuleType, inputs: Inputs) -> Variants:
+    case = inputs.case
+    if (case.q_len, case.latent_dim, case.rope_dim) != (1, 512, 64):
+        raise NotImplementedError("it takes one query token, and rows of 512 + 64")
+    if not hasattr(ops, "mla_decode_kvcache_cpu"):
+        ops = importlib.import_module("vllm._cpu_ops")  # where later releases keep it
+    q, out = inputs.q[:, 0], inputs.out[:, 0]
+
+    def run(cache: torch.Tensor) -> torch.Tensor:
+        ops.mla_decode_kvcache_cpu(out, q, cache, case.sm_scale, inputs.block_table, inputs.seq_lens)
+        return out
+
+    yield "mla_decode_kvcache", [partial(run, cache.data) for cache in inputs.caches]
+
+
+PEERS = (
+    Peer("PyTorch", ("cpu", "cuda"), "torch", _pytorch, page_size=64),
+    Peer("FlashMLA", ("cuda",), "flash_mla", _flash_mla, page_size=64),
+    Peer("FlashInfer", ("cuda",), "flashinfer.mla", _flashinfer),
+    Peer("FA3", ("cuda",), "flash_attn_interface", _flash_attention),
+    Peer("vLLM", ("cpu",), "vllm._custom_ops", _vllm, page_size=16),
+)
+
+
+def installed_peers(device: str) -> list[Peer]:
+    return [peer for peer in PEERS if device in peer.devices and peer.installed()]

@@ -1,0 +1,47 @@
+"""Draws each case's time against its read floor."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from latentkv.bench.report import OK, Report
+
+_PEER_MARKERS = "x+1234"
+
+
+def draw(report: Report) -> Figure:
+    """One panel for each format of the first suite that has floors."""
+    for suite in report.suites:
+        results = [r for r in suite.results if r.status == OK and r.us and r.floor_us]
+        if results:
+            break
+    else:
+        raise ValueError("--plot needs a timed decode case, and this report has none")
+
+    formats = list(dict.fromkeys(result.format for result in results))
+    figure = Figure(figsize=(max(6.0, 3.8 * len(formats)), 4.2), layout="constrained")
+    figure.suptitle(f"{report.card}: {suite.title}")
+    panels = figure.subplots(1, len(formats), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, format in zip(panels, formats, strict=True):
+        ours = [result for result in results if result.format == format]
+        floors = [result.floor_us for result in ours]
+        panel.loglog(floors, [result.us for result in ours], "o", label="latentkv", zorder=3)
+        peers = dict.fromkeys(name for r in ours for name, theirs in r.peers.items() if theirs.us)
+        for peer, marker in zip(peers, _PEER_MARKERS, strict=False):
+            points = [(r.floor_us, r.peers[peer].us) for r in ours if peer in r.peers and r.peers[peer].us]
+            panel.loglog(*zip(*points, strict=True), marker, label=f"{peer}, unquantized")
+        panel.loglog(floors, floors, "-", color="gray", linewidth=1, label="read floor")
+        panel.set(title=format, xlabel="read floor, µs")
+        panel.grid(alpha=0.3)
+    for axis in (panels[0].xaxis, panels[0].yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
+    panels[0].set_ylabel("time of a call, µs")
+    panels[-1].legend(loc="lower right")
+    return figure
+
+
+def save(report: Report, path: Path) -> None:
+    draw(report).savefig(path, dpi=130)

@@ -1,0 +1,118 @@
+"""What the machine says: the time to only read a call's bytes, the CPU's multiply-add peak, and memory in use."""
+
+import ctypes
+import functools
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import latentkv
+from latentkv.bench.clock import Clock
+
+# Each set's CPUs have those before it too.
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16", "amx")
+_PEAK_SECONDS = 0.02
+_PEAK_SAMPLES = 10
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    # An editable install has two package folders, and the libraries are in the built one.
+    paths = [Path(folder, "lib", "liblatentkv_probe.so") for folder in latentkv.__path__]
+    probe = ctypes.CDLL(str(next((path for path in paths if path.exists()), paths[0])))
+    probe.lkv_probe_cpu_read.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    probe.lkv_probe_cpu_read.restype = ctypes.c_uint64
+    probe.lkv_probe_cpu_multiply_add.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int)
+    probe.lkv_probe_cpu_multiply_add.restype = ctypes.c_double
+    if hasattr(probe, "lkv_probe_cuda_read"):
+        probe.lkv_probe_cuda_read.argtypes = (*probe.lkv_probe_cpu_read.argtypes, ctypes.c_void_p)
+        probe.lkv_probe_cuda_read.restype = ctypes.c_char_p
+    return probe
+
+
+class Floor:
+    """Times the fastest kernel that only reads some number of bytes, from memory as cold as a decode finds."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._pool = torch.empty(0, dtype=torch.int64, device=clock.device)
+        self._known: dict[tuple[int, int], float] = {}
+
+    def time_us(self, nbytes: int) -> float:
+        nbytes = max(512, nbytes // 512 * 512)
+        on_gpu = self._clock.device.type == "cuda"
+        key = (nbytes, latentkv.threads())
+        if key not in self._known:
+            read: Callable[[int, int, int], None] = self._read_on_gpu if on_gpu else self._read_on_cpu
+            variants = library().lkv_probe_cuda_read_variants() if on_gpu else library().lkv_probe_cpu_read_variants()
+            buffers = self._buffers(nbytes)
+            self._known[key] = min(
+                self._clock.time_us([functools.partial(read, variant, buffer, nbytes) for buffer in buffers])
+                for variant in range(variants)
+            )
+        return self._known[key]
+
+    def _buffers(self, nbytes: int) -> range:
+        total = self._clock.copies(nbytes) * nbytes
+        if self._pool.nbytes < total:
+            # Random, since memory that holds only zeros can be faster to read.
+            self._pool = self._pool.new_empty((total + (16 << 20)) // 8).random_()
+        return range(self._pool.data_ptr(), self._pool.data_ptr() + total, nbytes)
+
+    def _read_on_cpu(self, variant: int, address: int, nbytes: int) -> None:
+        library().lkv_probe_cpu_read(variant, address, nbytes, latentkv.threads())
+
+    @functools.cached_property
+    def _multiprocessors(self) -> int:
+        return int(torch.cuda.get_device_properties(self._clock.device).multi_processor_count)
+
+    def _read_on_gpu(self, variant: int, address: int, nbytes: int) -> None:
+        stream = torch.cuda.current_stream(self._clock.device).cuda_stream
+        failure = library().lkv_probe_cuda_read(variant, address, nbytes, self._multiprocessors, stream)
+        if failure:
+            raise RuntimeError(f"the read kernel was not launched: {failure.decode()}")
+
+
+def _sample_gflops(instruction_set: str, rounds: int, threads: int) -> tuple[float, float]:
+    start = time.perf_counter()
+    operations = library().lkv_probe_cpu_multiply_add(instruction_set.encode(), rounds, threads)
+    seconds = time.perf_counter() - start
+    return operations / seconds / 1e9, seconds
+
+
+@functools.cache
+def peak_gflops(threads: int) -> dict[str, float]:
+    """The best multiply-add rate seen in each instruction set that this CPU has."""
+    peaks = {}
+    for name in INSTRUCTION_SETS:
+        rounds = 100_000
+        rate, seconds = min((_sample_gflops(name, rounds, threads) for _ in range(3)), key=lambda sample: sample[1])
+        if rate:
+            rounds = max(rounds, int(rounds * _PEAK_SECONDS / seconds))
+            peaks[name] = max(_sample_gflops(name, rounds, threads)[0] for _ in range(_PEAK_SAMPLES))
+    return peaks
+
+
+def instruction_set_of(kernel: str) -> str:
+    """The probe's name for the instruction set in a CPU kernel's name."""
+    letters = "".join(filter(str.isalnum, kernel.lower()))
+    return next((name for name in reversed(INSTRUCTION_SETS) if name.replace("_", "") in letters), "baseline")
+
+
+def reset_peak_memory() -> None:
+    # Free memory that the allocator has kept would hide a new allocation, so it goes back first.
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5", encoding="ascii")
+
+
+def peak_memory_mib() -> float:
+    """The most that this process has had resident since `reset_peak_memory`."""
+    peak = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+    if peak is None:
+        raise OSError("/proc/self/status has no VmHWM")
+    return int(peak[1]) / 1024

@@ -1,0 +1,123 @@
+"""The figures of one run, and their JSON file."""
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+
+# A case's status. The last two make the command fail.
+OK, UNSUPPORTED, SKIPPED, WRONG, FAILED = "ok", "unsupported", "skipped", "wrong", "failed"
+
+
+@dataclass
+class PeerResult:
+    us: float | None = None
+    error: float | None = None
+    note: str = ""  # the variant that won, or why there is no time
+
+
+@dataclass
+class Result:
+    name: str
+    format: str
+    batch: int
+    tokens: int
+    status: str = OK
+    note: str = ""
+    kernel: str = ""
+    us: float | None = None
+    floor_us: float | None = None
+    gbps: float | None = None
+    tflops: float | None = None
+    peak_share: float | None = None
+    mib: float | None = None
+    error: float | None = None
+    peers: dict[str, PeerResult] = field(default_factory=dict)
+
+    @property
+    def over_floor(self) -> float | None:
+        return self.us / self.floor_us if self.us and self.floor_us else None
+
+    def speedup(self, peer: str) -> float | None:
+        theirs = self.peers.get(peer, PeerResult()).us
+        return theirs / self.us if theirs and self.us else None
+
+
+@dataclass
+class Verdict:
+    name: str
+    value: float | None
+    limit: float | None
+    at_least: bool
+    outcome: str  # "met", "missed", or why it is neither
+
+
+@dataclass
+class SuiteReport:
+    name: str
+    title: str
+    results: list[Result]
+    verdicts: list[Verdict]
+
+
+@dataclass
+class Report:
+    device: str
+    card: str
+    commit: str
+    date: str
+    versions: dict[str, str]
+    cold_mib: int
+    threads: int | None = None
+    peak_gflops: dict[str, float] = field(default_factory=dict)
+    suites: list[SuiteReport] = field(default_factory=list)
+
+    @property
+    def results(self) -> list[Result]:
+        """Each case once, though several suites may list it."""
+        found = {(r.name, r.format, r.tokens): r for suite in self.suites for r in suite.results}
+        return list(found.values())
+
+    def save(self, path: Path) -> None:
+        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        path.write_text(json.dumps(fields, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+    @staticmethod
+    def load(path: Path) -> "Report":
+        try:
+            fields = json.loads(path.read_bytes())
+            version = _decode(dict[str, Any], fields, "report").get("format_version")
+            if version != FORMAT_VERSION:
+                raise ValueError(f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}")
+            report: Report = _decode(Report, fields, "report")
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not a report from `latentkv bench --json`: {error}") from None
+        return report
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """Builds the annotated type `kind` from parsed JSON, or says which field is wrong."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is types.UnionType:
+        return None if value is None else _decode(arguments[0], value, where)
+    if origin is list and isinstance(value, list):
+        return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = typing.get_type_hints(kind)
+        return kind(**{name: _decode(hint, value.get(name), f"{where}.{name}") for name, hint in hints.items()})
+    if kind is float and type(value) in (int, float) and 0 <= value < math.inf:
+        return value
+    if kind is not float and type(value) is kind:
+        return value
+    expected = "a finite number from 0 up" if kind is float else f"a {kind.__name__}"
+    raise ValueError(f"{where} is {value!r:.40}, not {expected}")

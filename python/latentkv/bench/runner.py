@@ -1,0 +1,195 @@
+"""Measures cases. A case or a peer that fails is reported as such, and the run goes on."""
+
+import contextlib
+import importlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import torch
+
+import latentkv as lkv
+from latentkv.bench import probe
+from latentkv.bench.cases import Case
+from latentkv.bench.clock import Call, Clock
+from latentkv.bench.inputs import Inputs
+from latentkv.bench.peers import Peer
+from latentkv.bench.report import FAILED, SKIPPED, UNSUPPORTED, WRONG, PeerResult, Result
+
+ERROR_BOUND = 4e-3
+FP32_ERROR_BOUND = 1e-5
+# Peers round more than we do. Past this, a peer was given a different job, and its time means nothing.
+_PEER_ERROR_BOUND = 5e-2
+_WARM_LENGTH = 4096
+
+
+class _CannotMeasureError(Exception):
+    """This machine lacks what the case needs."""
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
+@contextlib.contextmanager
+def _settings(case: Case) -> Iterator[None]:
+    """The kernel and the thread count that a case asks for."""
+    with contextlib.ExitStack() as undo:
+        if case.cuda_kernel is not None:
+            undo.enter_context(mock.patch.dict(os.environ, LATENTKV_CUDA_KERNEL=case.cuda_kernel))
+        if case.threads is not None:
+            cores = len(os.sched_getaffinity(0))
+            if case.threads > cores:
+                raise _CannotMeasureError(f"needs {case.threads} cores, and there are {cores}")
+            undo.callback(lkv.set_threads, lkv.threads())
+            lkv.set_threads(case.threads)
+        yield
+
+
+def _decode_calls(inputs: Inputs) -> list[Call]:
+    decode = lkv.decode if inputs.indices is None else lkv.sparse_decode
+    options = inputs.decode_options()
+    return [partial(decode, inputs.q, cache, out=inputs.out, **options) for cache in inputs.caches]
+
+
+class Runner:
+    """Keeps each result, floor and peer's time, so that suites which share them pay once."""
+
+    def __init__(self, clock: Clock, peers: Sequence[Peer]) -> None:
+        self._clock = clock
+        self._peers = peers
+        self._floor = probe.Floor(clock)
+        self._peer_results: dict[tuple[Peer, Case], PeerResult] = {}
+        self.results: dict[Case, Result] = {}
+
+    def run(self, case: Case) -> Result:
+        if case in self.results:
+            return self.results[case]
+        result = self.results[case] = Result(case.name, case.format, case.batch, sum(case.lengths))
+        measure = {
+            "decode": self._decode,
+            "host": self._host,
+            "append": self._append,
+            "workspace": self._workspace,
+            "memory": self._memory,
+        }[case.kind]
+        try:
+            with _settings(case):
+                measure(case, result)
+        except NotImplementedError as error:
+            result.status, result.note = UNSUPPORTED, str(error)
+        except _CannotMeasureError as error:
+            result.status, result.note = SKIPPED, str(error)
+        except (RuntimeError, ValueError, TypeError, MemoryError) as error:
+            result.status, result.note = FAILED, _summary(error)
+        if result.us is not None:
+            result.peers = self._peers_for(case)
+        return result
+
+    def _inputs(self, case: Case, copies: int | None = None, one_page: bool = False) -> Inputs:
+        copies = copies or self._clock.copies(case.rows_read * case.row_bytes)
+        return Inputs(case, self._clock.device, copies, one_page)
+
+    @staticmethod
+    def _name_kernel(inputs: Inputs, result: Result) -> None:
+        result.kernel = lkv.explain(inputs.q, inputs.caches[0], **inputs.decode_options()).kernel
+        wanted = inputs.case.cuda_kernel
+        if wanted is not None and wanted not in result.kernel:
+            raise NotImplementedError(f"asked for the {wanted} kernel, but the call takes {result.kernel}")
+
+    @staticmethod
+    def _judge_error(error: float, bound: float, result: Result) -> None:
+        result.error = error if math.isfinite(error) else None
+        if not error <= bound:
+            result.status = WRONG
+            result.note = f"the error is above {bound:g}" if math.isfinite(error) else "the output is not finite"
+
+    def _judge_output(self, inputs: Inputs, result: Result) -> None:
+        bound = FP32_ERROR_BOUND if inputs.case.format == "fp32" else ERROR_BOUND
+        self._judge_error(inputs.error(inputs.out), bound, result)
+
+    def _decode(self, case: Case, result: Result) -> None:
+        inputs = self._inputs(case)
+        self._name_kernel(inputs, result)
+        result.us = self._clock.time_us(_decode_calls(inputs))
+        self._judge_output(inputs, result)
+        result.floor_us = self._floor.time_us(case.bytes_moved)
+        result.gbps = case.bytes_moved / result.us / 1e3
+        result.tflops = case.flops / result.us / 1e6
+        if self._clock.device.type == "cpu":
+            instruction_set = probe.instruction_set_of(result.kernel)
+            if instruction_set == "amx":  # so fast at arithmetic that memory bounds it
+                result.peak_share = result.floor_us / result.us
+            else:
+                usable = probe.INSTRUCTION_SETS[: probe.INSTRUCTION_SETS.index(instruction_set) + 1]
+                peaks = probe.peak_gflops(lkv.threads())
+                result.peak_share = result.tflops * 1e3 / max(peaks.get(name, 0) for name in usable)
+
+    def _host(self, case: Case, result: Result) -> None:
+        inputs = self._inputs(case, copies=1)
+        self._name_kernel(inputs, result)
+        result.us = self._clock.host_us(_decode_calls(inputs)[0])
+        self._judge_output(inputs, result)
+
+    def _append(self, case: Case, result: Result) -> None:
+        inputs = self._inputs(case)
+        slots = inputs.shuffled(sum(case.lengths))[: case.appended]
+        # Rows that the format holds exactly, taken from other slots, must come back as they went in.
+        rows = inputs.values(slots + 1)
+        kv = rows.to(inputs.q.dtype)
+        result.us = self._clock.time_us([partial(lkv.append, cache, kv, slots) for cache in inputs.caches])
+        written = lkv.dequantize(inputs.caches[-1]).flatten(0, 1)[slots]
+        self._judge_error(float((written - rows).norm() / rows.norm()), ERROR_BOUND, result)
+
+    def _workspace(self, case: Case, result: Result) -> None:
+        inputs = self._inputs(case, copies=1, one_page=True)
+        self._name_kernel(inputs, result)
+        result.mib = lkv.workspace_size(inputs.q, inputs.caches[0], **inputs.decode_options()) / 2**20
+
+    def _memory(self, case: Case, result: Result) -> None:
+        short = self._inputs(replace(case, lengths=(_WARM_LENGTH,) * case.batch), copies=1, one_page=True)
+        inputs = self._inputs(case, copies=1, one_page=True)
+        self._name_kernel(inputs, result)
+        _decode_calls(short)[0]()
+        try:
+            probe.reset_peak_memory()
+            before = probe.peak_memory_mib()
+        except OSError as error:
+            raise _CannotMeasureError(f"this system does not tell a process's peak memory: {error}") from None
+        _decode_calls(inputs)[0]()
+        result.mib = probe.peak_memory_mib() - before
+
+    def _peers_for(self, case: Case) -> dict[str, PeerResult]:
+        if case.kind != "decode" or case.topk or case.batch_invariant or case.cuda_kernel or case.threads:
+            return {}
+        found = {}
+        for peer in self._peers:
+            page_size = peer.page_size or case.page_size
+            theirs = replace(case, format="bf16", page_size=page_size, padded_scales=True, separate_rope=False)
+            if (peer, theirs) not in self._peer_results:
+                self._peer_results[peer, theirs] = self._run_peer(peer, theirs)
+            found[peer.name] = self._peer_results[peer, theirs]
+        return found
+
+    def _run_peer(self, peer: Peer, case: Case) -> PeerResult:
+        best = PeerResult()
+        try:
+            module = importlib.import_module(peer.module)
+            inputs = self._inputs(case)
+            for variant, calls in peer.variants(module, inputs):
+                us = self._clock.time_us(calls, give_up_us=2 * (best.us or math.inf))
+                if best.us is None or us < best.us:
+                    error = inputs.error(calls[0]())
+                    if error <= _PEER_ERROR_BOUND:
+                        best = PeerResult(us, error, variant)
+                    elif best.us is None:
+                        best.note = f"its output is wrong: the error is {error:.1e}"
+        except Exception as error:  # another library may raise anything
+            if best.us is None:
+                best.note = _summary(error)
+        if self._clock.device.type == "cuda":
+            torch.cuda.empty_cache()  # what a peer allocated inside a graph serves nothing else
+        return best

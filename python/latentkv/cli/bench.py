@@ -1,0 +1,170 @@
+"""Time latentkv against the read floor, its peers and its targets."""
+
+import argparse
+import importlib.util
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import latentkv as lkv
+from latentkv import FORMATS
+from latentkv.bench import suites, tables
+from latentkv.bench.cases import Case, equal_lengths, log_normal_lengths
+from latentkv.bench.report import FAILED, WRONG, Report, SuiteReport
+from latentkv.bench.targets import Suite
+from latentkv.cli import options as shared
+from latentkv.cli.table import Output
+
+if TYPE_CHECKING:
+    from latentkv.bench.runner import Runner
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    names = "; ".join(f"on {device}: {', '.join(known)}" for device, known in suites.SUITES.items())
+    shared.add_device(parser, "the GPU if there is one")
+    parser.add_argument("--suite", nargs="+", metavar="NAME", help=f"all; or {names} (default: headline)")
+    parser.add_argument(
+        "--format", nargs="+", choices=FORMATS, metavar="NAME", help=f"only these: {', '.join(FORMATS)}"
+    )
+    parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch and the other libraries")
+
+    custom = parser.add_argument_group("your own cases, in place of a suite")
+    custom.add_argument("--shapes", nargs="+", type=shared.shape, metavar="BxL", help="batch by length, such as 7x3000")
+    custom.add_argument("--ragged", action="store_true", help="log-normal lengths, with each shape's as their mean")
+    custom.add_argument("--lengths", nargs="+", type=shared.whole, metavar="N", help="one batch with these lengths")
+    shared.add_call(custom)
+
+    method = parser.add_argument_group("method")
+    method.add_argument("--threads", type=shared.positive, metavar="N", help="CPU threads (default: OpenMP's)")
+    method.add_argument("--seconds", type=shared.seconds, default=0.25, help="time on each CPU figure (default: 0.25)")
+    method.add_argument(
+        "--cold-mib",
+        type=shared.whole,
+        default=400,
+        metavar="N",
+        help="read between two uses of a cache (default: 400)",
+    )
+
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
+    output.add_argument("--plot", type=Path, metavar="FILE", help="draw time against the floor: .png, .svg or .pdf")
+    output.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
+    output.add_argument("--targets-only", action="store_true", help="print the targets without their cases")
+    output.add_argument("--load", type=Path, metavar="FILE", help="show a saved --json file; nothing is measured")
+
+
+def _wants_custom(options: argparse.Namespace) -> bool:
+    return bool(options.shapes or options.lengths or options.ragged or shared.call_fields(options))
+
+
+def _check(options: argparse.Namespace) -> None:
+    """Refuses now what would otherwise fail after the measuring."""
+    if options.suite and _wants_custom(options):
+        raise ValueError("--suite has fixed cases: drop it, or the options for your own cases")
+    if options.load and (_wants_custom(options) or options.format or options.device):
+        raise ValueError("--load measures nothing: of the options that choose cases, it takes only --suite")
+    if options.lengths and not any(options.lengths):
+        raise ValueError("--lengths are all 0; at least one must be positive")
+    for name, path in (("--json", options.json), ("--plot", options.plot)):
+        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise ValueError(f"{name} is {path}, which cannot be written")
+    if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot is {options.plot}; it must end in .png, .svg or .pdf")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    if not options.load and not importlib.util.find_spec("torch"):
+        raise ValueError("measuring needs PyTorch: pip install torch. `verify`, `info` and --load work without it")
+
+
+def _choose_suites(options: argparse.Namespace, device: str, card: str) -> list[Suite]:
+    other_format = not options.suite and set(options.format or ()) - set(suites.HEADLINE_FORMATS)
+    if not _wants_custom(options) and not other_format:
+        return suites.named_suites(options.suite or ["headline"], device, card, options.format or FORMATS)
+    shapes = options.shapes or ([] if options.lengths else suites.HEADLINE_SHAPES[device])
+    batches = [(log_normal_lengths if options.ragged else equal_lengths)(*shape) for shape in shapes]
+    if options.lengths:
+        batches.append(tuple(options.lengths))
+    formats = options.format or suites.HEADLINE_FORMATS
+    fields = shared.call_fields(options)
+    return [suites.custom_suite([Case(lengths, format, **fields) for format in formats for lengths in batches])]
+
+
+def _choose_device(options: argparse.Namespace, output: Output) -> str:
+    if options.device:
+        return shared.require(options.device)
+    reason = shared.why_unusable("cuda:0")
+    if reason:
+        output.line(f"No GPU ({reason}): measuring the CPU, on smaller shapes.")
+    return "cpu" if reason else "cuda:0"
+
+
+def _run_suites(chosen: Sequence[Suite], runner: "Runner", output: Output) -> Iterator[SuiteReport]:
+    for suite in chosen:
+        results = []
+        with output.progress(len(suite.cases)) as begin:
+            for case in suite.cases:
+                begin(f"{suite.name}: {case.format} {case.name}")
+                results.append(runner.run(case))
+        verdicts = [target.judge(runner.results) for target in suite.targets]
+        yield SuiteReport(suite.name, suite.title, results, verdicts)
+
+
+def _start(options: argparse.Namespace, output: Output) -> tuple[Report, Iterator[SuiteReport]]:
+    """An empty report, and its suites, each measured when it is asked for."""
+    import torch
+
+    from latentkv.bench import machine
+    from latentkv.bench.clock import Clock
+    from latentkv.bench.peers import installed_peers
+    from latentkv.bench.runner import Runner
+
+    device = torch.device(_choose_device(options, output))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if options.threads:
+        lkv.set_threads(options.threads)
+    torch.set_num_threads(lkv.threads())
+
+    chosen = _choose_suites(options, device.type, machine.card_name(device))
+    clock = Clock(device, options.cold_mib << 20, options.seconds)
+    runner = Runner(clock, [] if options.no_peers else installed_peers(device.type))
+    return machine.new_report(clock), _run_suites(chosen, runner, output)
+
+
+def _load(options: argparse.Namespace) -> tuple[Report, Iterator[SuiteReport]]:
+    report = Report.load(options.load)
+    saved = {suite.name: suite for suite in report.suites}
+    names = saved if not options.suite or "all" in options.suite else options.suite
+    for name in names:
+        if name not in saved:
+            raise ValueError(f"--suite is {name!r}; {options.load} has: {', '.join(saved)}")
+    report.suites = []
+    return report, (saved[name] for name in names)
+
+
+def run(options: argparse.Namespace) -> int:
+    _check(options)
+    output = Output(options.markdown)
+    report, pending = _load(options) if options.load else _start(options, output)
+    for line in tables.heading(report):
+        output.line(line)
+
+    # Each suite is printed and saved as it ends, so that a run that is cut short keeps what it has.
+    for suite in pending:
+        shown = report.results
+        fresh = [r for r in suite.results if r not in shown and (r.note or not options.targets_only)]
+        output.table(tables.results_table(suite, fresh, report.device))
+        output.table(tables.verdicts_table(suite))
+        report.suites.append(suite)
+        if options.json:
+            report.save(options.json)
+
+    outcomes = Counter(verdict.outcome for suite in report.suites for verdict in suite.verdicts)
+    output.line(f"Targets: {', '.join(f'{count} {outcome}' for outcome, count in outcomes.items())}.")
+    if options.plot:
+        from latentkv.bench import plot
+
+        plot.save(report, options.plot)
+    return int(any(result.status in (WRONG, FAILED) for result in report.results))

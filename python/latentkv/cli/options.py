@@ -1,0 +1,87 @@
+"""The options that `bench` and `info` share: a device, and the description of a call."""
+
+import argparse
+import math
+import re
+from typing import Any
+
+import latentkv as lkv
+
+# Each is a field of Case, and is left at its default where the option is not given.
+_CALL_FIELDS = ("heads", "q_len", "page_size", "latent_dim", "rope_dim", "topk", "batch_invariant")
+_LARGEST = 2**31 - 1
+
+
+def whole(text: str) -> int:
+    if not re.fullmatch(r"[0-9]+", text) or int(text) > _LARGEST:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {_LARGEST}")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not re.fullmatch(r"[0-9]+", text) or not 0 < int(text) <= _LARGEST:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_LARGEST}")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number from 0 up")
+    return float(text)
+
+
+def shape(text: str) -> tuple[int, int]:
+    parts = text.lower().split("x")
+    if len(parts) != 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not BATCHxLENGTH, such as 32x8192")
+    return positive(parts[0]), positive(parts[1])
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    return "cuda:0" if text == "cuda" else text
+
+
+def add_device(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--device", type=_device, help=f"cpu, cuda or cuda:N (default: {default})")
+
+
+def add_call(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument("--heads", type=positive, metavar="N", help="query heads (default: 16)")
+    group.add_argument("--q-len", type=positive, metavar="N", help="query tokens a request (default: 1)")
+    group.add_argument("--page-size", type=positive, metavar="N", help="tokens a page (default: 64)")
+    group.add_argument("--latent-dim", type=positive, metavar="N", help="latent values a row (default: 512)")
+    group.add_argument("--rope-dim", type=whole, metavar="N", help="rope values a row (default: 64)")
+    group.add_argument("--topk", type=positive, metavar="N", help="sparse attention over this many slots")
+    group.add_argument("--batch-invariant", action="store_true", default=None, help="pass batch_invariant=True")
+
+
+def call_fields(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _CALL_FIELDS if getattr(options, name) is not None}
+
+
+def gpus() -> list[str]:
+    """The CUDA devices that this build of latentkv sees."""
+    devices = (lkv.system_info().get("cuda") or {}).get("devices", [])
+    return [f"cuda:{index}" for index in range(len(devices))]
+
+
+def why_unusable(device: str) -> str | None:
+    """Why the command line can't put tensors on `device` and call the library with them."""
+    if device == "cpu":
+        return None
+    if device not in gpus():
+        return f"this build of latentkv sees only {', '.join(['cpu', *gpus()])}; `latentkv info` tells why"
+    try:
+        import torch
+    except ImportError:
+        return "PyTorch is needed to put tensors on a GPU, and it is not installed"
+    return None if torch.cuda.is_available() else f"PyTorch {torch.__version__} cannot use CUDA here"
+
+
+def require(device: str) -> str:
+    reason = why_unusable(device)
+    if reason:
+        raise ValueError(f"--device is {device}, but {reason}")
+    return device

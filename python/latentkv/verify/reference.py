@@ -1,0 +1,51 @@
+"""Cache bytes and attention in float64, sharing no code with the library."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from latentkv.verify.arrays import host_bytes, host_values
+
+Floats = NDArray[np.float64]
+
+_BYTES = np.arange(256, dtype=np.uint8)
+_E4M3 = _BYTES.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+_E8M0 = np.where(_BYTES == 255, np.nan, np.exp2(np.arange(256) - 127.0))
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+_E2M1_PAIRS = np.stack([_E2M1[_BYTES & 15], _E2M1[_BYTES >> 4]], axis=-1)
+
+
+def _plain(raw: NDArray[np.uint8], dtype: Any) -> Floats:
+    return np.ascontiguousarray(raw).view(dtype).astype(np.float32).astype(np.float64)
+
+
+def cache_rows(cache: Any, latent_dim: int) -> Floats:
+    """[slots, R + P], read from the bytes of a cache that `quantize` made."""
+
+    def rows_of(tensor: Any) -> NDArray[np.uint8]:
+        raw = host_bytes(tensor)
+        return raw.reshape(-1, raw.shape[-1])
+
+    data = rows_of(cache.data)
+    if cache.format == "fp8":
+        scale = cache.scale if isinstance(cache.scale, float) else host_values(cache.scale).item()
+        return _E4M3[data] * scale
+    if cache.format == "fp8_ds_mla":
+        codes, scales, rope = np.split(data, [latent_dim, latent_dim + latent_dim // 32], axis=1)
+        return np.hstack([_E4M3[codes] * _plain(scales, np.float32).repeat(128, 1), _plain(rope, ml_dtypes.bfloat16)])
+    if cache.format.startswith("mxfp4"):
+        values = _E2M1_PAIRS[data].reshape(len(data), -1)
+        values *= _E8M0[rows_of(cache.scale)[:, : values.shape[1] // 32]].repeat(32, axis=1)
+        return values if cache.rope is None else np.hstack([values, _plain(rows_of(cache.rope), ml_dtypes.bfloat16)])
+    return _plain(data, {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32}[cache.format])
+
+
+def attend(q: Floats, rows: Floats, latent_dim: int, sm_scale: float, sink: Floats | None) -> tuple[Floats, Floats]:
+    """The output and the log-sum-exp of one query token, q [heads, R + P], over `rows`."""
+    scores = q @ rows.T * sm_scale
+    lse = np.logaddexp.reduce(scores, axis=1, initial=-np.inf)
+    if sink is not None:
+        lse = np.logaddexp(lse, sink)
+    return np.exp(scores - lse[:, None]) @ rows[:, :latent_dim], lse

@@ -1,0 +1,204 @@
+"""`latentkv bench` from end to end, on cases small enough to take no time. No test judges a speed."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import latentkv as lkv
+from latentkv import FORMATS
+from latentkv.bench import probe, suites
+from latentkv.bench.cases import Case
+from latentkv.bench.clock import Clock
+from latentkv.bench.inputs import Inputs
+from latentkv.bench.report import Report
+from latentkv.bench.runner import Runner
+from latentkv.cli import main, options
+
+QUICK = ["bench", "--device", "cpu", "--cold-mib", "0", "--seconds", "0"]
+TINY = [*QUICK, "--shapes", "2x100", "3x70"]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    lkv.set_threads(0)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def runner():
+    return Runner(Clock(CPU, cold_bytes=0, seconds=0), peers=[])
+
+
+def test_a_run_is_saved_and_shown_again(tmp_path, capsys):
+    saved = tmp_path / "run.json"
+    assert main([*TINY, "--json", str(saved)]) == 0
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed
+
+    fields = json.loads(saved.read_text())
+    assert fields["format_version"] == 1
+    assert fields["card"] in printed
+    assert fields["commit"] in printed
+    results = Report.load(saved).results
+    assert [(r.format, r.name) for r in results] == [
+        (f, n) for f in ("bf16", "fp8", "mxfp4") for n in ("2x100", "3x70")
+    ]
+    for result in results:
+        assert 0 < result.error < 4e-3
+        assert min(result.us, result.floor_us, result.peak_share, result.peers["PyTorch"].us) > 0
+    assert results[0].gbps == pytest.approx((200 * 1152 + 32 * 1088 * 2) / results[0].us / 1e3)
+
+    assert main(["bench", "--load", str(saved)]) == 0
+    assert capsys.readouterr().out == printed
+    assert main(["bench", "--load", str(saved), "--markdown"]) == 0
+    assert "\n| 2x100 | mxfp4 | " in capsys.readouterr().out
+
+
+def test_the_plot_has_each_time_over_its_floor(tmp_path):
+    plot = pytest.importorskip("latentkv.bench.plot", reason="needs matplotlib", exc_type=ImportError)
+    saved, picture = tmp_path / "run.json", tmp_path / "floor.png"
+    assert main([*TINY, "--format", "fp8", "--json", str(saved)]) == 0
+    assert main(["bench", "--load", str(saved), "--plot", str(picture)]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    report = Report.load(saved)
+    (panel,) = plot.draw(report).axes
+    assert panel.lines[0].get_xydata().tolist() == [[r.floor_us, r.us] for r in report.results]
+
+
+def test_with_no_gpu_it_says_so_and_measures_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(options, "gpus", list)
+    monkeypatch.setitem(suites.HEADLINE_SHAPES, "cpu", [(1, 64)])
+    assert main(["bench", "--cold-mib", "0", "--seconds", "0", "--no-peers"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("No GPU")
+    assert "bf16 share of peak" in printed
+    assert "not measured" in printed
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "latentkv", *QUICK, "--shapes", "1x64", "--format", "fp8", "--no-peers"]
+    with subprocess.Popen(command, stdout=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        while b"Targets:" not in shown:
+            shown += os.read(ours, 65536)
+    os.close(ours)
+    assert process.returncode == 0
+    assert b"custom: fp8 1x64" in shown
+
+
+def test_every_kind_of_gpu_case_runs_in_small_on_the_cpu(runner):
+    cases = [case for suite in suites.named_suites(["all"], "cuda", "H100") for case in suite.cases]
+    small = {replace(c, lengths=(300, 0, 130), cuda_kernel=None, topk=c.topk and 200) for c in cases}
+    for case in small:
+        result = runner.run(case)
+        assert result.status == "ok", (case, result.note)
+        assert (result.mib if case.kind == "workspace" else result.error) is not None
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_bytes_counted_are_the_bytes_in_the_cache(format):
+    case = Case((128,), format, padded_scales=False)
+    cache = Inputs(case, CPU, copies=1).caches[0]
+    planes = [cache.data, cache.rope, None if format == "fp8" else cache.scale]
+    assert sum(plane.nbytes for plane in planes if plane is not None) == 128 * case.row_bytes
+
+
+def test_copies_are_distinct_and_pages_are_shuffled():
+    inputs = Inputs(Case((640, 0, 130), "mxfp4"), CPU, copies=3)
+    assert len({cache.data.data_ptr() for cache in inputs.caches}) == 3
+    assert len({cache.scale.data_ptr() for cache in inputs.caches}) == 3
+    assert inputs.caches[0].scale.shape[-1] == 24
+    pages = inputs.block_table[inputs.used_entries].tolist()
+    assert pages != sorted(pages) == list(range(13))
+    assert Clock(CPU, 400 << 20, 0).copies(4 * 1024 * 1152) == 89
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda out: out.zero_(), lambda out: out.mul_(1.01), lambda out: out[1, 0, 0, 0].fill_(torch.nan)]
+)
+def test_a_wrong_output_fails_the_run(spoil, monkeypatch, tmp_path):
+    decode = lkv.decode
+    monkeypatch.setattr(lkv, "decode", lambda *args, **kwargs: spoil(decode(*args, **kwargs)))
+    saved = tmp_path / "run.json"
+    assert main([*QUICK, "--shapes", "5x70", "--format", "bf16", "--no-peers", "--json", str(saved)]) == 1
+    assert [verdict.outcome for verdict in Report.load(saved).suites[0].verdicts] == ["wrong"]
+
+
+@pytest.mark.parametrize(
+    ("error", "shown", "status"), [(NotImplementedError, "unsupported", 0), (RuntimeError, "failed", 1)]
+)
+def test_a_refused_case_is_shown_and_the_rest_go_on(error, shown, status, monkeypatch, capsys):
+    decode = lkv.decode
+
+    def refuse_fp8(q, cache, **kwargs):
+        if cache.format == "fp8":
+            raise error("not today")
+        return decode(q, cache, **kwargs)
+
+    monkeypatch.setattr(lkv, "decode", refuse_fp8)
+    assert main([*TINY, "--no-peers"]) == status
+    printed = capsys.readouterr().out
+    assert f"fp8 2x100 {shown}: " in printed
+    assert f"Targets: 2 no target, 1 {shown}." in printed
+
+
+def test_a_forced_kernel_must_be_the_one_that_runs(runner):
+    result = runner.run(Case((64,), cuda_kernel="imaginary"))
+    assert (result.status, result.us) == ("unsupported", None)
+    assert os.environ.get("LATENTKV_CUDA_KERNEL") != "imaginary"
+
+
+def test_thread_counts_are_restored_and_bounded_by_the_cores(runner):
+    lkv.set_threads(3)
+    assert runner.run(Case((64,), threads=1)).status == "ok"
+    assert lkv.threads() == 3
+    assert runner.run(Case((64,), threads=100_000)).status == "skipped"
+
+
+def test_the_memory_case_sees_an_allocation_that_grows(runner, monkeypatch):
+    monkeypatch.setattr(lkv, "decode", lambda *_, seq_lens, **__: torch.ones(int(seq_lens[0]), 16))
+    result = runner.run(Case((262144,), kind="memory"))
+    if result.status == "skipped":
+        pytest.skip(result.note)
+    assert result.mib > 12
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("lines", [0, 1, 37, 1001])
+def test_the_cpu_floor_reads_every_line(lines, threads):
+    words = torch.empty(lines * 8, dtype=torch.int64).random_(generator=torch.Generator().manual_seed(lines))
+    checksum = 0
+    for word in words.tolist():
+        checksum ^= word
+    for variant in range(probe.library().lkv_probe_cpu_read_variants()):
+        assert probe.library().lkv_probe_cpu_read(variant, words.data_ptr(), words.nbytes, threads) == checksum
+
+
+def test_the_peak_counts_operations_only_for_known_instruction_sets():
+    assert probe.library().lkv_probe_cpu_multiply_add(b"baseline", 10, 1) == 10 * 12 * 4 * 2
+    assert probe.library().lkv_probe_cpu_multiply_add(b"abacus", 10, 1) == 0
+    kernels = ["cpu_avx2", "cpu_avx512", "cpu_avx512_bf16", "cpu-avx512bf16", "cpu_amx", "cpu_neon"]
+    expected = ["avx2", "avx512", "avx512_bf16", "avx512_bf16", "amx", "baseline"]
+    assert [probe.instruction_set_of(kernel) for kernel in kernels] == expected
+
+
+def test_on_a_gpu(tmp_path):
+    reason = options.why_unusable("cuda:0")
+    if reason:
+        pytest.skip(reason)
+    saved = tmp_path / "run.json"
+    assert main(["bench", "--device", "cuda", "--shapes", "4x1024", "--json", str(saved)]) == 0
+    for result in Report.load(saved).results:
+        assert result.status == "ok"
+        assert min(result.us, result.floor_us, result.peers["PyTorch"].us) > 0

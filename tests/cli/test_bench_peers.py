@@ -1,0 +1,176 @@
+"""The calls to other libraries, against stand-ins that have their signatures and compute attention plainly.
+
+These show that each argument goes where it should. They can't show that a real release still takes it.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from latentkv.bench import tables
+from latentkv.bench.cases import Case
+from latentkv.bench.clock import Clock
+from latentkv.bench.inputs import Inputs
+from latentkv.bench.peers import PEERS, installed_peers
+from latentkv.bench.report import SuiteReport
+from latentkv.bench.runner import Runner
+
+CPU = torch.device("cpu")
+BY_NAME = {peer.name: peer for peer in PEERS}
+
+
+def attend(q, cache, tables, lengths, scale, causal):
+    """q [batch, q_len, heads, 576] over cache [pages, page_size, 576]."""
+    assert lengths.dtype == tables[0].dtype == torch.int32
+    outs = []
+    for queries, pages, length in zip(q.float(), tables, lengths.tolist(), strict=True):
+        rows = cache[pages.long()].flatten(0, 1).float()
+        for token, query in enumerate(queries):
+            seen = rows[: length - len(queries) + token + 1 if causal else length]
+            outs.append((query @ seen.T * scale).softmax(-1) @ seen[:, :512])
+    return torch.stack(outs).bfloat16()
+
+
+class FlashMLA:
+    @staticmethod
+    def get_mla_metadata(cache_seqlens, num_q_tokens_per_head_k, num_heads_k):
+        return (len(cache_seqlens), num_q_tokens_per_head_k, num_heads_k), None
+
+    @staticmethod
+    def flash_mla_with_kvcache(
+        q, k_cache, block_table, cache_seqlens, head_dim_v, plan, num_splits, *, softmax_scale, causal
+    ):
+        assert plan == (q.shape[0], q.shape[1] * q.shape[2], 1)
+        assert (k_cache.shape[1:], head_dim_v, num_splits) == ((64, 1, 576), 512, None)
+        return attend(q, k_cache[:, :, 0], block_table, cache_seqlens, softmax_scale, causal), None
+
+
+class FlashInferWrapper:
+    def __init__(self, float_workspace_buffer):
+        assert float_workspace_buffer.nbytes == 128 << 20
+
+    def plan(
+        self,
+        qo_indptr,
+        kv_indptr,
+        kv_indices,
+        kv_len_arr,
+        num_heads,
+        head_dim_ckv,
+        head_dim_kpe,
+        page_size,
+        causal,
+        sm_scale,
+        q_data_type,
+        kv_data_type,
+    ):
+        assert qo_indptr.dtype == kv_indptr.dtype == torch.int32
+        assert q_data_type == kv_data_type == torch.bfloat16
+        self.shapes = [(qo_indptr[-1], num_heads, head_dim_ckv), (page_size, head_dim_kpe)]
+        self.rest = (kv_indices.split(kv_indptr.diff().tolist()), kv_len_arr, sm_scale, causal)
+
+    def run(self, q_nope, q_pe, ckv_cache, kpe_cache):
+        assert [q_nope.shape, kpe_cache.shape[1:]] == self.shapes
+        q = torch.cat([q_nope, q_pe], -1).unflatten(0, (len(self.rest[1]), -1))
+        return attend(q, torch.cat([ckv_cache, kpe_cache], -1), *self.rest)
+
+
+class FlashAttention:
+    @staticmethod
+    def get_scheduler_metadata(
+        batch_size,
+        max_seqlen_q,
+        max_seqlen_k,
+        num_heads_q,
+        num_heads_kv,
+        headdim,
+        cache_seqlens,
+        *,
+        headdim_v,
+        page_size,
+        causal,
+        num_splits,
+    ):
+        assert max_seqlen_k >= cache_seqlens.max()
+        return (
+            (batch_size, max_seqlen_q, num_heads_q, headdim),
+            (page_size, num_heads_kv, headdim_v),
+            causal,
+            num_splits,
+        )
+
+    @staticmethod
+    def flash_attn_with_kvcache(
+        q, k_cache, v_cache, *, qv, cache_seqlens, page_table, softmax_scale, causal, scheduler_metadata, num_splits
+    ):
+        assert scheduler_metadata == (q.shape, v_cache.shape[1:], causal, num_splits)
+        cache = torch.cat([v_cache, k_cache], -1)[:, :, 0]
+        return attend(torch.cat([qv, q], -1), cache, page_table, cache_seqlens, softmax_scale, causal)
+
+
+class VLLM:
+    @staticmethod
+    def mla_decode_kvcache_cpu(out, query, kv_cache, scale, block_tables, seq_lens):
+        assert kv_cache.shape[1:] == (16, 576)
+        out.copy_(attend(query[:, None], kv_cache, block_tables, seq_lens, scale, False))
+
+
+STAND_INS = {
+    "FlashMLA": FlashMLA,
+    "FlashInfer": SimpleNamespace(BatchMLAPagedAttentionWrapper=FlashInferWrapper),
+    "FA3": FlashAttention,
+    "vLLM": VLLM,
+}
+
+
+def run_with(name, module, case, monkeypatch):
+    monkeypatch.setitem(sys.modules, BY_NAME[name].module, module)
+    return Runner(Clock(CPU, cold_bytes=0, seconds=0), [BY_NAME[name]]).run(case)
+
+
+@pytest.mark.parametrize(("name", "q_len"), [(n, q) for n in STAND_INS for q in (1, 3) if (n, q) != ("vLLM", 3)])
+def test_a_peer_is_given_the_same_job(name, q_len, monkeypatch):
+    case = Case((70, 5, 130), "mxfp4", heads=4, q_len=q_len, page_size=8)
+    theirs = run_with(name, STAND_INS[name], case, monkeypatch).peers[name]
+    assert theirs.us, theirs.note
+    assert theirs.error < 4e-3
+
+
+@pytest.mark.parametrize(
+    "case", [Case((70, 70)), Case((70, 70), q_len=3), Case((70, 0, 9), q_len=2)], ids=lambda c: c.name
+)
+def test_every_pytorch_variant_is_right(case):
+    inputs = Inputs(case, CPU, copies=2)
+    errors = {name: inputs.error(calls[-1]()) for name, calls in BY_NAME["PyTorch"].variants(torch, inputs)}
+    assert len(errors) == 6
+    for name, error in errors.items():
+        assert error < (1e-5 if "fp32" in name else 2e-2), name
+
+
+def crash(*_):
+    raise AssertionError("no kernel for this card\nand a long trace")
+
+
+@pytest.mark.parametrize(
+    ("module", "note"),
+    [
+        (None, "ModuleNotFoundError"),
+        (SimpleNamespace(mla_decode_kvcache_cpu=crash), "AssertionError: no kernel for this card"),
+        (SimpleNamespace(mla_decode_kvcache_cpu=lambda out, *_: out.zero_()), "its output is wrong"),
+    ],
+)
+def test_a_failing_peer_is_reported_in_its_column(module, note, monkeypatch):
+    result = run_with("vLLM", module, Case((70,)), monkeypatch)
+    assert result.status == "ok"
+    table = tables.results_table(SuiteReport("custom", "", [result], []), [result], "cpu")
+    assert table.rows[0][table.header.index("vLLM")] == "failed"
+    assert table.notes[0].startswith(f"vLLM failed: {note}")
+
+
+def test_only_installed_peers_get_a_column(tmp_path, monkeypatch):
+    (tmp_path / "flash_mla.py").touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert [peer.name for peer in installed_peers("cuda")] == ["PyTorch", "FlashMLA"]
+    assert [peer.name for peer in installed_peers("cpu")] == ["PyTorch"]
