@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "core/portable.hpp"
+
 namespace lkv::ptx {
 
 enum class Element : uint8_t { kF16, kBf16, kE4m3, kE5m2, kS8 };
@@ -14,12 +16,12 @@ enum class Major : uint8_t { kK, kMN };
 // The values are those of the descriptor's field.
 enum class Swizzle : uint8_t { kNone = 0, k128 = 1, k64 = 2, k32 = 3 };
 
-__host__ __device__ constexpr uint32_t row_bytes(Swizzle swizzle) {
+LKV_SHARED constexpr uint32_t row_bytes(Swizzle swizzle) {
   return swizzle == Swizzle::kNone ? 16 : 256 >> static_cast<int>(swizzle);
 }
 
 // Where wgmma and tensor copies keep the byte that would lie at `address` without a swizzle.
-__host__ __device__ constexpr uint32_t swizzled(uint32_t address, Swizzle swizzle) {
+LKV_SHARED constexpr uint32_t swizzled(uint32_t address, Swizzle swizzle) {
   return address ^ ((address >> 3) & (row_bytes(swizzle) - 16));
 }
 
@@ -28,7 +30,7 @@ struct Descriptor {
   uint32_t low;
   uint32_t high;
 
-  __device__ constexpr Descriptor operator+(uint32_t bytes) const { return {low + (bytes >> 4), high}; }
+  LKV_SHARED constexpr Descriptor operator+(uint32_t bytes) const { return {low + (bytes >> 4), high}; }
 };
 
 // An operand is made of atoms: 8 rows of row_bytes(swizzle), back to back, aligned to their size if swizzled.
@@ -38,14 +40,14 @@ struct Descriptor {
 //   kK,  swizzled    K                  (unused)                           along M or N
 //   kMN, no swizzle  M or N             along K                            along M or N
 //   kMN, swizzled    M or N             along M or N                       along K
-__device__ constexpr Descriptor descriptor(uint32_t address, uint32_t leading, uint32_t stride,
+LKV_SHARED constexpr Descriptor descriptor(uint32_t address, uint32_t leading, uint32_t stride,
                                            Swizzle swizzle = Swizzle::kNone) {
   // In a cluster, the high bits of a shared address hold the block's rank.
   return {((address & 0x3ffff) >> 4) + (leading >> 4 << 16), (stride >> 4) + (static_cast<uint32_t>(swizzle) << 30)};
 }
 
 template <Element A, Element B, Major MajorA, Major MajorB, class Sum, int Count>
-__device__ constexpr void check_wgmma() {
+LKV_SHARED constexpr void check_wgmma() {
   constexpr bool kWide = A == Element::kF16 || A == Element::kBf16;
   constexpr bool kFp8 = (A == Element::kE4m3 || A == Element::kE5m2) && (B == Element::kE4m3 || B == Element::kE5m2);
   static_assert(Count >= 4 && Count <= 128 && (Count & (Count - 1)) == 0, "N is 8, 16, 32, 64, 128 or 256");

@@ -1,0 +1,27 @@
+set(LATENTKV_CUDA_ARCHITECTURES "80;86;89;90;100;120"
+    CACHE STRING "GPUs to build the portable kernels for, with PTX for the first; 90 alone is a quick build for Hopper")
+
+find_package(CUDAToolkit 12.8 REQUIRED)
+include(sources.cmake)
+
+add_library(latentkv_cuda OBJECT ${host_sources} ${kernel_sources})
+target_link_libraries(latentkv_cuda PRIVATE latentkv_options PUBLIC CUDA::cudart_static)
+target_compile_options(latentkv_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
+
+list(GET LATENTKV_CUDA_ARCHITECTURES 0 oldest)
+set(portable_flags -gencode=arch=compute_${oldest},code=compute_${oldest})
+foreach(architecture IN LISTS LATENTKV_CUDA_ARCHITECTURES)
+  list(APPEND portable_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()
+
+# wgmma exists only on sm_90a.
+foreach(source IN LISTS kernel_sources)
+  if(source MATCHES "/decode/hopper[^/]*/[^/]+$")
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  else()
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${portable_flags}")
+  endif()
+endforeach()
+
+list(JOIN LATENTKV_CUDA_ARCHITECTURES " " architectures)
+set_source_files_properties(backend.cpp PROPERTIES COMPILE_DEFINITIONS LATENTKV_ARCHITECTURES="${architectures}")

@@ -1,0 +1,119 @@
+#include "core/backend.hpp"
+
+#include <iomanip>
+
+#include "core/error.hpp"
+#include "cuda/decode/decode.hpp"
+#include "cuda/device.hpp"
+#include "cuda/ops/ops.hpp"
+#include "cuda/workspace.hpp"
+
+namespace lkv::cuda {
+namespace {
+
+cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream); }
+
+std::string version_text(int version) { return text('"', version / 1000, '.', version % 1000 / 10, '"'); }
+
+std::string describe_device(const DeviceInfo& device) {
+  return text(R"({"index": )", device.index, R"(, "name": )", std::quoted(device.name), R"(, "capability": ")",
+              device.capability / 10, '.', device.capability % 10, R"(", "sm_count": )", device.sm_count,
+              R"(, "memory_bytes": )", device.memory_bytes, R"(, "l2_bytes": )", device.l2_bytes, '}');
+}
+
+class CudaBackend final : public Backend {
+ public:
+  [[nodiscard]] std::string describe() const override {
+    std::string list;
+    std::string error = "null";
+    try {
+      for (const DeviceInfo& device : devices()) list += (list.empty() ? "" : ", ") + describe_device(device);
+    } catch (const Failure& failure) {
+      error = text(std::quoted(failure.what()));
+    }
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    return text(
+        R"({"runtime": )", version_text(CUDART_VERSION), R"(, "driver": )", driver == 0 ? "null" : version_text(driver),
+        R"(, "architectures": ")" LATENTKV_ARCHITECTURES R"(", "devices": [)", list, R"(], "error": )", error, '}');
+  }
+
+  [[nodiscard]] KernelChoice explain(const Problem& problem, Queue queue) const override {
+    return explain_decode(problem, device_info(queue.device));
+  }
+
+  [[nodiscard]] size_t workspace_size(const Problem& problem, Queue queue) const override {
+    return larger(decode_workspace_size(problem, device_info(queue.device)), kCounterBytes);
+  }
+
+  void decode(const Problem& problem, Workspace workspace, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    if (workspace.memory != nullptr) {
+      launch_decode(problem, guard.device(), workspace.memory, stream_of(queue));
+    } else {
+      const OwnWorkspace own = own_workspace(workspace_size(problem, queue), guard.device(), stream_of(queue));
+      launch_decode(problem, guard.device(), own.memory, stream_of(queue));
+    }
+  }
+
+  void append(const AppendJob& job, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    launch_append(job, guard.device(), stream_of(queue));
+  }
+
+  void fp8_scale(const SourceRows& rows, float* scale, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    launch_fp8_scale(rows, scale, guard.device(), stream_of(queue));
+  }
+
+  void dequantize(const DequantizeJob& job, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    launch_dequantize(job, guard.device(), stream_of(queue));
+  }
+
+  void merge(const MergeJob& job, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    launch_merge(job, guard.device(), stream_of(queue));
+  }
+
+  void init_workspace(Workspace workspace, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    check(cudaMemsetAsync(workspace.memory, 0, smaller(workspace.bytes, kCounterBytes), stream_of(queue)),
+          "zero a workspace's counters");
+  }
+
+  [[nodiscard]] void* allocate(size_t bytes, int32_t device) const override {
+    const DeviceGuard guard(device);
+    const RelaxedCapture relaxed;
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, larger<size_t>(bytes, 1)), text("allocate ", bytes, " bytes").c_str());
+    return memory;
+  }
+
+  // A garbage collector may call this in the middle of a capture, which must survive it.
+  void free(void* memory, int32_t device) const override {
+    const DeviceGuard guard(device);
+    const RelaxedCapture relaxed;
+    check(cudaFree(memory), "free memory");
+  }
+
+  void synchronize(Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    check(cudaStreamSynchronize(stream_of(queue)), "wait for the stream");
+  }
+
+  void read(void* host, const void* memory, size_t bytes, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    check(cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, stream_of(queue)), "copy to the host");
+    synchronize(queue);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CudaBackend instance;
+  return instance;
+}
+
+}  // namespace lkv::cuda

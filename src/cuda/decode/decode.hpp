@@ -1,0 +1,18 @@
+// The decode kernels, as the back end sees them.
+#pragma once
+
+#include <cstddef>
+
+#include "core/backend.hpp"
+#include "cuda/device.hpp"
+
+namespace lkv::cuda {
+
+// These two look at shapes alone. The size includes kCounterBytes.
+KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device);
+size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device);
+
+// `device` is the current one.
+void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream);
+
+}  // namespace lkv::cuda

@@ -1,0 +1,20 @@
+// Stands in for src/cuda/ptx/control.cuh.
+#pragma once
+
+#include "emulator/machine.hpp"
+
+namespace lkv::ptx {
+
+inline void launch_dependents() {}
+inline void wait_for_previous_kernel() { emulator::wait_for_previous_kernel(); }
+
+template <int Registers>
+void raise_registers() {
+  static_assert(Registers % 8 == 0 && Registers >= 24 && Registers <= 256);
+}
+template <int Registers>
+void lower_registers() {
+  raise_registers<Registers>();
+}
+
+}  // namespace lkv::ptx

@@ -1,0 +1,33 @@
+// Stands in for src/cuda/ptx/copy.cuh.
+#pragma once
+
+#include "emulator/machine.hpp"
+
+namespace lkv::ptx {
+
+template <int Bytes>
+void copy_async(uint32_t to, const void* from, uint32_t valid = Bytes, emulator::Site at = {}) {
+  emulator::copy_async(to, from, Bytes, valid, at);
+}
+inline void copy_async_commit() { emulator::copy_async_commit(); }
+template <int Pending>
+void copy_async_wait() {
+  emulator::copy_async_wait(Pending);
+}
+inline void copy_async_arrive(uint32_t barrier, emulator::Site at = {}) { emulator::copy_async_arrive(barrier, at); }
+
+inline uint64_t evict_first_policy() { return 0; }
+
+inline void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t /*policy*/ = 0,
+                      emulator::Site at = {}) {
+  emulator::bulk_copy(to, from, bytes, barrier, at);
+}
+
+template <int Rank>
+void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[Rank], uint32_t barrier,
+                 uint64_t /*policy*/ = 0, emulator::Site at = {}) {
+  emulator::tensor_copy(to, map, corner, Rank, barrier, at);
+}
+inline void prefetch_tensor_map(const CUtensorMap* /*map*/) {}
+
+}  // namespace lkv::ptx

@@ -1,0 +1,78 @@
+// Stands in for src/cuda/ptx/math.cuh.
+#pragma once
+
+#include <cmath>
+
+#include "core/codec.hpp"
+#include "emulator/machine.hpp"
+
+namespace lkv::ptx {
+
+namespace host {
+
+inline float flushed(float x) { return std::fabs(x) < 0x1p-126F ? std::copysign(0.0F, x) : x; }
+
+// Rounds to odd, after which rounding to 16 bits gives what rounding once would.
+inline float narrowed(double x) {
+  const auto near = static_cast<float>(x);
+  if (near == x || std::isnan(x)) return near;
+  return bits_as<float>((bits_as<uint32_t>(near) - (std::fabs(near) > std::fabs(x) ? 1 : 0)) | 1);
+}
+inline float fma(float a, float b, float c) { return narrowed(double{a} * b + c); }
+
+}  // namespace host
+
+inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
+  const uint64_t bytes = uint64_t{b} << 32 | a;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t nibble = selector >> 4 * i;
+    const uint32_t byte = (bytes >> 8 * (nibble & 7)) & 0xff;
+    result |= ((nibble & 8) != 0 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
+  return result;
+}
+
+inline float ex2(float x) { return host::flushed(std::exp2(x)); }
+inline float lg2(float x) { return std::log2(host::flushed(x)); }
+inline float rcp(float x) { return host::flushed(1 / host::flushed(x)); }
+
+#define LKV_PACKED_TYPE(NAME, ENCODE, DECODE, MINUS_ONES)                                                          \
+  inline uint32_t NAME##_from_floats(float low, float high) { return ENCODE(low) | uint32_t{ENCODE(high)} << 16; } \
+  inline float2 floats_from_##NAME(uint32_t x) {                                                                   \
+    return {DECODE(static_cast<uint16_t>(x)), DECODE(static_cast<uint16_t>(x >> 16))};                             \
+  }                                                                                                                \
+  inline uint32_t fma_##NAME(uint32_t a, uint32_t b, uint32_t c) {                                                 \
+    const float2 x = floats_from_##NAME(a), y = floats_from_##NAME(b), z = floats_from_##NAME(c);                  \
+    return NAME##_from_floats(host::fma(x.x, y.x, z.x), host::fma(x.y, y.y, z.y));                                 \
+  }                                                                                                                \
+  inline uint32_t mul_##NAME(uint32_t a, uint32_t b) { return fma_##NAME(a, b, 0x80008000U); }                     \
+  inline uint32_t sub_##NAME(uint32_t a, uint32_t b) { return fma_##NAME(b, MINUS_ONES, a); }                      \
+  inline uint32_t max_##NAME(uint32_t a, uint32_t b) {                                                             \
+    const float2 x = floats_from_##NAME(a), y = floats_from_##NAME(b);                                             \
+    return NAME##_from_floats(std::fmax(x.x, y.x), std::fmax(x.y, y.y));                                           \
+  }
+LKV_PACKED_TYPE(f16x2, to_fp16, from_fp16, 0xbc00bc00U)
+LKV_PACKED_TYPE(bf16x2, to_bf16, from_bf16, 0xbf80bf80U)
+#undef LKV_PACKED_TYPE
+
+inline uint32_t e4m3x2_from_floats(float low, float high, emulator::Site at = {}) {
+  emulator::require_capability(89, at);
+  return to_e4m3(low) | uint32_t{to_e4m3(high)} << 8;
+}
+inline uint32_t e4m3x2_from_f16x2(uint32_t x, emulator::Site at = {}) {
+  const float2 values = floats_from_f16x2(x);
+  return e4m3x2_from_floats(values.x, values.y, at);
+}
+
+inline uint32_t f16x2_from_e4m3x2(uint32_t x) {
+  static const std::array<uint16_t, 256> table = [] {
+    std::array<uint16_t, 256> halves{};
+    for (int code = 0; code < 256; ++code) halves[code] = to_fp16(from_e4m3(static_cast<uint8_t>(code)));
+    return halves;
+  }();
+  return table[x & 0xff] | uint32_t{table[(x >> 8) & 0xff]} << 16;
+}
+inline uint2 f16x4_from_e4m3x4(uint32_t x) { return {f16x2_from_e4m3x2(x), f16x2_from_e4m3x2(x >> 16)}; }
+
+}  // namespace lkv::ptx

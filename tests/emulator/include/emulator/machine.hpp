@@ -1,0 +1,110 @@
+// What the substitute headers ask of the emulated machine. All but `launch` act for the running thread.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "cuda.h"
+#include "emulator/types.hpp"
+
+namespace lkv::emulator {
+
+constexpr int kLanes = 32;
+constexpr uint32_t kWholeWarp = ~0U;
+
+// As a default argument, this is the caller's place in the source.
+struct Site {
+  const char* file;
+  int line;
+  Site(const char* in = __builtin_FILE(), int on = __builtin_LINE()) : file(in), line(on) {}
+};
+
+// ---- Launches
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  uint32_t cluster_size = 1;
+  size_t shared_bytes = 0;
+  bool dependent = false;    // may start before the previous kernel ends
+  bool cooperative = false;  // all blocks are resident at once
+};
+
+// Runs every thread to its end. Returns what went wrong, or nothing.
+std::string launch(const Grid& grid, const std::function<void()>& kernel);
+
+int sm_count();
+int capability();  // 90 for 9.0
+
+// Ends the launch.
+[[noreturn]] void fault(Site at, const std::string& message);
+void require_capability(int least, Site at);
+
+// Lets other warps run, from what may be a spin loop.
+void poll(Site at);
+// Tells the deadlock detector that what such a loop waits for may have happened.
+void note_progress();
+
+void wait_for_previous_kernel();
+void check_global(const void* address, size_t alignment, Site at);
+
+// ---- Shared memory
+
+uint8_t* shared_memory();
+uint32_t shared_address(const void* pointer, Site at);
+uint8_t* shared_at(uint32_t address, size_t bytes, size_t alignment, Site at);
+uint8_t* remote_at(uint32_t address, size_t bytes, Site at);
+uint32_t remote_address(uint32_t address, uint32_t rank, Site at);
+
+// ---- Warps
+
+// Each lane's operands; null for a lane that is outside the mask or has exited.
+using Operands = std::array<void*, kLanes>;
+using Collective = void (*)(const Operands& lanes, Site at);
+
+// Waits for the lanes of `mask`. The last to come runs `collective` for them all.
+void meet(uint32_t mask, Collective collective, void* operands, Site at);
+int lane();
+
+// Meets the whole warp, none of which may have exited, and calls Work{}(lanes, at) with lanes[i] a T*.
+template <class T, class Work>
+void with_whole_warp(T& operands, Site at, Work /*work*/) {
+  const Collective collective = [](const Operands& lanes, Site site) {
+    std::array<T*, kLanes> typed;
+    for (int i = 0; i < kLanes; ++i) {
+      if (lanes[i] == nullptr) fault(site, "this instruction needs all 32 lanes");
+      typed[i] = static_cast<T*>(lanes[i]);
+    }
+    Work{}(typed, site);
+  };
+  meet(kWholeWarp, collective, &operands, at);
+}
+
+// ---- Barriers
+
+// `threads` of 0 means all that have not exited. Returns how many voted true.
+uint32_t barrier(uint32_t id, uint32_t threads, bool wait, bool vote, Site at);
+
+uint32_t cluster_rank();
+uint32_t cluster_size();
+void cluster_arrive(Site at);
+void cluster_wait(Site at);
+
+void mbarrier_init(uint32_t address, uint32_t arrivals, Site at);
+void mbarrier_expect(uint32_t address, uint32_t bytes, Site at);
+void mbarrier_arrive(uint32_t address, Site at);
+void mbarrier_wait(uint32_t address, uint32_t parity, Site at);
+
+// ---- Copies. Each poisons its destination when it starts, and lands only when it is waited for.
+
+void copy_async(uint32_t to, const void* from, uint32_t bytes, uint32_t valid, Site at);
+void copy_async_commit();
+void copy_async_wait(size_t pending);
+void copy_async_arrive(uint32_t barrier, Site at);
+void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at);
+void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t* corner, int rank, uint32_t barrier, Site at);
+
+}  // namespace lkv::emulator

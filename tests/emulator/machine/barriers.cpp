@@ -1,0 +1,176 @@
+// The ways in which threads wait for each other.
+#include <bit>
+
+#include "state.hpp"
+
+namespace lkv::emulator {
+namespace {
+
+constexpr int64_t kMbarrierLimit = 1 << 20;
+
+// Runs `first`'s collective if all the lanes that it names have come.
+bool try_meeting(const Thread& first) {
+  Warp& warp = *first.warp;
+  const uint32_t members = first.mask & warp.live;
+  if ((warp.meeting & members) != members) return false;
+  Operands operands{};
+  for (uint32_t rest = members; rest != 0; rest &= rest - 1) {
+    const Thread& other = *warp.lanes[std::countr_zero(rest)];
+    if (other.mask != first.mask) return false;
+    if (other.collective != first.collective) {
+      fault(first.site, text("lane ", other.lane, " is at another warp-wide instruction, on line ", other.site.line));
+    }
+    operands[other.lane] = other.operands;
+  }
+  if (first.collective != nullptr) first.collective(operands, first.site);
+  for (uint32_t rest = members; rest != 0; rest &= rest - 1) ++warp.lanes[std::countr_zero(rest)]->meetings;
+  warp.meeting &= ~members;
+  return true;
+}
+
+bool try_barrier(NamedBarrier& barrier, const Block& block) {
+  if (barrier.arrived == 0 || barrier.arrived < (barrier.expected == 0 ? block.live : barrier.expected)) return false;
+  for (Thread* thread : barrier.waiting) thread->votes = barrier.votes;
+  barrier.waiting.clear();
+  barrier.arrived = barrier.votes = 0;
+  ++barrier.generation;
+  return true;
+}
+
+void try_cluster_barrier(Cluster& cluster) {
+  if (cluster.arrived == 0 || cluster.arrived < cluster.live) return;
+  cluster.arrived = 0;
+  ++cluster.generation;
+}
+
+void try_phase(Mbarrier& barrier) {
+  ++barrier.events;
+  if (barrier.pending != 0 || barrier.bytes != 0) return;
+  barrier.pending = barrier.arrivals;
+  ++barrier.phase;
+}
+
+void count_arrival(Mbarrier& barrier, Site at) {
+  if (barrier.pending == 0)
+    fault(at, text("an mbarrier gets more than its ", barrier.arrivals, " arrivals in one phase"));
+  --barrier.pending;
+  try_phase(barrier);
+}
+
+// Copies land at the last moment: when nothing else keeps the phase from ending.
+bool try_landing(Mbarrier& barrier, Site at) {
+  if (barrier.pending > barrier.copiers.size() || (barrier.chunks.empty() && barrier.copiers.empty())) return false;
+  for (const Chunk& chunk : barrier.chunks) land(chunk);
+  barrier.bytes -= 16 * std::ssize(barrier.chunks);
+  barrier.chunks.clear();
+  try_phase(barrier);
+  for (const auto& [thread, end] : barrier.copiers) {
+    land_copies(*thread, end);
+    count_arrival(barrier, at);
+  }
+  barrier.copiers.clear();
+  return true;
+}
+
+}  // namespace
+
+int lane() { return running->lane; }
+
+void meet(uint32_t mask, Collective collective, void* operands, Site at) {
+  Thread& self = *running;
+  if (((mask >> self.lane) & 1) == 0) fault(at, "a lane is missing from its own mask");
+  self.mask = mask;
+  self.collective = collective;
+  self.operands = operands;
+  self.site = at;
+  self.warp->meeting |= 1U << self.lane;
+  if (!try_meeting(self)) sleep_on(self.meetings, "the rest of its warp", at);
+}
+
+uint32_t barrier(uint32_t id, uint32_t threads, bool wait, bool vote, Site at) {
+  Block& block = *running->block;
+  if (id >= block.barriers.size() || threads % kLanes != 0 || threads > block.warps.size() * kLanes) {
+    fault(at, text("there is no barrier ", id, " for ", threads, " threads"));
+  }
+  if (threads != 0) meet(kWholeWarp, nullptr, nullptr, at);  // the hardware counts whole warps
+  NamedBarrier& state = block.barriers[id];
+  if (state.arrived != 0 && state.expected != threads) {
+    fault(at, text("barrier ", id, " is in use for ", state.expected, " threads, not ", threads));
+  }
+  state.expected = threads;
+  state.votes += vote ? 1 : 0;
+  ++state.arrived;
+  if (wait) state.waiting.push_back(running);
+  if (!try_barrier(state, block) && wait)
+    sleep_on(state.generation, threads == 0 ? "__syncthreads" : "a named barrier", at);
+  return running->votes;
+}
+
+uint32_t cluster_rank() { return running->block->rank; }
+uint32_t cluster_size() { return static_cast<uint32_t>(running->block->cluster->blocks.size()); }
+
+void cluster_arrive(Site at) {
+  require_capability(90, at);
+  if (running->cluster_arrivals++ != running->cluster_waits)
+    fault(at, "two cluster arrivals have no wait between them");
+  Cluster& cluster = *running->block->cluster;
+  ++cluster.arrived;
+  try_cluster_barrier(cluster);
+}
+
+void cluster_wait(Site at) {
+  if (++running->cluster_waits != running->cluster_arrivals) fault(at, "a cluster wait has no arrival before it");
+  const Cluster& cluster = *running->block->cluster;
+  if (cluster.generation < running->cluster_waits) sleep_on(cluster.generation, "its cluster", at);
+}
+
+void release_waiters() {
+  Warp& warp = *running->warp;
+  Block& block = *running->block;
+  Cluster& cluster = *block.cluster;
+  warp.live &= ~(1U << running->lane);
+  --block.live;
+  --cluster.live;
+  for (size_t i = 0; i < warp.lanes.size() && warp.meeting != 0; ++i) {
+    if (((warp.meeting >> i) & 1) != 0) try_meeting(*warp.lanes[i]);
+  }
+  try_barrier(block.barriers[0], block);
+  if (running->cluster_arrivals > cluster.generation) --cluster.arrived;
+  try_cluster_barrier(cluster);
+}
+
+Mbarrier& mbarrier_at(uint32_t address, Site at) {
+  const auto found = running->block->mbarriers.find(address);
+  if (found == running->block->mbarriers.end()) fault(at, "the mbarrier has not been initialized");
+  return found->second;
+}
+
+void mbarrier_init(uint32_t address, uint32_t arrivals, Site at) {
+  shared_at(address, 8, 8, at);
+  if (arrivals == 0 || arrivals >= kMbarrierLimit) fault(at, text("an mbarrier can't expect ", arrivals, " arrivals"));
+  Mbarrier& state = running->block->mbarriers[address];
+  if (!state.chunks.empty() || !state.copiers.empty())
+    fault(at, "an mbarrier with copies in flight is initialized again");
+  state = {};
+  state.arrivals = state.pending = arrivals;
+}
+
+void mbarrier_expect(uint32_t address, uint32_t bytes, Site at) {
+  require_capability(90, at);
+  Mbarrier& state = mbarrier_at(address, at);
+  state.bytes += bytes;
+  if (state.bytes >= kMbarrierLimit) fault(at, text("an mbarrier can't expect ", state.bytes, " bytes"));
+}
+
+void mbarrier_arrive(uint32_t address, Site at) { count_arrival(mbarrier_at(address, at), at); }
+
+void mbarrier_wait(uint32_t address, uint32_t parity, Site at) {
+  Mbarrier& state = mbarrier_at(address, at);
+  running->mbarrier = address;
+  while (state.phase % 2 == parity % 2) {
+    if (!try_landing(state, at)) sleep_on(state.events, "an mbarrier", at);
+  }
+  running->mbarrier = 0;
+}
+
+}  // namespace lkv::emulator

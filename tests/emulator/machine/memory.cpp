@@ -1,0 +1,106 @@
+// Checked addresses, and copies.
+#include <cstring>
+
+#include "state.hpp"
+
+namespace lkv::emulator {
+namespace {
+
+uint8_t* checked(const Block& block, uint32_t address, size_t bytes, size_t alignment, Site at) {
+  const int64_t offset = int64_t{address} - kSharedBase - (int64_t{block.rank} << kRankShift);
+  if (offset < 0 || offset + bytes > block.shared_bytes) {
+    fault(at, text(bytes, " bytes at offset ", offset, " are outside the ", block.shared_bytes, " of shared memory"));
+  }
+  if ((offset & (alignment - 1)) != 0) fault(at, text("shared offset ", offset, " is not a multiple of ", alignment));
+  return block.shared + offset;
+}
+
+Chunk start_chunk(uint32_t to, const void* from, uint32_t size, uint32_t valid, Site at) {
+  Chunk chunk{shared_at(to, size, size, at), size, {}};
+  if (valid > 0) std::memcpy(chunk.bytes.data(), from, valid);
+  std::memset(chunk.to, kPoison, size);
+  return chunk;
+}
+
+}  // namespace
+
+void wait_for_previous_kernel() { running->block->may_touch_global = true; }
+
+void check_global(const void* address, size_t alignment, Site at) {
+  if (!running->block->may_touch_global) fault(at, "global memory is read before the previous kernel has finished");
+  if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {
+    fault(at, text("global address ", address, " is not a multiple of ", alignment));
+  }
+}
+
+uint8_t* shared_memory() { return running->block->shared; }
+
+uint32_t shared_address(const void* pointer, Site at) {
+  const Block& block = *running->block;
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(block.shared);
+  if (offset > block.shared_bytes) fault(at, "the pointer is not into shared memory");
+  return (block.rank << kRankShift) + kSharedBase + static_cast<uint32_t>(offset);
+}
+
+uint8_t* shared_at(uint32_t address, size_t bytes, size_t alignment, Site at) {
+  return checked(*running->block, address, bytes, alignment, at);
+}
+
+uint32_t remote_address(uint32_t address, uint32_t rank, Site at) {
+  if (rank >= cluster_size()) fault(at, text("a cluster of ", cluster_size(), " has no rank ", rank));
+  return address % (1 << kRankShift) + (rank << kRankShift);
+}
+
+uint8_t* remote_at(uint32_t address, size_t bytes, Site at) {
+  const Cluster& cluster = *running->block->cluster;
+  const Block& block = *cluster.blocks[remote_address(address, address >> kRankShift, at) >> kRankShift];
+  if (&block != running->block && (cluster.generation == 0 || block.live == 0)) {
+    fault(at, text("the block of rank ", block.rank, block.live == 0 ? " has exited" : " may not have started"));
+  }
+  return checked(block, address, bytes, bytes, at);
+}
+
+void land(const Chunk& chunk) { std::memcpy(chunk.to, chunk.bytes.data(), chunk.size); }
+
+void land_copies(Thread& thread, size_t end) {
+  if (end <= thread.landed) return;
+  const auto last = thread.copies.begin() + static_cast<ptrdiff_t>(end - thread.landed);
+  for (auto chunk = thread.copies.begin(); chunk != last; ++chunk) land(*chunk);
+  thread.copies.erase(thread.copies.begin(), last);
+  thread.landed = end;
+}
+
+void copy_async(uint32_t to, const void* from, uint32_t bytes, uint32_t valid, Site at) {
+  if (valid > bytes) fault(at, text("a copy of ", bytes, " bytes has ", valid, " valid ones"));
+  check_global(from, bytes, at);
+  running->copies.push_back(start_chunk(to, from, bytes, valid, at));
+}
+
+void copy_async_commit() { running->group_ends.push_back(running->landed + running->copies.size()); }
+
+void copy_async_wait(size_t pending) {
+  const auto& ends = running->group_ends;
+  if (ends.size() > pending) land_copies(*running, ends[ends.size() - pending - 1]);
+}
+
+void copy_async_arrive(uint32_t barrier, Site at) {
+  Mbarrier& state = mbarrier_at(barrier, at);
+  state.copiers.emplace_back(running, running->landed + running->copies.size());
+  ++state.events;
+}
+
+void send(Mbarrier& barrier, uint32_t to, const void* from, Site at) {
+  barrier.chunks.push_back(start_chunk(to, from, 16, 16, at));
+  ++barrier.events;
+}
+
+void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at) {
+  require_capability(90, at);
+  check_global(from, 16, at);
+  if (bytes == 0 || bytes % 16 != 0)
+    fault(at, text("a bulk copy's size is ", bytes, ", not a positive multiple of 16"));
+  Mbarrier& state = mbarrier_at(barrier, at);
+  for (uint32_t i = 0; i < bytes; i += 16) send(state, to + i, static_cast<const uint8_t*>(from) + i, at);
+}
+
+}  // namespace lkv::emulator
