@@ -48,7 +48,13 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << ']';
 }
 
-bool runs_on_cuda(lkv_device device) { return device.type == LKV_DEVICE_CUDA; }
+bool runs_on_cuda(lkv_device device) {
+#ifdef LATENTKV_WITH_EMULATOR
+  static const char* const emulate = std::getenv("LATENTKV_EMULATE");
+  if (emulate != nullptr && *emulate == '1') return true;
+#endif
+  return device.type == LKV_DEVICE_CUDA;
+}
 
 std::string device_name(lkv_device device) {
   if (device.type == LKV_DEVICE_CPU) return "cpu";

@@ -1,6 +1,7 @@
 // The calls of the CUDA runtime that the back end makes.
 #include <cuda_runtime.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -74,7 +75,9 @@ cudaError_t lkv::emulator::check_and_launch(const cudaLaunchConfig_t& config, co
   const std::string objection = objection_to(grid, kernel);
   if (!objection.empty()) return refuse(cudaErrorInvalidValue, "this kernel can't be launched with " + objection);
   std::string error = launch(grid, call);
-  return error.empty() ? cudaSuccess : refuse(cudaErrorLaunchFailure, std::move(error));
+  if (error.empty()) return cudaSuccess;
+  std::fprintf(stderr, "%s\n", error.c_str());  // the C ABI cuts a long message short
+  return refuse(cudaErrorLaunchFailure, std::move(error));
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
