@@ -90,10 +90,9 @@ def _flash_mla(flash_mla: ModuleType, inputs: Inputs) -> Variants:
     addressing = (inputs.block_table, inputs.seq_lens, case.latent_dim, schedule, splits)
 
     def run(cache: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor
-        out, _ = flash_mla.flash_mla_with_kvcache(
+        out: torch.Tensor = flash_mla.flash_mla_with_kvcache(
             inputs.q, cache, *addressing, softmax_scale=case.sm_scale, causal=case.q_len > 1
-        )
+        )[0]
         return out
 
     yield "dense", [partial(run, cache.data[:, :, None]) for cache in inputs.caches]

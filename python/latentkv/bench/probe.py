@@ -14,8 +14,9 @@ from latentkv.bench.clock import Clock
 
 # Each set's CPUs have those before it too.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16", "amx")
-_PEAK_SECONDS = 0.02
-_PEAK_SAMPLES = 10
+# Samples are shorter than a time slice, so that other processes can't lower the peak and flatter our share of it.
+_PEAK_SECONDS = 0.001
+_PEAK_SAMPLES = 200
 
 
 @functools.cache
@@ -88,7 +89,7 @@ def peak_gflops(threads: int) -> dict[str, float]:
     """The best multiply-add rate seen in each instruction set that this CPU has."""
     peaks = {}
     for name in INSTRUCTION_SETS:
-        rounds = 100_000
+        rounds = 10_000
         rate, seconds = min((_sample_gflops(name, rounds, threads) for _ in range(3)), key=lambda sample: sample[1])
         if rate:
             rounds = max(rounds, int(rounds * _PEAK_SECONDS / seconds))

@@ -48,8 +48,8 @@ def _against_headline(what: str, format: str, limit: float, **options: Any) -> T
 
 
 def _headline(h200: bool) -> Iterator[Target]:
-    for format, limit in zip(HEADLINE_FORMATS, (47, 30, 26) if h200 else (57, 35, 28), strict=True):
-        yield Target(f"{format} geometric mean, us", _headline_cases(format), limit)
+    for format, mean in zip(HEADLINE_FORMATS, (47, 30, 26) if h200 else (57, 35, 28), strict=True):
+        yield Target(f"{format} geometric mean, us", _headline_cases(format), mean)
     for format, limit in zip(HEADLINE_FORMATS, (7, 6.5, 6.5), strict=True):
         yield Target(f"{format} 4x1024, us", [_case(4, 1024, format)], limit)
     for format, bound in (("bf16", 1.06), ("fp8", 1.15 if h200 else 1.06)):

@@ -9,7 +9,7 @@ _COLUMNS: dict[str, tuple[Callable[[Result], float | None], str]] = {
     "us": (lambda result: result.us, ".1f"),
     "floor": (lambda result: result.floor_us, ".1f"),
     "x floor": (lambda result: result.over_floor, ".2f"),
-    "GB/s": (lambda result: result.gbps, ".0f"),
+    "GB/s": (lambda result: result.gbps, ".1f"),
     "GFLOP/s": (lambda result: result.tflops and result.tflops * 1e3, ".0f"),
     "TFLOP/s": (lambda result: result.tflops, ".0f"),
     "of peak": (lambda result: result.peak_share, ".0%"),

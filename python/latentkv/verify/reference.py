@@ -18,7 +18,7 @@ _E2M1_PAIRS = np.stack([_E2M1[_BYTES & 15], _E2M1[_BYTES >> 4]], axis=-1)
 
 
 def _plain(raw: NDArray[np.uint8], dtype: Any) -> Floats:
-    return np.ascontiguousarray(raw).view(dtype).astype(np.float32).astype(np.float64)
+    return np.asarray(np.ascontiguousarray(raw).view(dtype), dtype=np.float64)
 
 
 def cache_rows(cache: Any, latent_dim: int) -> Floats:
@@ -31,7 +31,7 @@ def cache_rows(cache: Any, latent_dim: int) -> Floats:
     data = rows_of(cache.data)
     if cache.format == "fp8":
         scale = cache.scale if isinstance(cache.scale, float) else host_values(cache.scale).item()
-        return _E4M3[data] * scale
+        return _E4M3[data] * float(scale)
     if cache.format == "fp8_ds_mla":
         codes, scales, rope = np.split(data, [latent_dim, latent_dim + latent_dim // 32], axis=1)
         return np.hstack([_E4M3[codes] * _plain(scales, np.float32).repeat(128, 1), _plain(rope, ml_dtypes.bfloat16)])
