@@ -11,6 +11,7 @@ RELATIVE_BOUND = 4e-3  # of the output's norm, on random inputs
 GENERAL_BOUND = 8e-3  # of the norm of softmax(scores) @ abs(row[:R]), on any input
 LSE_BOUND = 1e-2
 FP32_BOUND = 1e-5
+UNDERFLOW = {torch.float16: 2.0**-25, torch.bfloat16: 2.0**-126, torch.float32: 2.0**-126}
 REQUESTS_SHOWN = 4
 
 
@@ -40,12 +41,12 @@ def _faults(name, got, want, tolerance):
     if wrong.any():
         worst = torch.unravel_index((got - want).abs().masked_fill(~wrong, -1).argmax(), got.shape)
         at = [int(i) for i in worst]
-        lines.append(f"{name} wrong: {_locate(wrong)}; worst {at} is {got[worst]:.5g}, not {want[worst]:.5g}")
+        lines.append(f"{name} wrong: {_locate(wrong)}; worst {at} is {got[worst]:.8g}, not {want[worst]:.8g}")
     return lines
 
 
 def _describe(out, lse, expected, bounds):
-    bound, lse_bound = bounds
+    bound, _, lse_bound = bounds
     typical = expected.out.square().mean(-1, keepdim=True).sqrt()
     lines = _faults("out", out, expected.out, 3 * bound * (typical + expected.out.abs()))
     got, want = out.double().flatten(), expected.out.flatten()
@@ -58,36 +59,40 @@ def _describe(out, lse, expected, bounds):
     return lines
 
 
+def _good_requests(out, lse, expected, owners, random, bounds):
+    """Sums over each token where the tensors are, and over each request on the host."""
+    bound, general_bound, lse_bound = bounds
+    errors = (expected.out - out).norm(dim=-1)
+    misses = (expected.lse == -math.inf) & (errors != 0)
+    if lse is not None:
+        misses |= ~((lse == expected.lse) | ((lse - expected.lse).abs() <= lse_bound))
+    # A sink can take an output below what its type holds.
+    underflow = torch.full_like(errors, UNDERFLOW[out.dtype] * math.sqrt(out.shape[-1]))
+    by_row = torch.stack([errors, expected.out.norm(dim=-1), expected.size, underflow, misses.double()])
+    by_request = torch.zeros(len(by_row), int(owners.max()) + 1, dtype=torch.float64)
+    error, norm, size, floor, missed = by_request.index_add_(1, owners, by_row.square().sum(-1).cpu()).sqrt()
+    allowed = torch.minimum(general_bound * size, bound * norm) if random else general_bound * size
+    return (error <= torch.maximum(allowed, floor)) & (missed == 0)
+
+
 def check_result(out, lse, expected, owners, *, random=True, ignore=(), label=lambda request: "", context=lambda: ""):
     """Compares out [tokens, heads, R] and lse (or None) with `expected`. `owners` gives each token's request."""
-    out, lse, owners = out.cpu(), None if lse is None else lse.cpu(), torch.as_tensor(owners, dtype=torch.int64)
-    expected = type(expected)(*(part.cpu() for part in expected))
     assert out.shape == expected.out.shape
-    requests = int(owners.max()) + 1 if len(owners) else 0
-
-    def total(values):
-        return torch.zeros(requests, dtype=torch.float64).index_add_(0, owners, values.flatten(1).sum(1).double())
-
-    fp32 = out.dtype == torch.float32
-    bound, lse_bound = (FP32_BOUND, FP32_BOUND) if fp32 else (RELATIVE_BOUND, LSE_BOUND)
-    errors = out.double() - expected.out
-    error = total(errors.square()).sqrt()
-    good = error <= (FP32_BOUND if fp32 else GENERAL_BOUND) * total(expected.size.square()).sqrt()
-    if random:
-        good &= error <= bound * total(expected.out.square()).sqrt()
-    good &= total((expected.lse == -math.inf) & (errors != 0).any(-1)) == 0
-    if lse is not None:
-        good &= total(~((lse == expected.lse) | ((lse - expected.lse).abs() <= lse_bound))) == 0
+    if not len(owners):
+        return
+    owners = torch.as_tensor(owners, dtype=torch.int64)
+    bounds = (FP32_BOUND,) * 3 if out.dtype == torch.float32 else (RELATIVE_BOUND, GENERAL_BOUND, LSE_BOUND)
+    good = _good_requests(out, lse, expected, owners, random, bounds)
     good[list(ignore)] = True
     if good.all():
         return
 
     bad = (~good).nonzero().flatten().tolist()
-    lines = [f"requests {ranges(bad)} of {requests} are wrong: {context()}"]
+    lines = [f"requests {ranges(bad)} of {len(good)} are wrong: {context()}"]
     for request in bad[:REQUESTS_SHOWN]:
-        own = owners == request
-        part = type(expected)(*(tensor[own] for tensor in expected))
-        found = _describe(out[own], None if lse is None else lse[own], part, (bound, lse_bound))
+        own = (owners == request).to(out.device)
+        part = type(expected)(*(tensor[own].cpu() for tensor in expected))
+        found = _describe(out[own].cpu(), None if lse is None else lse[own].cpu(), part, bounds)
         lines.append(f" #{request}{label(request)}: " + " | ".join(found))
     raise AssertionError("\n".join(lines))
 

@@ -19,6 +19,7 @@ def attend(q, rows, seen, sm_scale, latent_dim, sink=None):
     axes = q.shape[1:3]
     chunks = rows.split(CHUNK, 1)
     queries = q.double().flatten(1, 2)
+    sm_scale = torch.tensor(sm_scale, dtype=torch.float32).item()  # as the C ABI takes it
     scores = sm_scale * torch.cat([queries @ chunk.double().mT for chunk in chunks], -1)
     scores = scores.unflatten(1, axes).masked_fill(~seen[:, :, None], -math.inf)
     lse = scores.logsumexp(-1)

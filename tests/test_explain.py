@@ -1,0 +1,90 @@
+"""explain and workspace_size: questions about a call's shapes."""
+
+import itertools
+
+import pytest
+import torch
+
+import latentkv as lkv
+from harness.cases import Case
+from harness.spec import Spec, every_format, runs_cuda_code
+
+
+@every_format
+def test_explain_names_a_kernel_and_a_reason_from_shapes_alone(device, format):
+    case = Case(Spec(format), device)
+    before = (case.explain(), case.workspace_size())
+    assert before[0].kernel
+    assert before[0].reason
+    assert before[0].kernel in str(before[0])
+    case.arguments["seq_lens"].fill_(-1)
+    case.arguments["block_table"].fill_(-1)
+    assert (case.explain(), case.workspace_size()) == before
+
+
+@pytest.mark.parametrize("ask", [lkv.explain, lkv.workspace_size])
+def test_they_take_every_argument_of_decode(device, ask):
+    case = Case(Spec(q_len=(1, 2, 1), mask="visible", addressing="indices", q_type="fp8"), device)
+    outputs = dict(out=case.out.tensor, lse=case.lse.tensor, return_lse=True, workspace=case.workspace, validate=True)
+    assert ask(case.q, case.pool.cache, **case.arguments, **outputs) == ask(case.q, case.pool.cache, **case.arguments)
+    assert (case.out.buffer == 0xFF).all()
+
+
+@pytest.mark.parametrize("ask", [lkv.explain, lkv.workspace_size])
+def test_they_refuse_what_decode_refuses(device, ask):
+    case = Case(Spec(), device)
+    with pytest.raises(ValueError, match="576"):
+        ask(case.q[..., :512], case.pool.cache, **case.arguments)
+
+
+@every_format
+@pytest.mark.parametrize("batch_invariant", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_a_workspace_size_never_falls_as_a_shape_grows(device, format, batch_invariant):
+    axes = {
+        "batch": (1, 2, 66, 133, 600),
+        "q_len": (1, 2, 3, 5),
+        "heads": (1, 8, 16, 17, 32, 48, 64, 65, 128),
+        "pages": (1, 40, 3000),
+    }
+    cache = lkv.Cache.empty(1, 64, format, device=device)
+    row = torch.empty(576, dtype=torch.float16 if format == "fp16" else torch.bfloat16, device=device)
+    entries = torch.empty(3000, dtype=torch.int32, device=device)
+
+    def size(batch, q_len, heads, pages):
+        table = dict(block_table=entries[:pages].expand(batch, -1), seq_lens=entries[:batch])
+        q = row.expand(batch, q_len, heads, -1)
+        return lkv.workspace_size(q, cache, sm_scale=1.0, batch_invariant=batch_invariant, **table)
+
+    sizes = torch.tensor([size(*shape) for shape in itertools.product(*axes.values())]).view(*map(len, axes.values()))
+    for axis, name in enumerate(axes):
+        falls = [
+            [values[i] for values, i in zip(axes.values(), at, strict=True)]
+            for at in (sizes.diff(dim=axis) < 0).nonzero()
+        ]
+        assert not falls, f"it falls as {name} grows from {list(axes)} = {falls[:3]}"
+
+
+def test_the_cpus_workspace_is_independent_of_the_lengths():
+    sizes = {Case(Spec(spare_entries=spare), "cpu").workspace_size() for spare in (0, 100, 100_000)}
+    assert len(sizes) == 1
+
+
+def test_the_instruction_set_can_be_forced(monkeypatch):
+    if runs_cuda_code("cpu"):
+        pytest.skip("the emulator takes the CPU's calls")
+    case = Case(Spec(), "cpu")
+    for name in lkv.system_info()["cpu"]["available"]:
+        monkeypatch.setenv("LATENTKV_CPU_ISA", name)
+        assert f"{name} is set by LATENTKV_CPU_ISA" in case.explain().reason
+    monkeypatch.setenv("LATENTKV_CPU_ISA", "mmx")
+    with pytest.raises(ValueError, match=r"LATENTKV_CPU_ISA.*mmx.*portable"):
+        case.call()
+
+
+@pytest.mark.extended
+def test_the_portable_kernel_can_be_forced(cuda, monkeypatch):
+    case = Case(Spec(), cuda)
+    case.call()
+    monkeypatch.setenv("LATENTKV_CUDA_KERNEL", "portable")
+    assert "portable" in case.explain().kernel
+    assert "LATENTKV_CUDA_KERNEL" in case.explain().reason
