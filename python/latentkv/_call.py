@@ -23,6 +23,7 @@ def call(function: Callable[..., Any], arrays: tuple[Any, ...], *scalars: Any) -
         framework = None if value is None else find_framework(value)
         if framework is None:
             is_direct = value is None or isinstance(value, numbers.Real)
+            # The binding knows the argument's name, and raises with it.
             exported.append(value if is_direct else not_an_array(value))
             continue
         if framework is TORCH:
@@ -31,10 +32,7 @@ def call(function: Callable[..., Any], arrays: tuple[Any, ...], *scalars: Any) -
             wait = True
         elif not streams:
             streams.append(framework.stream(value))
-        try:
-            exported.append(framework.export(value))
-        except BufferError as error:
-            exported.append(f"can't be used: it {error}")  # the binding knows the argument's name, and raises
+        exported.append(framework.export(value))
     return function(*exported, *scalars, streams[0] if streams else None, int(wait))
 
 

@@ -45,7 +45,9 @@ def _pack(array: Array, address: int, device: Device, byte_strides: Sequence[int
     strides = []
     for size, stride in zip(array.shape[:_MAX_DIMS], byte_strides, strict=False):
         if size > 1 and stride % (dtype.itemsize or 1):
-            raise BufferError(f"has strides of {tuple(byte_strides)} bytes; they must be whole elements")
+            raise ValueError(
+                f"an array of {dtype} has strides of {tuple(byte_strides)} bytes; they must be whole elements"
+            )
         strides.append(stride // (dtype.itemsize or 1))
     padding = [0] * (_MAX_DIMS - len(strides))
     layout = (*array.shape[:_MAX_DIMS], *padding, *strides, *padding)
@@ -68,7 +70,7 @@ class Framework:
     """False where CUDA work must be over before the call returns."""
 
     def export(self, array: Array) -> Any:
-        """What the binding takes for this array. BufferError completes a sentence that starts with its name."""
+        """What the binding takes for this array."""
         raise NotImplementedError
 
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:

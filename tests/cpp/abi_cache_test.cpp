@@ -1,0 +1,134 @@
+// How the C ABI reads a cache's tensors, and what append, dequantize and merge refuse.
+#include <array>
+#include <cmath>
+
+#include "abi_call.hpp"
+
+namespace lkv::test {
+namespace {
+
+using AbiCache = AbiCall;
+using Info = std::array<int64_t, 4>;  // pages, page size, format, rope_dim
+
+Info describe(const lkv_cache& fields) {
+  const lkv_cache_info info = latentkv::Cache(fields).info();
+  return {info.pages, info.page_size, info.format, info.rope_dim};
+}
+
+TEST_F(AbiCache, ShapesOfData) {
+  EXPECT_EQ(describe(cache), (Info{4, 4, LKV_FORMAT_BF16, 32}));
+  cache.data = tensor(pool.data(), LKV_FLOAT16, {16, 96});
+  EXPECT_EQ(describe(cache), (Info{16, 1, LKV_FORMAT_FP16, 32}));
+  cache.data = tensor(pool.data(), LKV_FLOAT8_E4M3, {2, 8, 1, 64});
+  EXPECT_EQ(describe(cache), (Info{2, 8, LKV_FORMAT_FP8, 0}));
+  cache.data = tensor(pool.data(), LKV_FLOAT32, {2, 1, 3, 128});
+  EXPECT_EQ(describe(cache), (Info{2, 3, LKV_FORMAT_FP32, 64}));
+  EXPECT_TRUE(refuses("one more axis, of size 1", [&] { cache.data.shape[1] = 2; }));
+  EXPECT_TRUE(refuses("page_size must be 1 to", [&] { cache.data.shape[2] = 0; }));
+}
+
+TEST_F(AbiCache, Widths) {
+  EXPECT_TRUE(refuses("cache.latent_dim is 48", [&] { cache.latent_dim = 48; }));
+  EXPECT_TRUE(refuses("last axis must be at least 512", [&] { cache.latent_dim = 0; }));
+  EXPECT_TRUE(refuses("gives 16 rope values", [&] { cache.data.shape[2] = 80; }));
+  cache.rope = tensor(&pool[64], LKV_BFLOAT16, {4, 4, 96});
+  cache.rope.shape[2] = 32;
+  EXPECT_TRUE(refuses("must be 64, since cache.rope is given", [] {}));
+  cache.data.shape[2] = 64;
+  EXPECT_TRUE(refuses("cache.rope has shape [3, 4, 32]", [&] { cache.rope.shape[0] = 3; }));
+  EXPECT_TRUE(decodes());
+}
+
+TEST_F(AbiCache, Formats) {
+  EXPECT_TRUE(refuses("cache.format is 8", [&] { cache.format = 8; }));
+  EXPECT_TRUE(refuses("cache.format is missing", [&] { cache.data.dtype = LKV_UINT8; }));
+  EXPECT_TRUE(refuses("cache.data has dtype bfloat16", [&] { cache.format = LKV_FORMAT_FP8; }, LKV_ERROR_TYPE));
+  cache.data = tensor(pool.data(), LKV_UINT8, {2, 2, 656});
+  cache.format = LKV_FORMAT_FP8_DS_MLA;
+  EXPECT_TRUE(refuses("multiple of 128", [] {}));
+  cache.latent_dim = 0;
+  EXPECT_EQ(describe(cache), (Info{2, 2, LKV_FORMAT_FP8_DS_MLA, 64}));
+}
+
+TEST_F(AbiCache, BlockScales) {
+  cache.data = tensor(pool.data(), LKV_FLOAT4_E2M1X2, {4, 4, 48});
+  EXPECT_TRUE(refuses("cache.scale is missing", [] {}));
+  cache.scale = tensor(floats.data(), LKV_FLOAT8_E8M0, {20, 8});
+  EXPECT_EQ(describe(cache), (Info{4, 4, LKV_FORMAT_MXFP4, 32}));
+  EXPECT_TRUE(refuses("[16 or more, 3 or more] or [4, 4, 3 or more]", [&] { cache.scale.shape[0] = 15; }));
+  EXPECT_TRUE(refuses("cache.scale has shape [20, 2]", [&] { cache.scale.shape[1] = 2; }));
+  EXPECT_TRUE(refuses("cache.rope is missing", [&] { cache.format = LKV_FORMAT_MXFP4_ROPE16; }));
+
+  cache.data.shape[2] = 32;
+  cache.scale = tensor(floats.data(), LKV_UINT8, {4, 4, 2});
+  cache.rope = tensor(pool.data(), LKV_BFLOAT16, {4, 4, 32});
+  EXPECT_EQ(describe(cache), (Info{4, 4, LKV_FORMAT_MXFP4_ROPE16, 32}));
+}
+
+TEST_F(AbiCache, AppendChecksEverySlotBeforeItWrites) {
+  lkv_append_args append{sizeof append, &cache, tensor(floats.data(), LKV_FLOAT32, {2, 96}), {}, {}, nullptr};
+  append.slots = integers({0, 16});
+  EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "slots[1] is 16"));
+  append.slots = integers({0});
+  EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "slots has shape [1]; it must be [2]"));
+  append.slots = integers({-1, 15});
+  ASSERT_EQ(lkv_append(&append), LKV_OK);
+  EXPECT_EQ(pool[15 * 96 - 1], kOne);
+  EXPECT_EQ(pool[15 * 96], 0);
+}
+
+TEST_F(AbiCache, AppendNeedsMemoryOfItsOwn) {
+  lkv_append_args append{sizeof append, &cache, tensor(pool.data(), LKV_BFLOAT16, {2, 96}), {}, {}, nullptr};
+  EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "cache.data overlaps kv"));
+  append.kv = tensor(floats.data(), LKV_BFLOAT16, {17, 96});
+  EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "kv has 17 rows"));
+  append.kv.shape[0] = 2;
+  cache.data.strides[0] = 0;
+  EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "overlaps itself"));
+}
+
+TEST_F(AbiCache, DequantizeAndFp8Scale) {
+  lkv_tensor values = tensor(floats.data(), LKV_FLOAT32, {4, 4, 64});
+  EXPECT_TRUE(refused(lkv_dequantize(&cache, &values, nullptr), LKV_ERROR_VALUE, "it must be [4, 4, 96]"));
+  EXPECT_TRUE(refused(lkv_dequantize(&cache, nullptr, nullptr), LKV_ERROR_VALUE, "out is null"));
+  values = tensor(floats.data(), LKV_FLOAT32, {4, 4, 96});
+  latentkv::dequantize(latentkv::Cache(cache), values);
+  EXPECT_EQ(floats, std::vector<float>(floats.size(), 1));
+
+  const lkv_tensor scale = tensor(lse.data(), LKV_FLOAT32, {1});
+  EXPECT_TRUE(refused(lkv_fp8_scale(&values, &args.lse, nullptr), LKV_ERROR_VALUE, "scale has shape [2, 1, 2]"));
+  latentkv::fp8_scale(values, scale);
+  EXPECT_FLOAT_EQ(lse[0], 1.0F / 448);
+}
+
+TEST_F(AbiCache, Merge) {
+  std::array outs{tensor(pool.data(), LKV_BFLOAT16, {2, 1, 2, 64}), tensor(&pool[256], LKV_BFLOAT16, {2, 1, 2, 64})};
+  const std::array lses{tensor(floats.data(), LKV_FLOAT32, {2, 1, 2}), tensor(&floats[4], LKV_FLOAT32, {2, 1, 2})};
+  lkv_merge_args merge{sizeof merge, outs.data(), lses.data(), 0, args.out, args.lse, nullptr};
+  EXPECT_TRUE(refused(lkv_merge(&merge), LKV_ERROR_VALUE, "count, the number of outs, is 0"));
+  merge.count = 2;
+  merge.out = outs[1];
+  EXPECT_TRUE(refused(lkv_merge(&merge), LKV_ERROR_VALUE, "out overlaps outs[1]"));
+  merge.out = args.out;
+  outs[1].shape[0] = 1;
+  EXPECT_TRUE(refused(lkv_merge(&merge), LKV_ERROR_VALUE, "outs[1] has shape [1, 1, 2, 64]"));
+
+  outs[1].shape[0] = 2;
+  latentkv::merge(outs, lses, args.out, args.lse);
+  EXPECT_EQ(out, std::vector<uint16_t>(out.size(), kOne));
+  EXPECT_NEAR(lse[3], std::log(2.0), 1e-6);
+}
+
+TEST_F(AbiCache, TheCppHeaderThrowsTheStatusAndMessage) {
+  cache.data.dtype = LKV_INT8;
+  try {
+    describe(cache);
+    FAIL() << "int8 is no format";
+  } catch (const latentkv::Error& error) {
+    EXPECT_EQ(error.status(), LKV_ERROR_TYPE);
+    EXPECT_TRUE(std::string(error.what()).starts_with("cache.data has dtype int8"));
+  }
+}
+
+}  // namespace
+}  // namespace lkv::test

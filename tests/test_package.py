@@ -1,0 +1,85 @@
+"""What the installed package and its shared library show to the outside."""
+
+import importlib.metadata
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import latentkv as lkv
+
+# Programs built against an earlier release rely on these. Add to them; never remove one.
+EXPORTS = {
+    "lkv_allocate",
+    "lkv_append",
+    "lkv_cache_describe",
+    "lkv_decode",
+    "lkv_dequantize",
+    "lkv_describe_system",
+    "lkv_explain",
+    "lkv_fp8_scale",
+    "lkv_free",
+    "lkv_last_error",
+    "lkv_merge",
+    "lkv_set_threads",
+    "lkv_synchronize",
+    "lkv_threads",
+    "lkv_version",
+    "lkv_workspace_init",
+    "lkv_workspace_size",
+}
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def test_the_library_exports_the_c_abi_alone():
+    symbols = output_of("nm", "--dynamic", "--defined-only", Path(lkv.__file__).parent / "lib" / "liblatentkv.so")
+    assert {line.split()[-1] for line in symbols.splitlines()} == EXPORTS
+
+
+def test_the_library_needs_no_cuda_library_to_load():
+    needs = output_of("readelf", "--dynamic", Path(lkv.__file__).parent / "lib" / "liblatentkv.so")
+    assert "libc.so" in needs
+    assert "libcuda" not in needs
+
+
+def test_importing_loads_no_framework():
+    loaded = output_of(sys.executable, "-c", "import sys, latentkv; print(*sys.modules)").split()
+    assert not {"torch", "numpy", "tvm_ffi", "jax", "cupy", "rich"} & set(loaded)
+
+
+def test_runs_on_numpy_where_pytorch_is_missing():
+    program = """
+import sys
+sys.modules["torch"] = None
+import numpy as np, latentkv as lkv
+cache = lkv.Cache.empty(2, 4, "mxfp4")
+lkv.append(cache, np.full((1, 576), 1.5, np.float32), np.array([5]))
+out = lkv.sparse_decode(np.ones((1, 2, 576), np.float16), cache, np.array([[5]]), sm_scale=0.1,
+                        workspace=lkv.Workspace(1 << 26))
+print(type(cache.data).__name__, out.dtype, out.min(), out.max())
+"""
+    assert output_of(sys.executable, "-c", program).split() == ["ndarray", "float16", "1.5", "1.5"]
+
+
+def test_one_version():
+    assert lkv.system_info()["version"] == lkv.__version__
+    try:
+        assert importlib.metadata.version("latentkv") == lkv.__version__
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("the package runs from PYTHONPATH, with no metadata")
+
+
+def test_threads():
+    following_openmp = lkv.threads()
+    try:
+        lkv.set_threads(3)
+        assert lkv.threads() == 3
+        with pytest.raises(ValueError, match="threads is -1"):
+            lkv.set_threads(-1)
+    finally:
+        lkv.set_threads(0)
+    assert lkv.threads() == following_openmp

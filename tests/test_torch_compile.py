@@ -1,0 +1,120 @@
+"""The ordinary calls under torch.compile, and the custom operators behind them."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import latentkv as lkv
+from latentkv import _torch_ops
+
+FORMATS = ("bf16", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def inputs(device, format, batch=2):
+    """A cache, then a step's query, new rows, their slots, a block table and lengths."""
+    generator = torch.Generator().manual_seed(batch)
+    kv, q, rows = (
+        torch.randn(shape, generator=generator).bfloat16().to(device)
+        for shape in ((2 * batch, 8, 576), (batch, 1, 4, 576), (batch, 576))
+    )
+    table = torch.arange(2 * batch, dtype=torch.int32, device=device).view(batch, 2)
+    return lkv.quantize(kv, format), q, rows, table[:, 1].long() * 8 + 2, table, torch.full_like(table[:, 0], 11)
+
+
+def step(cache, q, rows, slots, table, lengths):
+    lkv.append(cache, (rows[:, :512], rows[:, 512:]), slots)
+    out, lse = lkv.decode(q * 2, cache, sm_scale=0.1, block_table=table, seq_lens=lengths, return_lse=True)
+    return out + 1, lse, lkv.sparse_decode((q[..., :512], q[..., 512:]), cache, slots.view(-1, 1, 1), sm_scale=0.1)
+
+
+def assert_step_matches(compiled, device, format, batch=2):
+    given, reference = inputs(device, format, batch), inputs(device, format, batch)
+    torch.testing.assert_close(compiled(*given), step(*reference), rtol=0, atol=0)
+    assert torch.equal(lkv.dequantize(given[0]), lkv.dequantize(reference[0]))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_step_is_one_graph(device, format):
+    assert_step_matches(torch.compile(step, fullgraph=True, backend="aot_eager"), device, format)
+
+
+def test_inductor(device):
+    assert_step_matches(torch.compile(step, fullgraph=True), device, "mxfp4")
+
+
+def test_one_graph_serves_every_batch(device):
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_step_matches(compiled, device, "fp8", batch=3)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_step_matches(compiled, device, "fp8", batch=5)
+
+
+def test_a_cache_made_in_the_graph_with_given_outputs_and_scales_by_value(device):
+    cache, q, _, _, table, lengths = inputs(device, "fp8")
+    q = q.to(torch.float8_e4m3fn)
+    options = {"sm_scale": 0.1, "q_scale": 0.5, "block_table": table, "seq_lens": lengths}
+    workspace = lkv.Workspace(lkv.workspace_size(q, cache, **options), device)
+
+    def attend(out):
+        return lkv.decode(q, lkv.Cache(cache.data, scale=0.01), out=out, workspace=workspace, **options)
+
+    out = torch.zeros(2, 1, 4, 512, dtype=torch.bfloat16, device=device)
+    torch.compile(attend, fullgraph=True, backend="aot_eager")(out)
+    assert torch.equal(out, attend(None))
+
+
+def test_inputs_that_require_grad(device):
+    cache, q, rows, *rest = inputs(device, "bf16")
+    results = torch.compile(step, fullgraph=True, backend="aot_eager")(
+        cache, q.requires_grad_(), rows.requires_grad_(), *rest
+    )
+    torch.testing.assert_close(results, step(*inputs(device, "bf16")), rtol=0, atol=0)
+    assert not any(result.requires_grad for result in results)
+
+
+def test_bad_input_is_still_named(device):
+    cache, q, rows, slots, table, lengths = inputs(device, "bf16")
+    with pytest.raises(ValueError, match=r"seq_lens has shape \[1\]"):
+        torch.compile(step, fullgraph=True, backend="aot_eager")(cache, q, rows, slots, table, lengths[:1])
+
+
+@pytest.mark.parametrize("format", ["bf16", "mxfp4_rope16"])
+def test_opcheck(device, format, monkeypatch):
+    calls = []
+    for name in ("append", "decode"):
+        operator = getattr(_torch_ops, name)
+        monkeypatch.setattr(_torch_ops, name, lambda *arguments, operator=operator: calls.append((operator, arguments)))
+    with monkeypatch.context() as tracing, torch.no_grad():
+        given = inputs(device, format)
+        tracing.setattr(torch.compiler, "is_compiling", lambda: True)
+        step(*given)
+    assert len(calls) == 3
+    for operator, arguments in calls:
+        operator(*arguments)  # opcheck compares the outputs before and after, so they must hold no stray NaN
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_pytorch_may_be_imported_second_and_the_first_call_be_compiled():
+    program = """
+import latentkv as lkv
+import torch
+@torch.compile(fullgraph=True, backend="eager")
+def attend(q, kv, indptr):
+    return lkv.decode(q, lkv.Cache(kv), sm_scale=0.1, kv_indptr=indptr)
+assert attend(torch.ones(1, 2, 576), torch.full((3, 576), 2.0), torch.tensor([0, 1])).eq(2).all()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "pytorch_decode.py"), run_name="__main__")
+    assert "matches" in capsys.readouterr().out
