@@ -25,3 +25,12 @@ endforeach()
 
 list(JOIN LATENTKV_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(backend.cpp PROPERTIES COMPILE_DEFINITIONS LATENTKV_ARCHITECTURES="${architectures}")
+
+# The test that holds the emulator to the hardware's results. It skips without a Hopper GPU.
+find_package(GTest QUIET)
+if(LATENTKV_TESTS AND GTest_FOUND)
+  add_executable(latentkv_gpu_tests ${PROJECT_SOURCE_DIR}/tests/emulator/instructions_test.cu)
+  target_compile_options(latentkv_gpu_tests PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_link_libraries(latentkv_gpu_tests PRIVATE latentkv_cuda latentkv_options GTest::gtest_main)
+  add_test(NAME latentkv_gpu_tests COMMAND latentkv_gpu_tests --gtest_brief=1)
+endif()

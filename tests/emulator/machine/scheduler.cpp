@@ -15,7 +15,7 @@ namespace {
 constexpr int kPatience = 50000;
 
 int setting(const char* name, int otherwise) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  const char* value = std::getenv(name);
   return value != nullptr ? static_cast<int>(std::strtol(value, nullptr, 10)) : otherwise;
 }
 

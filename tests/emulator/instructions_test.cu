@@ -1,0 +1,283 @@
+// The emulator and a Hopper GPU run these same kernels, and both must give the recorded digests.
+#include <gtest/gtest.h>
+
+#include <random>
+#include <vector>
+
+#include "core/codec.hpp"
+#include "core/error.hpp"
+#include "cuda/launch.hpp"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/control.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tensor_map.hpp"
+
+namespace lkv::cuda {
+namespace {
+
+using namespace ptx;
+
+constexpr int kThreads = 128;
+constexpr int kWords = 16384;  // of the input, and of the output
+constexpr int kBytes = 4 * kWords;
+
+// Brings the input into shared memory. An mbarrier lies after it, in phase 1.
+__device__ uint32_t stage(const uint32_t* in) {
+  const uint32_t tile = shared_address(dynamic_shared());
+  wait_for_previous_kernel();
+  if (threadIdx.x == 0) {
+    mbarrier_init(tile + kBytes, 1);
+    async_proxy_fence();
+    mbarrier_arrive_expect(tile + kBytes, kBytes);
+    bulk_copy(tile, in, kBytes, tile + kBytes, evict_first_policy());
+  }
+  __syncthreads();
+  mbarrier_wait(tile + kBytes, 0);
+  __syncthreads();
+  return tile;
+}
+
+__device__ void unstage(uint32_t* out, uint32_t tile) {
+  __syncthreads();
+  for (uint32_t i = threadIdx.x; i < kWords; i += kThreads) out[i] = load_shared<uint32_t>(tile + 4 * i);
+}
+
+// Adding 0 turns -0 into 0: the sign of an exact zero is not emulated.
+template <class T, int Count>
+__device__ void write_sums(uint32_t* out, const T (&sums)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) out[threadIdx.x * Count + i] = bits_as<uint32_t>(sums[i] + 0);
+}
+
+template <Element Type, Major MajorA, Major MajorB>
+__global__ void shared_product(const uint32_t* in, uint32_t* out, Swizzle swizzle) {
+  const uint32_t tile = stage(in);
+  const Descriptor a = descriptor(tile, 1024, 3072, swizzle);
+  const Descriptor b = descriptor(tile + 4096, 2048, 1024, swizzle);
+  const auto step = [&](Major major) { return major == Major::kK && row_bytes(swizzle) > 32 ? 32 : 8192; };
+  float sums[64] = {};
+  pin(sums);
+  wgmma_fence();
+  wgmma_shared<Type, Type, MajorA, MajorB>(sums, a, b, false);
+  wgmma_shared<Type, Type, MajorA, MajorB>(sums, a + step(MajorA), b + step(MajorB), true);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(sums);
+  write_sums(out, sums);
+}
+
+template <Element A, Element B, class Sum, int N>
+__global__ void register_product(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  uint32_t a[4];
+  ldmatrix(a, tile + 32768 + 16 * threadIdx.x);
+  Sum sums[N / 2] = {};
+  pin(a);
+  pin(sums);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < 3; ++step) wgmma<A, B>(sums, a, descriptor(tile + 8192 * step, 128, 256), step > 0);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(sums);
+  write_sums(out, sums);
+}
+
+template <Element Type>
+__global__ void warp_product(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  uint32_t a[4];
+  uint32_t b[2];
+  ldmatrix(a, tile + 48 * threadIdx.x);
+  ldmatrix_transposed(b, tile + 8192 + 32 * threadIdx.x);
+  float sums[4] = {1, 2, 3, 4};
+  mma<Type>(sums, a, b);
+  write_sums(out, sums);
+}
+
+__global__ void move_matrices(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  uint32_t four[4];
+  uint32_t one[1];
+  ldmatrix_transposed(four, tile + 48 * threadIdx.x);
+  ldmatrix(one, tile + 16 * threadIdx.x);
+  const uint32_t two[2] = {movmatrix(four[1]), one[0]};
+  stmatrix(tile + 8192 + 32 * threadIdx.x, four);
+  stmatrix_transposed(tile + 16384 + 16 * threadIdx.x, two);
+  unstage(out, tile);
+}
+
+__global__ void compute(const uint32_t* in, uint32_t* out) {
+  wait_for_previous_kernel();
+  for (uint32_t i = 16 * threadIdx.x; i < kWords; i += 16 * kThreads) {
+    const uint32_t a = in[i], b = in[i + 1], c = in[i + 2];
+    const float2 halves = floats_from_f16x2(a);
+    const uint32_t results[16] = {prmt(a, b, c),
+                                  fma_f16x2(a, b, c),
+                                  mul_f16x2(a, b),
+                                  sub_f16x2(a, b),
+                                  max_f16x2(a, b),
+                                  fma_bf16x2(a, b, c),
+                                  mul_bf16x2(a, b),
+                                  sub_bf16x2(a, b),
+                                  max_bf16x2(a, b),
+                                  e4m3x2_from_f16x2(a),
+                                  e4m3x2_from_floats(halves.x, bits_as<float>(b)),
+                                  f16x2_from_e4m3x2(a),
+                                  f16x4_from_e4m3x4(a).y,
+                                  f16x2_from_floats(halves.y / 3, bits_as<float>(b)),
+                                  bf16x2_from_floats(halves.x, bits_as<float>(b)),
+                                  __vmaxu2(a, b)};
+#pragma unroll
+    for (int k = 0; k < 16; ++k) out[i + k] = results[k];
+  }
+}
+
+// The box reaches past the tensor on every axis, and its place is not aligned to the swizzle's period.
+__global__ void copy_box(const uint32_t* in, uint32_t* out, const __grid_constant__ CUtensorMap map, uint32_t bytes) {
+  const uint32_t tile = stage(in);
+  if (threadIdx.x == 0) {
+    mbarrier_arrive_expect(tile + kBytes, bytes);
+    tensor_copy(tile + 1024 + 128, &map, {64, -1, 3}, tile + kBytes);
+  }
+  mbarrier_wait(tile + kBytes, 1);
+  unstage(out, tile);
+}
+
+__global__ void copy_by_thread(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  const uint32_t barrier = tile + kBytes + 8;
+  if (threadIdx.x == 0) mbarrier_init(barrier, kThreads);
+  __syncthreads();
+  copy_async<4>(tile + 4 * threadIdx.x, in + 3 * threadIdx.x, threadIdx.x % 5);
+  copy_async_commit();
+  copy_async_wait<0>();
+  copy_async<8>(tile + 1024 + 8 * threadIdx.x, in + 4 * threadIdx.x);
+  copy_async<16>(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, threadIdx.x % 17);
+  copy_async_arrive(barrier);
+  mbarrier_wait(barrier, 0);
+  unstage(out, tile);
+}
+
+__global__ void pass_around_cluster(const uint32_t* in, uint32_t* out) {
+  const uint32_t mine = stage(in) + 16 * threadIdx.x;
+  const uint32_t next = remote_address(mine, (cluster_rank() + 1) % cluster_size());
+  cluster_arrive();
+  cluster_wait();
+  store_remote(next + 32768, load_remote<uint4>(next + 2048 * cluster_rank()));
+  cluster_arrive();
+  cluster_wait();
+  reinterpret_cast<uint4*>(out)[blockIdx.x * kThreads + threadIdx.x] = load_shared<uint4>(mine + 32768);
+}
+
+uint16_t any_bits(uint32_t random) { return static_cast<uint16_t>(random); }
+uint16_t small_f16(uint32_t random) { return to_fp16(static_cast<float>(random % 31) - 15); }
+uint16_t small_bf16(uint32_t random) { return to_bf16(static_cast<float>(random % 31) - 15); }
+
+// Finite as e4m3 and as e5m2.
+uint16_t finite_fp8(uint32_t random) {
+  const auto code = [](uint32_t bits) { return (bits & 0x80) | (bits >> 8) % 256 % 0x7c; };
+  return static_cast<uint16_t>(code(random) | code(random >> 16) << 8);
+}
+
+class Instructions : public testing::Test {
+ protected:
+  void SetUp() override {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0 || device_info(0).capability != 90)
+      GTEST_SKIP() << "no Hopper GPU";
+    check(cudaMalloc(&memory_, size_t{2} * kBytes), "allocate");
+  }
+  void TearDown() override { cudaFree(memory_); }
+
+  template <auto Kernel, class... Arguments>
+  uint64_t digest(uint16_t (*value)(uint32_t), const Arguments&... arguments) {
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the digests depend on it
+    std::vector<uint32_t> words(kWords);
+    for (uint32_t& word : words) {
+      word = value(random());
+      word |= uint32_t{value(random())} << 16;
+    }
+    auto* in = static_cast<uint32_t*>(memory_);
+    check(cudaMemcpyAsync(in, words.data(), kBytes, cudaMemcpyHostToDevice, nullptr), "copy");
+    check(cudaMemsetAsync(in + kWords, 0, kBytes, nullptr), "zero");
+    launch<Kernel>({dim3(cluster_size_), dim3(kThreads), kBytes + 16, cluster_size_}, device_info(0), nullptr, in,
+                   in + kWords, arguments...);
+    check(cudaMemcpyAsync(words.data(), in + kWords, kBytes, cudaMemcpyDeviceToHost, nullptr), "copy");
+    check(cudaStreamSynchronize(nullptr), "wait");
+    uint64_t hash = 0;
+    for (const uint32_t word : words) hash = (hash + word) % 999999937 * 1000003;
+    return hash % 999999937;
+  }
+
+  template <Element Type, Major MajorA, Major MajorB>
+  std::vector<uint64_t> under_each_swizzle(uint16_t (*value)(uint32_t)) {
+    std::vector<uint64_t> digests;
+    for (const Swizzle swizzle : kSwizzles)
+      digests.push_back(digest<shared_product<Type, MajorA, MajorB>>(value, swizzle));
+    return digests;
+  }
+
+  static constexpr Swizzle kSwizzles[] = {Swizzle::kNone, Swizzle::k32, Swizzle::k64, Swizzle::k128};
+  void* memory_ = nullptr;
+  uint32_t cluster_size_ = 1;
+};
+
+using Digests = std::vector<uint64_t>;
+using enum Element;
+
+TEST_F(Instructions, WgmmaReadsEveryLayout) {
+  EXPECT_EQ((under_each_swizzle<kF16, Major::kK, Major::kK>(small_f16)),
+            (Digests{166297471, 620946106, 588160312, 924186316}));
+  EXPECT_EQ((under_each_swizzle<kBf16, Major::kMN, Major::kK>(small_bf16)),
+            (Digests{791655873, 543635680, 644779398, 73738518}));
+  EXPECT_EQ((under_each_swizzle<kF16, Major::kK, Major::kMN>(small_f16)),
+            (Digests{271167983, 498079723, 510081365, 688890347}));
+}
+
+TEST_F(Instructions, WgmmaTakesRegisters) {
+  EXPECT_EQ((digest<register_product<kF16, kF16, float, 8>>(small_f16)), 628460547);
+  EXPECT_EQ((digest<register_product<kBf16, kBf16, float, 256>>(small_bf16)), 177053896);
+  EXPECT_EQ((digest<register_product<kS8, kS8, int32_t, 64>>(any_bits)), 266674320);
+}
+
+TEST_F(Instructions, WgmmaAddsFp8WithFewBits) {
+  EXPECT_EQ((digest<register_product<kE4m3, kE4m3, float, 16>>(finite_fp8)), 703177813);
+  EXPECT_EQ((digest<register_product<kE5m2, kE4m3, float, 32>>(finite_fp8)), 80725852);
+  EXPECT_EQ((digest<register_product<kE4m3, kE5m2, float, 16>>(finite_fp8)), 960979423);
+  EXPECT_EQ((digest<register_product<kE5m2, kE5m2, float, 16>>(finite_fp8)), 112932417);
+}
+
+TEST_F(Instructions, Mma) {
+  EXPECT_EQ(digest<warp_product<kF16>>(small_f16), 963944626);
+  EXPECT_EQ(digest<warp_product<kBf16>>(small_bf16), 963944626);
+}
+
+TEST_F(Instructions, MatrixMoves) { EXPECT_EQ(digest<move_matrices>(any_bits), 839828065); }
+
+TEST_F(Instructions, Arithmetic) { EXPECT_EQ(digest<compute>(any_bits), 397574154); }
+
+TEST_F(Instructions, TensorCopies) {
+  Digests digests;
+  for (const Swizzle swizzle : kSwizzles) {
+    const auto row = static_cast<int32_t>(row_bytes(swizzle));
+    const CUtensorMap map = tensor_map(memory_, 2, {{60 + row / 2, 0, row / 2}, {9, 272, 12}, {5, 4096, 3}}, swizzle);
+    digests.push_back(digest<copy_box>(any_bits, map, static_cast<uint32_t>(row * 12 * 3)));
+  }
+  EXPECT_EQ(digests, (Digests{667583677, 990490569, 660107283, 321808026}));
+}
+
+TEST_F(Instructions, ThreadCopies) { EXPECT_EQ(digest<copy_by_thread>(any_bits), 6433707); }
+
+TEST_F(Instructions, Clusters) {
+  cluster_size_ = 4;
+  EXPECT_EQ(digest<pass_around_cluster>(any_bits), 509507954);
+}
+
+}  // namespace
+}  // namespace lkv::cuda
