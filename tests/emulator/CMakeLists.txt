@@ -10,7 +10,7 @@ target_compile_definitions(latentkv_cuda PRIVATE LATENTKV_ARCHITECTURES="emulato
 target_link_options(latentkv_cuda INTERFACE -fsanitize=alignment)
 
 # A GPU faults on a misaligned access, so the host must too. -O1 compiles unrolled kernels several times sooner than -O3.
-set(kernel_flags -include cuda_runtime.h -O1 -g1 -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare
+set(kernel_flags -include cuda_runtime.h -O1 -g1 -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare -Wno-psabi
                  -fsanitize=alignment -fno-sanitize-recover=alignment)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_flags}")
 
