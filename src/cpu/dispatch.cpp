@@ -50,7 +50,7 @@ std::vector<InstructionSet> detect() {
 }
 
 std::string_view forced_name() {
-  const char* name = std::getenv("LATENTKV_CPU_ISA");  // NOLINT(concurrency-mt-unsafe): the library never sets one
+  const char* name = std::getenv("LATENTKV_CPU_ISA");
   return name != nullptr ? name : "";
 }
 

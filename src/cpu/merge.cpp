@@ -24,7 +24,7 @@ void merge_row(const MergeJob& job, const RowRoutines& routines, int64_t index) 
   for (const Partial& part : job.parts) whole.merge(state_of(part));
 
   constexpr int64_t kSpan = 512;
-  std::array<float, kSpan> sums;  // NOLINT(cppcoreguidelines-pro-type-member-init): zeroed for each span
+  std::array<float, kSpan> sums;
   for (int64_t column = 0; column < job.width; column += kSpan) {
     const int64_t count = smaller(kSpan, job.width - column);
     const int64_t offset = column * bytes_of(job.type);

@@ -84,9 +84,12 @@ class RowWriter {
   }
 
   LKV_SHARED static uint32_t largest_finite_of(const float* values, int64_t count) {
-    uint32_t largest = 0;
-    for (int64_t i = 0; i < count; ++i) largest = larger(largest, finite_magnitude_bits(values[i]));
-    return largest;
+    // One step up the exponents makes infinity and NaN negative, and leaves a plain maximum for the vectorizer.
+    constexpr int32_t kStep = 1 << 23;
+    int32_t largest = kStep;
+    for (int64_t i = 0; i < count; ++i)
+      largest = larger(largest, static_cast<int32_t>(magnitude_bits(values[i]) + kStep));
+    return largest - kStep;
   }
 
   LKV_SHARED static void encode_fp8(const float* values, int64_t count, float scale, uint8_t* __restrict codes) {
