@@ -12,7 +12,7 @@ target_compile_options(latentkv_probe PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O3;-ff
 
 if(LATENTKV_CUDA)
   target_sources(latentkv_probe PRIVATE cuda_read.cu)
-  set_target_properties(latentkv_probe PROPERTIES CUDA_ARCHITECTURES "80;90-real;100-real;120-real")
+  set_target_properties(latentkv_probe PROPERTIES CUDA_ARCHITECTURES "80;90-real") # later cards compile the PTX
   target_link_options(latentkv_probe PRIVATE LINKER:--exclude-libs,ALL) # keeps our CUDA runtime apart from PyTorch's
 endif()
 

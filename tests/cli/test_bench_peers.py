@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import latentkv as lkv
 from latentkv.bench import tables
 from latentkv.bench.cases import Case
 from latentkv.bench.clock import Clock
@@ -147,6 +148,20 @@ def test_every_pytorch_variant_is_right(case):
     assert len(errors) == 6
     for name, error in errors.items():
         assert error < (1e-5 if "fp32" in name else 2e-2), name
+
+
+def test_vllm_on_amx_is_given_the_same_job(monkeypatch):
+    def cpu_mla_decode(q, keys, values, out, key, value, loc, partials, slots, requests, lengths, scale, *extras):
+        assert (key, value, loc, *extras) == (None, None, None, 0.0, False, 0, None, None)
+        assert (values.data_ptr(), values.shape[1:]) == (keys.data_ptr(), (1, 512))
+        assert partials.shape == (2, 16, 2, 513)
+        out.copy_(attend(q[:, None], keys, slots[requests], lengths.int(), scale, False))
+
+    monkeypatch.setattr(lkv, "system_info", lambda: {"cpu": {"available": ["amx"]}})
+    ops = SimpleNamespace(cpu_mla_decode=cpu_mla_decode, mla_decode_kvcache_cpu=crash)
+    theirs = run_with("vLLM", ops, Case((1100, 5)), monkeypatch).peers["vLLM"]
+    assert theirs.note == "its AMX kernel"
+    assert theirs.error < 4e-3
 
 
 def crash(*_):

@@ -13,6 +13,7 @@ from types import ModuleType
 
 import torch
 
+import latentkv as lkv
 from latentkv.bench.inputs import Inputs, causal_mask
 
 # One call for each copy of the cache. Each returns the output, with the elements of `Inputs.out`.
@@ -149,19 +150,39 @@ def _flash_attention(flash: ModuleType, inputs: Inputs) -> Variants:
     yield "paged", [partial(attend, q_rope, rope, latent) for latent, rope in parts]
 
 
+def _vllm_amx(ops: ModuleType, inputs: Inputs) -> Calls:
+    case = inputs.case
+    q, out = inputs.q[:, 0], inputs.out[:, 0]
+    # As many splits as vLLM's back end asks for: a power of two that leaves about 512 tokens each, up to two a thread.
+    splits = min(1 << (max(1, max(case.lengths) // 512) - 1).bit_length(), 2 * torch.get_num_threads())
+    partials = torch.zeros(case.batch, case.heads, splits, case.latent_dim + 1)
+    slots = (inputs.block_table[..., None] * case.page_size + torch.arange(case.page_size)).flatten(1).int()
+    addressing = (slots, torch.arange(case.batch), inputs.seq_lens.long())
+    no_new_token, no_extras = (None, None, None), (0.0, False, 0, None, None)
+
+    def run(keys: torch.Tensor) -> torch.Tensor:
+        values = keys[..., : case.latent_dim]
+        ops.cpu_mla_decode(q, keys, values, out, *no_new_token, partials, *addressing, case.sm_scale, *no_extras)
+        return out
+
+    return [partial(run, cache.data.view(-1, 1, case.width)) for cache in inputs.caches]
+
+
 def _vllm(ops: ModuleType, inputs: Inputs) -> Variants:
     case = inputs.case
     if (case.q_len, case.latent_dim, case.rope_dim) != (1, 512, 64):
         raise NotImplementedError("it takes one query token, and rows of 512 + 64")
+    if hasattr(ops, "cpu_mla_decode") and "amx" in lkv.system_info()["cpu"]["available"]:
+        yield "its AMX kernel", _vllm_amx(ops, inputs)
     if not hasattr(ops, "mla_decode_kvcache_cpu"):
-        ops = importlib.import_module("vllm._cpu_ops")  # where later releases keep it
+        ops = importlib.import_module("vllm._cpu_ops")  # where some versions keep it
     q, out = inputs.q[:, 0], inputs.out[:, 0]
 
     def run(cache: torch.Tensor) -> torch.Tensor:
         ops.mla_decode_kvcache_cpu(out, q, cache, case.sm_scale, inputs.block_table, inputs.seq_lens)
         return out
 
-    yield "mla_decode_kvcache", [partial(run, cache.data) for cache in inputs.caches]
+    yield "its reference kernel", [partial(run, cache.data) for cache in inputs.caches]
 
 
 PEERS = (

@@ -83,7 +83,9 @@ class Runner:
             result.status, result.note = UNSUPPORTED, str(error)
         except _CannotMeasureError as error:
             result.status, result.note = SKIPPED, str(error)
-        except (RuntimeError, ValueError, TypeError, MemoryError) as error:
+        except (torch.cuda.OutOfMemoryError, MemoryError):
+            result.status, result.note = SKIPPED, "its caches do not fit in this device's free memory"
+        except (RuntimeError, ValueError, TypeError) as error:
             result.status, result.note = FAILED, _summary(error)
         if result.us is not None:
             result.peers = self._peers_for(case)
@@ -182,6 +184,7 @@ class Runner:
             for variant, calls in peer.variants(module, inputs):
                 us = self._clock.time_us(calls, give_up_us=2 * (best.us or math.inf))
                 if best.us is None or us < best.us:
+                    inputs.out.fill_(math.nan)  # an earlier variant may have written it
                     error = inputs.error(calls[0]())
                     if error <= _PEER_ERROR_BOUND:
                         best = PeerResult(us, error, variant)
@@ -190,6 +193,6 @@ class Runner:
         except Exception as error:  # another library may raise anything
             if best.us is None:
                 best.note = _summary(error)
-        if self._clock.device.type == "cuda":
+        with contextlib.suppress(RuntimeError):  # after a peer's fault on the device
             torch.cuda.empty_cache()  # what a peer allocated inside a graph serves nothing else
         return best

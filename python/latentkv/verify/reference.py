@@ -31,7 +31,7 @@ def cache_rows(cache: Any, latent_dim: int) -> Floats:
     data = rows_of(cache.data)
     if cache.format == "fp8":
         scale = cache.scale if isinstance(cache.scale, float) else host_values(cache.scale).item()
-        return _E4M3[data] * float(scale)
+        return np.asarray(_E4M3[data] * scale)
     if cache.format == "fp8_ds_mla":
         codes, scales, rope = np.split(data, [latent_dim, latent_dim + latent_dim // 32], axis=1)
         return np.hstack([_E4M3[codes] * _plain(scales, np.float32).repeat(128, 1), _plain(rope, ml_dtypes.bfloat16)])
