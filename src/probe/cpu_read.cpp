@@ -1,6 +1,4 @@
 // A threaded read of memory, with no other work.
-#include <omp.h>
-
 #include <array>
 #include <cstring>
 
@@ -51,12 +49,11 @@ uint64_t lkv_probe_cpu_read(int variant, const void* data, size_t bytes, int thr
   const size_t lines = bytes / kLineBytes;
   const size_t streams = kStreams[static_cast<size_t>(variant) % kStreams.size()];
   uint64_t checksum = 0;
-#pragma omp parallel num_threads(threads) reduction(^ : checksum)
-  {
-    const auto thread = static_cast<size_t>(omp_get_thread_num());
-    const auto team = static_cast<size_t>(omp_get_num_threads());
-    const size_t first = lines * thread / team;
-    const size_t last = lines * (thread + 1) / team;
+  const auto shares = static_cast<size_t>(threads);
+#pragma omp parallel for num_threads(threads) schedule(static) reduction(^ : checksum)
+  for (size_t share = 0; share < shares; ++share) {
+    const size_t first = lines * share / shares;
+    const size_t last = lines * (share + 1) / shares;
     checksum ^= fold_lines(static_cast<const char*>(data) + (first * kLineBytes), last - first, streams);
   }
   return checksum;

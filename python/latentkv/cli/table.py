@@ -24,6 +24,10 @@ class Table:
             for line in lines
         ]
 
+    @property
+    def width(self) -> int:
+        return len("  ".join(self._aligned()[0]))
+
     def plain(self) -> str:
         title = [f"\n== {self.title}"] if self.title else []
         body = ["  ".join(line).rstrip() for line in self._aligned()] if self.rows else []
@@ -49,18 +53,18 @@ class Output:
         print(f"\n{text}" if self.markdown else text, flush=True)
 
     def table(self, table: Table) -> None:
-        if self._console is None:
+        # A narrow terminal gets plain lines, since rich would break numbers across rows to fit.
+        if self._console is None or table.width > self._console.width:
             print(table.markdown() if self.markdown else table.plain(), flush=True)
             return
         import rich.box
         import rich.table
         from rich.text import Text
 
-        if table.title:
-            self._console.print(f"\n{table.title}", style="bold")
-        grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, padding=0)
+        self._console.print(f"\n{table.title}" if table.title else "", style="bold")
+        grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for i, name in enumerate(table.header):
-            grid.add_column(name, justify="right" if i in table.numeric else "left", overflow="fold")
+            grid.add_column(name, justify="right" if i in table.numeric else "left")
         for row in table.rows:
             grid.add_row(*(Text(cell, _COLORS.get(cell.rpartition(" ")[2], "")) for cell in row))
         if table.rows:
