@@ -26,7 +26,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(CONFIGURE) -B build/lint -DLATENTKV_CUDA=OFF
+	$(CONFIGURE) -B build/lint -DLATENTKV_CUDA=OFF -DLATENTKV_EMULATOR=$(if $(filter x86_64,$(shell uname -m)),ON,OFF)
 	bash .ci/tidy build/lint
 
 format: $(VENV)/has-lint
@@ -46,6 +46,6 @@ $(BIN)/python:
 
 # Installs an extra, and the package as a link to python/, where `make build` puts the libraries.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]' cmake ninja \
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]' cmake ninja \
 	  --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
 	touch $@

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 import latentkv as lkv
+from latentkv._native import library_dir
+
+LIBRARY = Path(library_dir()) / "liblatentkv.so"
 
 # Programs built against an earlier release rely on these. Add to them; never remove one.
 EXPORTS = {
@@ -36,12 +39,12 @@ def output_of(*command):
 
 
 def test_the_library_exports_the_c_abi_alone():
-    symbols = output_of("nm", "--dynamic", "--defined-only", Path(lkv.__file__).parent / "lib" / "liblatentkv.so")
+    symbols = output_of("nm", "--dynamic", "--defined-only", LIBRARY)
     assert {line.split()[-1] for line in symbols.splitlines()} == EXPORTS
 
 
 def test_the_library_needs_no_cuda_library_to_load():
-    needs = output_of("readelf", "--dynamic", Path(lkv.__file__).parent / "lib" / "liblatentkv.so")
+    needs = output_of("readelf", "--dynamic", LIBRARY)
     assert "libc.so" in needs
     assert "libcuda" not in needs
 

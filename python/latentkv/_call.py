@@ -17,7 +17,7 @@ def call(function: Callable[..., Any], arrays: tuple[Any, ...], *scalars: Any) -
         return function(*arrays, *scalars, None, 0)
 
     exported = []
-    streams = []
+    streams: list[int | None] = []
     wait = False
     for value in arrays:
         framework = None if value is None else find_framework(value)
@@ -56,4 +56,7 @@ def split_pair(name: str, rows: Any) -> tuple[Array, Array | None]:
 def is_traced(array: object) -> bool:
     """Whether torch.compile or torch.export is tracing this call, which must then go through a custom operator."""
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling() and isinstance(array, torch.Tensor)
+    try:
+        return torch is not None and torch.compiler.is_compiling() and isinstance(array, torch.Tensor)
+    except AttributeError:  # PyTorch before 2.3
+        return False

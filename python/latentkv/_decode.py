@@ -39,7 +39,7 @@ def decode(
 ) -> Any:
     """For each query token and head, `softmax(sm_scale * q @ rows.T) @ rows[:, :R]` over its request's rows.
 
-    Address the cache with `block_table` and `seq_lens`, or with `kv_indptr` and, if needed, `kv_indices` and `seq_lens`.
+    Address the cache with `block_table` and `seq_lens`, or with `kv_indptr` and optionally `kv_indices` and `seq_lens`.
 
     Args:
         q: `[batch, q_len, heads, R + P]` or `[tokens, heads, R + P]`, whole or as (latent, rope).
@@ -140,14 +140,15 @@ def _attend(
         raise TypeError(f"workspace is of type {type(workspace).__name__}; it must be a latentkv.Workspace")
     q, q_rope = split_pair("q", query)
     traced = is_traced(q)
-    if not traced:
-        require_writable("out", out)
-        require_writable("lse", lse)
     if out is None:
         framework = framework_of("q", q)
-        dtype = "bfloat16" if q.dtype.itemsize == 1 else framework.dtype(q)
+        dtype = "bfloat16" if q.dtype.itemsize == 1 else None
         out = framework.empty_beside(q, (*q.shape[:-1], cache.latent_dim), dtype)
-    if lse is None and return_lse:
+    elif not traced:
+        require_writable("out", out)
+    if lse is not None and not traced:
+        require_writable("lse", lse)
+    elif lse is None and return_lse:
         lse = framework_of("q", q).empty_beside(q, q.shape[:-1], "float32")
 
     arrays = (q, q_rope, *cache._arrays, *inputs, out, lse, None if workspace is None else workspace.data)

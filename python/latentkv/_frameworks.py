@@ -79,11 +79,9 @@ class Framework:
     def device(self, array: Array) -> Device:
         return Device.parse(array.device)
 
-    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str) -> Array:
-        return self.empty(shape, dtype, self.device(array))
-
-    def dtype(self, array: Array) -> str:
-        return str(array.dtype.name)
+    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+        """On the device of `array`, and by default of its dtype."""
+        return self.empty(shape, dtype or array.dtype.name, self.device(array))
 
     def address(self, array: Array) -> int:
         return int(_TENSOR.unpack(self.export(array))[0])
@@ -108,14 +106,13 @@ class Torch(Framework):
 
         if device.cuda and not torch.cuda.is_available():
             raise RuntimeError("device is 'cuda', but PyTorch finds no CUDA device; use 'cpu'")
-        place = torch.device("cuda", device.number) if device.cuda else torch.device("cpu")
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
+        cuda = "cuda" if device.number is None else f"cuda:{device.number}"
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=cuda if device.cuda else "cpu")
 
-    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str) -> Array:
+    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+        if dtype is None:
+            return array.new_empty(shape)
         return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-
-    def dtype(self, array: Array) -> str:
-        return str(array.dtype).removeprefix("torch.")
 
     def address(self, array: Array) -> int:
         return int(array.data_ptr())
@@ -182,8 +179,8 @@ class Jax(Framework):
 
         return self._fresh(shape, dtype, jax.local_devices(backend="gpu" if device.cuda else "cpu")[device.number or 0])
 
-    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str) -> Array:
-        return self._fresh(shape, dtype, self._place(array))
+    def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+        return self._fresh(shape, dtype or array.dtype.name, self._place(array))
 
     def device(self, array: Array) -> Device:
         return Device.parse(self._place(array))

@@ -12,7 +12,7 @@ def merge(
 ) -> tuple[Array, Array]:
     """Merges partial results into `(out, lse)`, the attention over all their tokens.
 
-    Each of `outs` is `[..., R]` and each of `lses` float32 `[...]`, in natural log. A part whose `lse` is -inf is empty.
+    Each of `outs` is `[..., R]` and each of `lses` float32 `[...]`, in natural log. An empty part's `lse` is -inf.
     """
     parts, part_lses = tuple(outs), tuple(lses)
     if not parts or len(parts) != len(part_lses):
@@ -22,7 +22,7 @@ def merge(
     first = parts[0]
     framework = framework_of("outs[0]", first)
     if out is None:
-        out = framework.empty_beside(first, first.shape, framework.dtype(first))
+        out = framework.empty_beside(first, first.shape)
     if lse is None:
         lse = framework.empty_beside(first, first.shape[:-1], "float32")
     call(_native.merge, (len(parts), *parts, *part_lses, out, lse))

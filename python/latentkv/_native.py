@@ -9,20 +9,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_BINDING = "liblatentkv_binding.so"
+
+def library_dir() -> str:
+    """The variable picks another build, such as one with sanitizers. An editable install has several folders."""
+    folders = [os.path.join(folder, "lib") for folder in sys.modules["latentkv"].__path__]
+    return os.environ.get("LATENTKV_LIBRARY_DIR") or next(filter(os.path.isdir, folders), folders[0])
 
 
 @functools.cache
 def _load() -> Any:
     import tvm_ffi
 
-    # An editable install keeps the sources and the libraries in different folders.
-    places = [os.path.join(folder, "lib", _BINDING) for folder in sys.modules["latentkv"].__path__]
-    for path in places:
-        if os.path.exists(path):
-            tvm_ffi.register_error("NotImplementedError", NotImplementedError)
-            return tvm_ffi.load_module(path)
-    raise ImportError(f"{places[0]} is missing; build it with `pip install .` or, in a checkout, `make build`")
+    path = os.path.join(library_dir(), "liblatentkv_binding.so")
+    if not os.path.exists(path):
+        raise ImportError(f"{path} is missing; build it with `pip install .` or, in a checkout, `make build`")
+    tvm_ffi.register_error("NotImplementedError", NotImplementedError)
+    return tvm_ffi.load_module(path)
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

@@ -1,8 +1,4 @@
 # The benchmark's floors and peaks. Only the Python package loads them.
-if(NOT LATENTKV_PYTHON)
-  return()
-endif()
-
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(latentkv_probe MODULE cpu_peak.cpp cpu_read.cpp)
