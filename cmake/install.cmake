@@ -11,5 +11,5 @@ write_basic_package_version_file(latentkvConfigVersion.cmake COMPATIBILITY SameM
 install(FILES ${PROJECT_BINARY_DIR}/latentkvConfigVersion.cmake DESTINATION ${package_dir})
 
 if(SKBUILD)
-  install(TARGETS latentkv_binding)
+  install(TARGETS latentkv_binding DESTINATION lib)
 endif()

@@ -13,5 +13,5 @@ if(LATENTKV_CUDA)
 endif()
 
 if(SKBUILD)
-  install(TARGETS latentkv_probe)
+  install(TARGETS latentkv_probe DESTINATION lib)
 endif()
