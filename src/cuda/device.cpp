@@ -27,18 +27,6 @@ std::vector<DeviceInfo> list_devices() {
   return devices;
 }
 
-// Restoring a device by its number would create a context on device 0 in a thread that had none, at the cost of
-// hundreds of megabytes there. So the guard restores the context itself.
-struct ContextCalls {
-  decltype(&cuCtxGetCurrent) get = reinterpret_cast<decltype(get)>(driver_function("cuCtxGetCurrent"));
-  decltype(&cuCtxSetCurrent) set = reinterpret_cast<decltype(set)>(driver_function("cuCtxSetCurrent"));
-};
-
-const ContextCalls& context_calls() {
-  static const ContextCalls calls;
-  return calls;
-}
-
 }  // namespace
 
 const std::vector<DeviceInfo>& devices() {
@@ -69,18 +57,22 @@ void* driver_function(const char* name) {
   return function;
 }
 
+// Restoring a device by its number would create a context on device 0 in a thread that had none, at the cost of
+// hundreds of megabytes there. So the guard restores the context itself.
 DeviceGuard::DeviceGuard(int32_t index) : device_(device_info(index)) {
+  static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
+  static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(driver_function("cuCtxSetCurrent"));
   int current = -1;
-  if (context_calls().get(&previous_) == CUDA_SUCCESS && previous_ != nullptr) {
+  if (get_context(&previous_) == CUDA_SUCCESS && previous_ != nullptr) {
     check(cudaGetDevice(&current), "find the current device");
   }
   if (current == index) return;
   check(cudaSetDevice(index), "select the device");
-  switched_ = true;
+  restore_ = set_context;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (switched_) context_calls().set(previous_);
+  if (restore_ != nullptr) restore_(previous_);
 }
 
 }  // namespace lkv::cuda

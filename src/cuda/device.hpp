@@ -51,7 +51,7 @@ class DeviceGuard {
  private:
   const DeviceInfo& device_;
   CUcontext previous_ = nullptr;
-  bool switched_ = false;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;  // null where the device was current already
 };
 
 // While it lives, this thread may allocate and wait even though a graph is being captured.

@@ -16,7 +16,7 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OP
 
 find_package(GTest QUIET)
 if(LATENTKV_TESTS AND GTest_FOUND)
-  add_executable(latentkv_emulator_tests faults_test.cu instructions_test.cu)
+  add_executable(latentkv_emulator_tests faults_test.cu instructions_test.cu workspace_test.cpp)
   set_source_files_properties(faults_test.cu instructions_test.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_flags}")
   target_link_libraries(latentkv_emulator_tests PRIVATE latentkv_cuda latentkv_options GTest::gtest_main)
   add_test(NAME latentkv_emulator_tests COMMAND latentkv_emulator_tests --gtest_brief=1)

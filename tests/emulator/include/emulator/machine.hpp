@@ -105,6 +105,6 @@ void copy_async_commit();
 void copy_async_wait(size_t pending);
 void copy_async_arrive(uint32_t barrier, Site at);
 void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at);
-void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t* corner, int rank, uint32_t barrier, Site at);
+void tensor_copy(uint32_t to, const CUtensorMap* opaque, const int32_t* corner, int rank, uint32_t barrier, Site at);
 
 }  // namespace lkv::emulator

@@ -29,7 +29,8 @@ struct uint3 {
 
 struct dim3 {
   uint32_t x, y, z;
-  constexpr dim3(uint32_t width = 1, uint32_t height = 1, uint32_t depth = 1) : x(width), y(height), z(depth) {}
+  constexpr dim3(uint32_t width = 1, uint32_t height = 1, uint32_t depth = 1) noexcept
+      : x(width), y(height), z(depth) {}
 };
 
 // One thread runs at a time, and the scheduler sets these for it.
