@@ -1,5 +1,6 @@
 #include "fiber.hpp"
 
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <new>
@@ -56,6 +57,7 @@ Fiber::Fiber() {
 Fiber::~Fiber() { spare_stacks().push_back(stack_); }
 
 void Fiber::start(void (*entry)()) {
+  ASAN_UNPOISON_MEMORY_REGION(stack_->end() - kStackBytes, kStackBytes);  // its last thread never returned
   // Stacks that all began at the same offset in a page would compete for the same cache sets.
   const size_t stagger = reinterpret_cast<uintptr_t>(stack_->end()) / kPage / 2 % 61 * 64;
   auto** top = reinterpret_cast<void**>(stack_->end() - stagger);
