@@ -2,14 +2,13 @@
 #include <array>
 
 #include "core/check.hpp"
+#include "core/codec.hpp"
 #include "core/problem.hpp"
 
 namespace lkv {
 namespace {
 
 constexpr int32_t kDefaultLatentDim = 512;
-constexpr int kMxfp4Block = 32;  // values that share a scale
-constexpr int kDsMlaBlock = 128;
 
 constexpr DtypeSet kFp8Bytes{LKV_FLOAT8_E4M3, LKV_UINT8};
 constexpr DtypeSet kFp4Bytes{LKV_FLOAT4_E2M1X2, LKV_UINT8};
@@ -64,7 +63,7 @@ lkv_format format_of(const lkv_cache& cache) {
 
 int32_t latent_dim_of(const lkv_cache& cache, const FormatRules& rules) {
   const int32_t width = cache.latent_dim == 0 ? kDefaultLatentDim : cache.latent_dim;
-  const int step = rules.scales == Scales::kInRow ? kDsMlaBlock : kWidthStep;
+  const int step = rules.scales == Scales::kInRow ? kDsBlock : kWidthStep;
   if (width < 0 || width > kMaxWidth || width % step != 0) {
     fail(LKV_ERROR_VALUE, "cache.latent_dim is ", width, "; in ", rules.name, " it must be a multiple of ", step,
          ", at most ", kMaxWidth);
@@ -86,7 +85,7 @@ void place_latent(CheckedCache& cache) {
 void place_rope(CheckedCache& cache, const FormatRules& rules) {
   CacheView& view = cache.view;
   int64_t latent_bytes = int64_t{view.latent_dim} * rules.latent_bits / 8;
-  if (rules.scales == Scales::kInRow) latent_bytes += view.latent_dim / kDsMlaBlock * int64_t{sizeof(float)};
+  if (rules.scales == Scales::kInRow) latent_bytes += view.latent_dim / kDsBlock * int64_t{sizeof(float)};
   const int64_t latent_columns = latent_bytes / cache.data.element_bytes();
   int64_t rope_bytes = cache.data.width() * cache.data.element_bytes() - latent_bytes;
   if (rope_bytes < 0 || (cache.rope && rope_bytes != 0)) {
@@ -121,7 +120,7 @@ void place_rope(CheckedCache& cache, const FormatRules& rules) {
 Plane block_scales(const Argument& scale, const CacheView& view) {
   scale.require_given();
   const PagedRows rows(scale);
-  const int blocks = (view.latent_dim + (view.format == Format::kMxfp4 ? view.rope_dim : 0)) / kMxfp4Block;
+  const int blocks = (view.latent_dim + (view.format == Format::kMxfp4 ? view.rope_dim : 0)) / kMxBlock;
   const bool paged_alike = rows.page_size == view.page_size && rows.pages >= view.pages;
   const bool row_a_slot = rows.page_size == 1 && rows.pages >= view.slots();
   if (scale.width() < blocks || (!paged_alike && !row_a_slot)) {
