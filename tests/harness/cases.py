@@ -9,6 +9,7 @@ import torch
 import latentkv as lkv
 from harness import formats, inputs, reference
 from harness.checker import check_result, ranges
+from harness.formats import upload
 from harness.memory import Guarded, Pool, filled_workspace
 
 SPARE_PAGES = 3
@@ -45,7 +46,7 @@ class Case:
         self.lse = Guarded(self.shape, None, torch.float32, device, spec.out_layout)
 
     def indices(self, values):
-        return torch.from_numpy(np.array(values, f"int{self.spec.index_bits}")).to(self.device)
+        return upload(np.array(values, f"int{self.spec.index_bits}"), self.device)
 
     def _place_rows(self, rows, scale):
         spec = self.spec
@@ -75,7 +76,7 @@ class Case:
 
         request, position = positions_within(spec.lengths)
         page = chosen[starts_of(used)[request] + position // spec.page_size]
-        self.slots = torch.from_numpy(page * spec.page_size + position % spec.page_size).to(self.device)
+        self.slots = upload(page * spec.page_size + position % spec.page_size, self.device)
         self.lengths, self.starts = spec.lengths, starts_of(spec.lengths)
         if spec.format == "fp8" and scale is None:
             scale = formats.fp8_scale_of(rows)
@@ -122,7 +123,7 @@ class Case:
             self.visible = (random.uniform(-0.25, 1.25, len(lengths)).clip(0, 1) * lengths).round().astype(np.int64)
             self.arguments["visible"] = self.indices(self.visible.reshape(self.shape[:-1]))
         if spec.sink:
-            self.arguments["sink"] = torch.from_numpy(random.normal(3, 3, spec.heads)).float().to(self.device)
+            self.arguments["sink"] = upload(random.normal(3, 3, spec.heads).astype(np.float32), self.device)
         if spec.batch_invariant:
             self.arguments["batch_invariant"] = True
 
@@ -133,7 +134,7 @@ class Case:
         """Shortens the requests in place, and poisons the tokens that they lose."""
         self.lengths = tuple(lengths)
         request, position = positions_within(lengths)
-        live = torch.from_numpy(self.starts[request] + position).to(self.device)
+        live = upload(self.starts[request] + position, self.device)
         self.arguments["seq_lens"].copy_(self.indices(lengths))
         self.pool.poison()
         self.pool.write(self.slots[live], {name: plane[live] for name, plane in self.planes.items()})
@@ -152,9 +153,9 @@ class Case:
                 limits = self.visible[tokens]
             else:
                 limits = length - (count - 1 - np.arange(count)[None]) * (spec.mask == "causal")
-            seen = torch.from_numpy(np.arange(length) < limits[..., None]).to(device)
-            rows = values[torch.from_numpy(self.starts[requests, None] + np.arange(length)).to(device)]
-            tokens, sink = torch.from_numpy(tokens).to(device), self.arguments.get("sink")
+            seen = upload(np.arange(length) < limits[..., None], device)
+            rows = values[upload(self.starts[requests, None] + np.arange(length), device)]
+            tokens, sink = upload(tokens, device), self.arguments.get("sink")
             part = reference.attend(self.q_values[tokens], rows, seen, spec.sm_scale, spec.latent_dim, sink)
             for whole, piece in zip(result, part, strict=True):
                 whole[tokens] = piece

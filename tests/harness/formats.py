@@ -27,8 +27,13 @@ def as_bytes(tensor):
     return tensor.contiguous().view(torch.uint8)
 
 
+def upload(values, device):
+    """A tensor or NumPy array, on `device`. It doesn't wait: that is slow where test processes share a GPU."""
+    return torch.as_tensor(values).to(device, non_blocking=True)
+
+
 def _look_up(table, codes):
-    return table.to(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+    return upload(table, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def _blocks(values, size):
@@ -37,7 +42,7 @@ def _blocks(values, size):
 
 def _divide(values, scale):
     # By a Python number PyTorch may multiply with the reciprocal, which rounds differently.
-    return values / torch.as_tensor(scale, dtype=torch.float32).to(values.device)
+    return values / upload(torch.as_tensor(scale, dtype=torch.float32), values.device)
 
 
 def fp8_scale_of(values):

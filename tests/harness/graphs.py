@@ -1,5 +1,7 @@
 """CUDA graphs."""
 
+import gc
+
 import torch
 
 
@@ -8,10 +10,12 @@ def capture(work):
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
+        gc.disable()  # freeing an earlier graph is not allowed during a capture
         graph.capture_begin()
         try:
             result = work()
         finally:
+            gc.enable()
             graph.capture_end()
     return graph, result
 
