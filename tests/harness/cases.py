@@ -146,7 +146,7 @@ class Case:
         groups = collections.defaultdict(list)
         for request, shape in enumerate(zip(self.lengths, spec.q_lens, strict=True)):
             groups[shape].append(request)
-        values, first_tokens = self.pool.values_at(self.slots), starts_of(spec.q_lens)
+        values, first_tokens = self.pool.unscaled_at(self.slots), starts_of(spec.q_lens)
         for (length, count), requests in groups.items():
             tokens = first_tokens[requests, None] + np.arange(count)
             if spec.mask == "visible":
@@ -155,11 +155,14 @@ class Case:
                 limits = length - (count - 1 - np.arange(count)[None]) * (spec.mask == "causal")
             seen = upload(np.arange(length) < limits[..., None], device)
             rows = values[upload(self.starts[requests, None] + np.arange(length), device)]
-            tokens, sink = upload(tokens, device), self.arguments.get("sink")
-            part = reference.attend(self.q_values[tokens], rows, seen, spec.sm_scale, spec.latent_dim, sink)
-            for whole, piece in zip(result, part, strict=True):
+            tokens = upload(tokens, device)
+            for whole, piece in zip(result, self._attend(self.q_values[tokens], rows, seen), strict=True):
                 whole[tokens] = piece
         return result
+
+    def _attend(self, q, unscaled_rows, seen):
+        spec, sink = self.spec, self.arguments.get("sink")
+        return reference.attend(q, unscaled_rows, seen, spec.sm_scale, spec.latent_dim, sink, self.pool.scale)
 
     def explain(self):
         return lkv.explain(self.q, self.pool.cache, **self.arguments)

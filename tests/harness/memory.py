@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 import latentkv as lkv
@@ -47,7 +48,8 @@ class Pool:
     """A paged cache, laid out as a Spec says. `planes` are uint8 views [pages, page_size, bytes]."""
 
     def __init__(self, spec, pages, device, scale=1.0):
-        self.spec, self.pages, self.device, self.scale = spec, pages, device, scale
+        self.spec, self.pages, self.device = spec, pages, device
+        self.scale = float(np.float32(scale)) if spec.format == "fp8" else 1.0
         self.buffers, self.planes = {}, {}
         for name, plane in self.encode(torch.zeros(0, spec.width)).items():
             self._allocate(name, plane.shape[1])
@@ -102,7 +104,11 @@ class Pool:
         return {name: plane[slots // size, slots % size] for name, plane in self.planes.items()}
 
     def values_at(self, slots):
-        return formats.decode(self.bytes_at(slots), self.spec.format, self.spec.latent_dim, self.scale)
+        return self.unscaled_at(slots) * self.scale
+
+    def unscaled_at(self, slots):
+        """Without fp8's scale, since its product with a code doesn't fit a float32."""
+        return formats.decode(self.bytes_at(slots), self.spec.format, self.spec.latent_dim)
 
     def snapshot(self):
         return torch.cat(list(self.buffers.values()))

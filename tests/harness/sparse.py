@@ -29,11 +29,11 @@ class SparseCase(Case):
         self.arguments["indices"] = self.indices(slots.reshape(*self.shape[:-1], topk))
 
     def expected(self):
-        spec, sink = self.spec, self.arguments.get("sink")
+        spec = self.spec
         slots, parts = self.arguments["indices"].flatten(0, -2).long(), []
         for q, picks in zip(self.q_values.split(TOKENS_AT_A_TIME), slots.split(TOKENS_AT_A_TIME), strict=True):
             live = (picks >= 0) & (picks < self.pool.pages * spec.page_size)
-            rows = self.pool.values_at((picks * live).flatten()).view(*picks.shape, spec.width)
+            rows = self.pool.unscaled_at((picks * live).flatten()).view(*picks.shape, spec.width)
             rows = rows.masked_fill(~live[..., None], 0)
-            parts.append(reference.attend(q[:, None], rows, live[:, None], spec.sm_scale, spec.latent_dim, sink))
+            parts.append(self._attend(q[:, None], rows, live[:, None]))
         return reference.Expected(*(torch.cat(pieces)[:, 0] for pieces in zip(*parts, strict=True)))
