@@ -11,6 +11,13 @@
 #define LKV_SHARED inline __attribute__((always_inline))
 #endif
 
+// For a loop that seldom runs: unrolled, it would only lengthen a kernel's cold start.
+#ifdef __CUDA_ARCH__
+#define LKV_KEEP_ROLLED _Pragma("unroll 1")
+#else
+#define LKV_KEEP_ROLLED
+#endif
+
 namespace lkv {
 
 template <class T>

@@ -1,20 +1,88 @@
+// Chooses a decode kernel from the call's shapes, and describes the call to it.
 #include "cuda/decode/decode.hpp"
 
+#include "core/codec.hpp"
 #include "core/error.hpp"
+#include "cuda/decode/hopper_narrow/narrow.hpp"
+#include "cuda/decode/merge_invariant.hpp"
+#include "cuda/formats/dispatch.hpp"
+#include "cuda/workspace.hpp"
 
 namespace lkv::cuda {
 namespace {
 
-[[noreturn]] void refuse(const DeviceInfo& device) {
-  fail(LKV_ERROR_UNSUPPORTED, "this build has no decode kernel for ", device.name);
+enum class Kernel : uint8_t { kHopperNarrow };
+
+struct Choice {
+  Kernel kernel;
+  int32_t block_rows;
+  int32_t blocks_an_sm = 1;
+  int32_t least_share = 1;
+};
+
+void require_supported(const Problem& problem) {
+  const CacheView& cache = problem.cache;
+  if (cache.format == Format::kFp32 || problem.q_type == Scalar::kFp32) {
+    fail(LKV_ERROR_UNSUPPORTED, "q or the cache is float32, which only the CPU takes; CUDA takes bfloat16 and float16");
+  }
+  const bool full = cache.latent_dim == 512 && (cache.rope_dim == 64 || cache.rope_dim == 0);
+  const bool small = cache.latent_dim == 256 && (cache.rope_dim == 64 || cache.rope_dim == 32);
+  if (!full && !(small && cache.format != Format::kFp8DsMla)) {
+    fail(LKV_ERROR_UNSUPPORTED, "the cache's rows are ", cache.latent_dim, " + ", cache.rope_dim,
+         "; CUDA takes 512 + 64, 512 + 0 and, except in fp8_ds_mla, 256 + 64 and 256 + 32");
+  }
+}
+
+// The rows of one job. Under batch invariance a neighbour's query length must not matter.
+int64_t query_rows(const Problem& problem) {
+  const bool one_token = problem.sparse || problem.batch_invariant;
+  return int64_t{problem.heads} * (one_token ? 1 : problem.q_len);
+}
+
+Choice choose(const Problem& problem, const DeviceInfo& device) {
+  require_supported(problem);
+  if (device.capability != 90) fail(LKV_ERROR_UNSUPPORTED, "this build has no decode kernel for ", device.name);
+  return {Kernel::kHopperNarrow, query_rows(problem) <= 16 ? 16 : 32};
+}
+
+Schedule schedule_of(const Problem& problem, const Choice& choice, const DeviceInfo& device) {
+  constexpr int kMaxBlocks = kCounterBytes / (kCounterStride * sizeof(uint32_t));
+  return {problem, choice.block_rows, smaller(device.sm_count * choice.blocks_an_sm, kMaxBlocks), choice.least_share};
+}
+
+const uint8_t* scales_end(const CacheView& cache) {
+  if (cache.scales.base == nullptr || cache.pages == 0) return nullptr;
+  const int scaled_columns = cache.latent_dim + (cache.format == Format::kMxfp4 ? cache.rope_dim : 0);
+  return cache.scales.row(cache.pages - 1, cache.page_size - 1) + scaled_columns / kMxBlock;
 }
 
 }  // namespace
 
-KernelChoice explain_decode(const Problem& /*problem*/, const DeviceInfo& device) { refuse(device); }
-size_t decode_workspace_size(const Problem& /*problem*/, const DeviceInfo& device) { refuse(device); }
-void launch_decode(const Problem& /*problem*/, const DeviceInfo& device, void* /*workspace*/, cudaStream_t /*stream*/) {
-  refuse(device);
+KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
+  const Choice choice = choose(problem, device);
+  const Schedule schedule = schedule_of(problem, choice, device);
+  return {"hopper_narrow",
+          text(device.name, " has wgmma, and a request has about ", query_rows(problem), " query rows: blocks of ",
+               choice.block_rows, " rows, in ", schedule.teams, " teams of ", schedule.team_size)};
+}
+
+size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {
+  const Choice choice = choose(problem, device);
+  const PartialLayout partial{choice.block_rows, problem.cache.latent_dim / kPacketColumns};
+  return kCounterBytes + partial_slots(problem, schedule_of(problem, choice, device)) * partial.bytes();
+}
+
+void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
+  const Choice choice = choose(problem, device);
+  const Call call{problem,
+                  schedule_of(problem, choice, device),
+                  Divider(problem.heads),
+                  Divider(problem.cache.page_size),
+                  static_cast<uint32_t*>(workspace),
+                  static_cast<uint8_t*>(workspace) + kCounterBytes,
+                  scales_end(problem.cache)};
+  with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) { narrow::launch<F>(call, device, stream); });
+  if (problem.batch_invariant) launch_merge_invariant(call, device, stream);
 }
 
 }  // namespace lkv::cuda

@@ -42,6 +42,11 @@ __device__ __forceinline__ uint32_t mul_f16x2(uint32_t a, uint32_t b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
+// x >> 16 on the multiply pipe, with anything in the upper half of the result. x's upper half must not be NaN.
+__device__ __forceinline__ uint32_t upper_f16(uint32_t x) {
+  asm("{ .reg .b16 l, h; .reg .b32 t; mov.b32 {l, h}, %0; mov.b32 t, {h, h}; abs.f16x2 %0, t; }" : "+r"(x));
+  return x;
+}
 __device__ __forceinline__ uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;

@@ -29,6 +29,20 @@ inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xffff, b & 0xffff);
 }
 inline uint32_t __vminu2(uint32_t a, uint32_t b) { return ~__vmaxu2(~a, ~b); }
+inline uint32_t __vimax3_u16x2(uint32_t a, uint32_t b, uint32_t c) { return __vmaxu2(__vmaxu2(a, b), c); }
+inline uint32_t __vimin3_u16x2(uint32_t a, uint32_t b, uint32_t c) { return __vminu2(__vminu2(a, b), c); }
+inline uint32_t __viaddmax_s16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    return static_cast<uint16_t>(
+        std::max(static_cast<int16_t>((a >> shift) + (b >> shift)), static_cast<int16_t>(c >> shift)));
+  };
+  return uint32_t{half(16)} << 16 | half(0);
+}
+inline int __ffsll(int64_t x) { return __builtin_ffsll(x); }
+inline float __fadd_ru(float a, float b) {
+  const float sum = a + b;
+  return sum < static_cast<long double>(a) + b ? std::nextafter(sum, INFINITY) : sum;
+}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline int __float2int_rn(float x) { return static_cast<int>(std::lrint(x)); }

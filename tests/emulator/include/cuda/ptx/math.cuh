@@ -54,6 +54,7 @@ inline float rcp(float x) { return host::flushed(1 / host::flushed(x)); }
   }
 LKV_PACKED_TYPE(f16x2, to_fp16, from_fp16, 0xbc00bc00U)
 LKV_PACKED_TYPE(bf16x2, to_bf16, from_bf16, 0xbf80bf80U)
+inline uint32_t upper_f16(uint32_t x) { return (x >> 16 & 0x7fff) * 0x10001; }
 #undef LKV_PACKED_TYPE
 
 inline uint32_t e4m3x2_from_floats(float low, float high, emulator::Site at = {}) {

@@ -1,0 +1,247 @@
+// How a GPU's blocks divide a decode call among themselves, from the lengths that they find.
+//
+// A job is a request, or one query token of a sparse call. Its tokens come in tiles, and its query rows (tokens times
+// heads) in blocks. The GPU's blocks form teams, whose members take different row blocks over the same tiles at the
+// same time, so that memory is read once. A job with more row blocks than a team has members takes several passes.
+// Every pass's tiles lie end to end on one line, and each team takes an equal stretch of it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "core/problem.hpp"
+
+namespace lkv {
+
+constexpr int kTileTokens = 64;
+constexpr int kMaxTeamSize = 8;
+constexpr int kMaxInvariantPieces = 32;
+
+// Divides numbers below 2^31 by one that is known ahead.
+class Divider {
+ public:
+  Divider() = default;
+  explicit Divider(int32_t divisor) {
+    while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
+    multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, larger(divisor, 1)));
+  }
+
+  [[nodiscard]] LKV_SHARED int32_t operator()(int32_t value) const {
+    return static_cast<int32_t>(uint64_t{static_cast<uint32_t>(value)} * multiplier_ >> shift_);
+  }
+
+ private:
+  uint32_t multiplier_ = 1U << 31;
+  uint32_t shift_ = 31;
+};
+
+struct Job {
+  int64_t first_entry = 0;  // of the page table, or of the sparse slots
+  int32_t request = 0;
+  int32_t length = 0;  // 0 where not valid
+  QuerySpan queries;
+  bool valid = true;
+
+  [[nodiscard]] LKV_SHARED int32_t tiles() const { return (length + kTileTokens - 1) / kTileTokens; }
+};
+
+// All that is fixed by the call's shapes.
+struct Schedule {
+  int32_t jobs = 0;
+  int32_t block_rows = 0;
+  int32_t team_size = 1;
+  int32_t teams = 1;
+  int32_t least_share = 1;  // tiles below which a split costs more than it saves
+  Divider by_pass_rows;
+  Divider by_team_size;
+  Divider by_teams;
+  Divider by_q_len;
+
+  Schedule() = default;
+  Schedule(const Problem& problem, int32_t rows_a_block, int32_t resident_blocks, int32_t least_tiles = 1)
+      : jobs(problem.sparse ? problem.q_tokens : problem.batch), block_rows(rows_a_block), least_share(least_tiles) {
+    const int64_t mean_rows = int64_t{problem.heads} * ceil_div(problem.q_tokens, larger(jobs, 1));
+    const int64_t row_blocks = larger<int64_t>(ceil_div<int64_t>(mean_rows, block_rows), 1);
+    const int64_t passes = ceil_div<int64_t>(row_blocks, smaller(kMaxTeamSize, resident_blocks));
+    team_size = static_cast<int32_t>(ceil_div(row_blocks, passes));
+    teams = resident_blocks / team_size;
+    by_pass_rows = Divider(block_rows * team_size);
+    by_team_size = Divider(team_size);
+    by_teams = Divider(teams);
+    by_q_len = Divider(problem.q_len);
+  }
+
+  [[nodiscard]] LKV_SHARED int32_t blocks() const { return teams * team_size; }
+
+  [[nodiscard]] LKV_SHARED Job job(const Problem& problem, int32_t index) const {
+    if (problem.sparse) {
+      const int32_t request = by_q_len(index);
+      const int32_t token = index - request * problem.q_len;
+      const int64_t first = request * problem.map.table_stride + token * problem.map.token_stride;
+      return {first, request, static_cast<int32_t>(problem.map.entries), {token, 1, true}, true};
+    }
+    const QuerySpan queries = problem.queries_of(index);
+    const TokenSpan tokens = problem.tokens_of(index);
+    bool valid = tokens.valid && queries.valid;
+    if (problem.visible) {
+      LKV_KEEP_ROLLED
+      for (int32_t i = 0; i < queries.count; ++i) valid &= problem.seen_by(index, queries, i, tokens.length) >= 0;
+    }
+    return {tokens.first_entry, index, valid ? tokens.length : 0, queries, valid};
+  }
+
+  [[nodiscard]] LKV_SHARED int32_t passes(const Problem& problem, const Job& job) const {
+    return by_pass_rows(job.queries.count * problem.heads + block_rows * team_size - 1);
+  }
+
+  // A job without tokens takes no place on the line: its rows are filled in apart.
+  [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, const Job& job) const {
+    return int64_t{job.tiles()} * passes(problem, job);
+  }
+
+  // How much of a line of this length each team takes.
+  [[nodiscard]] LKV_SHARED int64_t share(int64_t line) const {
+    const int64_t rounded_up = line + teams - 1;
+    if (rounded_up > INT32_MAX) return rounded_up / teams;
+    return larger(by_teams(static_cast<int32_t>(rounded_up)), least_share);
+  }
+};
+
+// Under batch invariance, where a pass is cut depends on its own length alone.
+LKV_SHARED int32_t invariant_piece_tiles(int32_t tiles) {
+  return larger(ceil_div(tiles, kMaxInvariantPieces), tiles <= 64 ? 4 : 8);
+}
+
+// What one block does without a break: some tiles of a job, for one block of its rows.
+struct Piece {
+  Job job;
+  int64_t origin = 0;  // where the pass starts on the line
+  int32_t job_index = 0;
+  int32_t first_row = 0;
+  int32_t rows = 0;  // 0: there is no piece
+  int32_t first_tile = 0;
+  int32_t end_tile = 0;
+  bool last = false;  // the block's stretch ends here
+
+  [[nodiscard]] LKV_SHARED bool whole() const { return first_tile == 0 && end_tile == job.tiles(); }
+};
+
+// The pieces that are merged into one result. Piece i leaves its partial result in slot(i) of the workspace.
+struct Split {
+  int64_t first_slot = 0;
+  int32_t slot_step = 1;
+  int32_t first_offset = 0;  // a block has two slots: for the pass that it continues, and for the one that it opens
+  int32_t count = 1;
+  int32_t index = 0;
+
+  [[nodiscard]] LKV_SHARED int64_t slot(int32_t i) const {
+    return first_slot + int64_t{i} * slot_step + (i == 0 ? first_offset : 0);
+  }
+};
+
+// Room for the pieces of the longest request that the call's shapes allow.
+LKV_SHARED int32_t invariant_slots_a_block(const Problem& problem) {
+  const int64_t page_tokens = problem.sparse ? 1 : problem.cache.page_size;
+  const int64_t tiles = ceil_div<int64_t>(smaller(problem.map.entries, kMaxLength) * page_tokens, kTileTokens);
+  return static_cast<int32_t>(smaller<int64_t>((tiles + 3) / 4, kMaxInvariantPieces));
+}
+
+// An upper bound on a job's first row block, counted through the batch. Ragged jobs may each end in a partial block.
+LKV_SHARED int64_t row_blocks_before(const Problem& problem, const Schedule& schedule, int32_t job, int32_t token) {
+  if (problem.qo_indptr) return token * problem.heads / schedule.block_rows + job;
+  const int32_t rows = problem.heads * (problem.sparse ? 1 : problem.q_len);
+  return int64_t{job} * ceil_div(rows, schedule.block_rows);
+}
+
+LKV_SHARED int64_t partial_slots(const Problem& problem, const Schedule& schedule) {
+  if (!problem.batch_invariant) return int64_t{2} * schedule.blocks();
+  return row_blocks_before(problem, schedule, schedule.jobs, problem.q_tokens) * invariant_slots_a_block(problem);
+}
+
+LKV_SHARED Split invariant_split(const Problem& problem, const Schedule& schedule, const Piece& piece) {
+  const int32_t size = invariant_piece_tiles(piece.job.tiles());
+  const int64_t block = row_blocks_before(problem, schedule, piece.job_index, piece.job.queries.first_token) +
+                        piece.first_row / schedule.block_rows;
+  return {block * invariant_slots_a_block(problem), 1, 0, ceil_div(piece.job.tiles(), size), piece.first_tile / size};
+}
+
+// One block's way through its team's stretch of the line.
+struct Walk {
+  Piece piece;
+  int64_t share = 0;
+  int64_t end = 0;
+  int32_t team = 0;
+  int32_t member = 0;
+
+  LKV_SHARED static Walk of_block(const Schedule& schedule, int32_t block, int64_t line) {
+    Walk walk;
+    walk.team = schedule.by_team_size(block);
+    walk.member = block - walk.team * schedule.team_size;
+    walk.share = schedule.share(line);
+    walk.end = smaller(walk.begin() + walk.share, line);
+    return walk;
+  }
+
+  [[nodiscard]] LKV_SHARED int64_t begin() const { return team * share; }
+
+  // `job` starts at `origin` on the line, and holds begin().
+  LKV_SHARED void start(const Problem& problem, const Schedule& schedule, int32_t index, const Job& job,
+                        int64_t origin) {
+    const int64_t pass = begin() - origin < job.tiles() ? 0 : (begin() - origin) / job.tiles();
+    piece.job = job;
+    piece.job_index = index;
+    piece.origin = origin + pass * job.tiles();
+    piece.first_row = static_cast<int32_t>(pass * schedule.team_size + member) * schedule.block_rows;
+    seek(problem, schedule, static_cast<int32_t>(begin() - piece.origin));
+  }
+
+  LKV_SHARED void advance(const Problem& problem, const Schedule& schedule) { seek(problem, schedule, piece.end_tile); }
+
+  [[nodiscard]] LKV_SHARED Split split(const Problem& problem, const Schedule& schedule) const {
+    if (problem.batch_invariant) return invariant_split(problem, schedule, piece);
+    const auto first_team = static_cast<int32_t>(piece.origin / share);
+    const auto last_team = static_cast<int32_t>((piece.origin + piece.job.tiles() - 1) / share);
+    const int32_t first_block = first_team * schedule.team_size + member;
+    return {int64_t{2} * first_block, 2 * schedule.team_size, 1, last_team - first_team + 1, team - first_team};
+  }
+
+  // Where the piece's own partial result goes. It is split().slot(split().index), without the divisions.
+  [[nodiscard]] LKV_SHARED int64_t slot(const Problem& problem, const Schedule& schedule) const {
+    if (!problem.batch_invariant) return 2 * (team * schedule.team_size + member) + (piece.first_tile == 0 ? 1 : 0);
+    const Split pieces = invariant_split(problem, schedule, piece);
+    return pieces.slot(pieces.index);
+  }
+
+ private:
+  // Moves to the first piece that starts at or after this tile of the current pass.
+  LKV_SHARED void seek(const Problem& problem, const Schedule& schedule, int32_t tile) {
+    for (;; tile = 0) {
+      const int32_t tiles = piece.job.tiles();
+      const int32_t rows = piece.job.queries.count * problem.heads;
+      const auto reach = static_cast<int32_t>(smaller<int64_t>(end - piece.origin, tiles));
+      piece.first_tile = tile;
+      piece.end_tile = reach;
+      if (problem.batch_invariant) {
+        const int32_t size = invariant_piece_tiles(tiles);
+        piece.first_tile = ceil_div(tile, size) * size;
+        piece.end_tile = smaller(piece.first_tile + size, tiles);
+      }
+      piece.rows = smaller(rows - piece.first_row, schedule.block_rows);
+      piece.last = piece.origin + piece.end_tile >= end;
+      if (piece.first_tile < reach && piece.rows > 0) return;
+
+      piece.rows = 0;
+      piece.origin += tiles;
+      if (piece.origin >= end) return;
+      piece.first_row += schedule.team_size * schedule.block_rows;
+      if (tiles == 0 || piece.first_row - member * schedule.block_rows >= rows) {
+        if (++piece.job_index >= schedule.jobs) return;
+        piece.job = schedule.job(problem, piece.job_index);
+        piece.first_row = member * schedule.block_rows;
+        if (piece.job.queries.count == 0) piece.job.length = 0;
+      }
+    }
+  }
+};
+
+}  // namespace lkv

@@ -1,0 +1,82 @@
+// Where a job's tokens and query rows lie.
+#pragma once
+
+#include "cuda/decode/call.hpp"
+#include "cuda/ptx/math.cuh"
+
+namespace lkv::cuda {
+
+struct TokenPlace {
+  int64_t page = 0;
+  int32_t offset = 0;
+  bool live = false;  // only a live token may be read
+  bool bad = false;   // its index points outside the cache
+
+  // Added to the token's scores: it masks a token that is not there, and turns a request with a bad index into NaN.
+  [[nodiscard]] __device__ float bias() const {
+    if (live) return 0;
+    return bad ? NAN : -INFINITY;
+  }
+};
+
+__device__ __forceinline__ TokenPlace locate(const Call& call, const Job& job, int token) {
+  const Problem& problem = call.problem;
+  const CacheView& cache = problem.cache;
+  if (token >= job.length) return {};
+  const int entry = problem.sparse ? token : call.by_page_size(token);
+  int64_t page = problem.map.page(job.first_entry + entry);
+  int offset = token - entry * cache.page_size;
+  if (problem.sparse) {
+    const int64_t slot = page;
+    if (slot < 0) return {};
+    page = slot <= INT32_MAX ? call.by_page_size(static_cast<int32_t>(slot)) : slot / cache.page_size;
+    offset = static_cast<int>(slot - page * cache.page_size);
+  }
+  const bool live = page >= 0 && page < cache.pages;
+  return {page, offset, live, !live};
+}
+
+// A row of a job's queries: its heads lie side by side, token after token.
+struct QueryRow {
+  int32_t request;
+  int32_t token;
+  int32_t head;
+
+  __device__ QueryRow(const Call& call, const Job& job, int row)
+      : request(job.request), token(call.by_heads(row)), head(row - token * call.problem.heads) {
+    token += job.queries.first_token;
+  }
+  __device__ QueryRow(int32_t request, int32_t token, int32_t head) : request(request), token(token), head(head) {}
+
+  [[nodiscard]] __device__ uint8_t* in(const HeadRows& rows) const { return rows.row(request, token, head); }
+
+  // How many of the job's tokens it sees.
+  [[nodiscard]] __device__ int seen(const Problem& problem, const Job& job) const {
+    if (problem.sparse) return job.length;
+    return problem.seen_by(request, job.queries, token - job.queries.first_token, job.length);
+  }
+};
+
+// Eight neighbouring values of a query row, as stored.
+__device__ __forceinline__ uint4 load_query_octet(const uint8_t* row, int column, Scalar type) {
+  if (type != Scalar::kE4m3) return *reinterpret_cast<const uint4*>(row + 2 * column);
+  const uint2 bytes = *reinterpret_cast<const uint2*>(row + column);
+  return {bytes.x, bytes.y, 0, 0};
+}
+
+__device__ __forceinline__ void decode_query_octet(uint4 stored, Scalar type, float (&values)[8]) {
+  if (type == Scalar::kE4m3) {
+    const uint2 low = ptx::f16x4_from_e4m3x4(stored.x);
+    const uint2 high = ptx::f16x4_from_e4m3x4(stored.y);
+    stored = {low.x, low.y, high.x, high.y};
+  }
+  const uint32_t words[4] = {stored.x, stored.y, stored.z, stored.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = type == Scalar::kBf16 ? ptx::floats_from_bf16x2(words[i]) : ptx::floats_from_f16x2(words[i]);
+    values[2 * i] = pair.x;
+    values[2 * i + 1] = pair.y;
+  }
+}
+
+}  // namespace lkv::cuda

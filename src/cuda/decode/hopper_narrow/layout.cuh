@@ -1,0 +1,143 @@
+// The narrow kernel's sizes and shared memory. docs/kernels.md has its design.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/decode/hopper_narrow/narrow.hpp"
+#include "cuda/decode/plan.cuh"
+#include "cuda/formats/formats.cuh"
+#include "cuda/ptx/shared.cuh"
+
+namespace lkv::cuda::narrow {
+
+// Two warpgroups in each of the first two roles, and one of loaders, whose last warp walks the schedule.
+constexpr int kRoleWarps = 8;
+constexpr int kRoleThreads = 32 * kRoleWarps;
+constexpr int kWarps = 2 * kRoleWarps + 4;
+constexpr int kLaunchRegisters = 96;
+constexpr int kMaxStages = 6;
+
+enum NamedBarrier : uint8_t { kValueBarrier = 1, kScoreBarrier };  // each score warpgroup has its own
+
+// A tile's rows lie in four groups, each 32 bytes further into the banks than the last. The products number a tile's
+// tokens by "slot", in an order that takes a quad's loads from all four groups, so that no load has a bank conflict.
+constexpr int kGroupRows = 16;
+constexpr int kGroupPadding = 32;
+
+__device__ constexpr int token_in_slot(int slot) {
+  return (slot & 1) | (slot >> 2 & 14) | (slot << 2 & 16) | (slot << 4 & 32);
+}
+__device__ constexpr int slot_of_token(int token) {
+  return (token & 1) | (token << 2 & 56) | (token >> 2 & 4) | (token >> 4 & 2);
+}
+
+// What the loader learns about each slot of a tile.
+template <class Scales>
+struct Notes {
+  float bias[kTileTokens];
+};
+template <bool ScalesRope>
+struct Notes<E8m0Scales<ScalesRope>> {
+  float bias[kTileTokens];
+  float factor[kTileTokens];
+  float hazard[kTileTokens];  // the factor, enlarged where small blocks lost bits
+  float rope_factor[2][kTileTokens];
+  uint32_t exponents[2][kTileTokens][2];  // [half of the row][slot][four blocks]
+};
+template <>
+struct Notes<FloatScales> {
+  float bias[kTileTokens];
+  float factor[kTileTokens];
+  float scale[4][kTileTokens];
+  uint16_t ratio[4][kTileTokens];  // fp16
+};
+
+struct RowResult {
+  uint8_t* out;
+  float factor;
+};
+
+template <class CacheFormat, int Rows, int LatentDim>
+struct Traits {
+  using Latent = typename CacheFormat::Latent;
+  using Rope = typename CacheFormat::Rope;
+  using Scales = typename CacheFormat::Scales;
+  using Cache = CacheFormat;
+  static constexpr int kRows = Rows;
+  static constexpr int kLatent = LatentDim;
+  static constexpr int kHalf = kLatent / 2;  // the columns of a score warpgroup, beside 32 of the rope part
+  static constexpr int kSums = kRows / 2;    // a thread's share of a 64-row product
+  static constexpr PartialLayout kPartial{kRows, kLatent / kPacketColumns};
+
+  // Quantized codes become fp16, so the query is scaled into that range, and weights carry their token's magnitude.
+  static constexpr bool kQuantized = Latent::kBits < 16;
+  // The score warps leave 4-bit codes behind as bytes, so that they are decoded only once.
+  static constexpr bool kExpands = Latent::kBits == 4;
+  // A bf16 rope part may meet an fp16 query, which takes two bf16 terms.
+  static constexpr int kRopeTerms = kQuantized && Rope::kBits == 16 ? 2 : 1;
+
+  // A block's registers are shared out among the roles.
+  static constexpr int kLoaderRegisters = 48;
+  static constexpr int kScoreRegisters = kRows == 16 ? 112 : 96;
+  static constexpr int kValueRegisters = kRows == 16 ? 104 : 120;
+  static constexpr int kBatch = 64 / kRows;  // products started together: their operands fill registers too
+  static_assert(kLoaderRegisters + 2 * (kScoreRegisters + kValueRegisters) <= kWarps / 4 * kLaunchRegisters);
+
+  static constexpr int kLatentBytes = kLatent * Latent::kBits / 8 + Scales::kRowBytes;
+  static constexpr int kGroupBytes = kGroupRows * (kLatentBytes + 64 * Rope::kBits / 8) + kGroupPadding;
+  static constexpr int kSlabBytes = kRows * 128;  // 64 columns of a 16-bit operand
+  static constexpr int kScoreStride = kTileTokens + 4;
+
+  struct Stage {
+    alignas(16) uint8_t rows[4 * kGroupBytes];
+    Notes<Scales> notes;
+  };
+
+  // What the score warps hand to the value warps.
+  struct Scored {
+    alignas(16) float scores[2][kRows][kScoreStride];  // each half of the row adds its part
+    alignas(16) float lifts[2][kQuantized ? kTileTokens : 4];
+    alignas(16) uint8_t bytes[kExpands ? kLatent / 16 : 1][kExpands ? kTileTokens : 1][16];
+  };
+  static constexpr int kHandoffs = 2;
+
+  struct Fixed {
+    uint8_t query[kLatent / 64 + kRopeTerms][kSlabBytes];
+    uint8_t weights[2][kSlabBytes];
+    Scored scored[kHandoffs];
+    alignas(16) float query_factors[2][2][kRows];  // [half][latent, rope][row]
+    alignas(16) float shrinks[2][kRows];
+    RowResult results[kRows];
+    Plan<kWarps> plan;
+    uint64_t loaded[kMaxStages], drained[kMaxStages], scores_ready[kHandoffs], scores_used[kHandoffs];
+  };
+
+  static constexpr int kStages = smaller<int>((kSharedBytes - sizeof(Fixed)) / sizeof(Stage), kMaxStages);
+  static constexpr int kLoaders = smaller(kStages, 3);  // warps, which take tiles in turn
+  static_assert(kStages >= 2, "one tile must load while another is used");
+
+  struct Shared : Fixed {
+    Stage stages[kStages];
+  };
+};
+
+template <int Words>
+__device__ __forceinline__ void load_words(uint32_t (&words)[Words], uint32_t from) {
+  struct alignas(4 * Words) Vector {
+    uint32_t words[Words];
+  };
+  const auto vector = ptx::load_shared<Vector>(from);
+#pragma unroll
+  for (int i = 0; i < Words; ++i) words[i] = vector.words[i];
+}
+
+// Keeps a value in its register. Left alone, the compiler would work it out anew for every tile.
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
+// A query or weight operand: rows of 128 bytes, swizzled.
+__device__ __forceinline__ ptx::Descriptor slab_descriptor(const void* slab) {
+  return ptx::descriptor(ptx::shared_address(slab), 16, 1024, ptx::Swizzle::k128);
+}
+__device__ __forceinline__ uint32_t slab_offset(int row, int byte) { return row * 128 + (byte ^ (row % 8 * 16)); }
+
+}  // namespace lkv::cuda::narrow

@@ -1,0 +1,25 @@
+// The Hopper kernel for few query rows, as the host sees it.
+#pragma once
+
+#include "cuda/decode/call.hpp"
+#include "cuda/device.hpp"
+
+namespace lkv::cuda::narrow {
+
+constexpr int kSharedBytes = 227 * 1024;
+
+// How rows get from the cache into a group of a stage.
+struct RowCopy {
+  int32_t latent_stride;
+  int32_t rope_offset;
+  int32_t rope_stride;
+  bool joined;            // a row's rope part follows its latent part, so one copy takes both
+  bool runs;              // a page's rows lie back to back, so one copy takes several
+  int32_t run_limit = 0;  // the rows that follow one at offset 0. Pages of one token that are in order count as one
+};
+
+// Each is compiled in a file of its own.
+template <class CacheFormat>
+void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);
+
+}  // namespace lkv::cuda::narrow

@@ -1,0 +1,299 @@
+// The value warps: the running softmax, and out[column, row] += tile^T . weights. A warp owns 64 columns.
+#pragma once
+
+#include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace lkv::cuda::narrow {
+
+// One thread's part in one row's softmax: a few slots of every tile.
+template <class T>
+class RowSoftmax {
+ public:
+  static constexpr int kLanes = kRoleThreads / T::kRows;
+  static constexpr int kSlots = kTileTokens / kLanes;
+
+  __device__ static int row() { return static_cast<int>(threadIdx.x) % kRoleThreads / kLanes; }
+  __device__ static bool leads() { return lane_index() % kLanes == 0; }
+
+  __device__ explicit RowSoftmax(int seen) : seen_(seen) {}
+
+  // Turns a tile's scores into weights. Returns the factor by which the row's earlier output shrinks.
+  __device__ float weigh(const typename T::Scored& scored, int tile, uint8_t* weights) {
+    const int first_slot = lane_index() % kLanes * kSlots;
+    float scores[kSlots];
+    float lifts[kSlots] = {};
+    combine(scored.scores[0][row()] + first_slot, scored.scores[1][row()] + first_slot, scores,
+            [](float a, float b) { return a + b; });
+    if constexpr (T::kQuantized) {
+      combine(scored.lifts[0] + first_slot, scored.lifts[1] + first_slot, lifts,
+              [](float a, float b) { return T::kExpands ? a : fmaxf(a, b); });
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) scores[i] += lifts[i];
+    }
+    if (__any_sync(kAllLanes, seen_ < (tile + 1) * kTileTokens)) {
+      const int left = seen_ - tile * kTileTokens - token_in_slot(first_slot);
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) scores[i] += token_in_slot(i) < left ? 0 : -INFINITY;
+    }
+    const float shrink = follow(scores);
+
+    struct alignas(2 * kSlots) Pairs {
+      uint32_t of[kSlots / 2];
+    } pairs;
+#pragma unroll
+    for (int i = 0; i < kSlots; i += 2) {
+      const float2 x = {scores[i] - reference_, scores[i + 1] - reference_};
+      pairs.of[i / 2] = pair_from_floats<kOperand>(ptx::ex2(x.x), ptx::ex2(x.y));
+      // Summing bf16 weights as they were rounded cancels most of that rounding.
+      const float2 terms = T::kQuantized ? float2{ptx::ex2(x.x - lifts[i]), ptx::ex2(x.y - lifts[i + 1])}
+                                         : floats_from_pair<kOperand>(pairs.of[i / 2]);
+      sum_ += terms.x + terms.y;
+    }
+    *reinterpret_cast<Pairs*>(weights + slab_offset(row(), 2 * first_slot)) = pairs;
+    return shrink;
+  }
+
+  [[nodiscard]] __device__ RowTotal total(const Problem& problem, const Piece& piece, int head) const {
+    return {problem, piece, head, reference_, sum_over_lanes(sum_, 1, kLanes)};
+  }
+
+ private:
+  static constexpr Element kOperand = T::Latent::kOperand;
+  // In powers of two. fp16 weights sit near the top of their range, and may grow some more before the output has to be
+  // rescaled. bf16 has range to spare but few bits, so its heaviest weight is exactly 1.
+  static constexpr float kHeaviest = kOperand == Element::kF16 ? 10 : 0;
+  static constexpr float kCeiling = kOperand == Element::kF16 ? 15 : 0;
+
+  template <class Combine>
+  __device__ static void combine(const float* first, const float* second, float (&result)[kSlots], Combine both) {
+#pragma unroll
+    for (int i = 0; i < kSlots; i += 4) {
+      const float4 a = *reinterpret_cast<const float4*>(first + i);
+      const float4 b = *reinterpret_cast<const float4*>(second + i);
+      result[i] = both(a.x, b.x), result[i + 1] = both(a.y, b.y);
+      result[i + 2] = both(a.z, b.z), result[i + 3] = both(a.w, b.w);
+    }
+  }
+
+  // Raises the reference where a weight would pass the ceiling.
+  __device__ float follow(const float (&scores)[kSlots]) {
+    float peak = scores[0];
+#pragma unroll
+    for (int i = 1; i < kSlots; ++i) peak = fmaxf(peak, scores[i]);
+    if (!__any_sync(kAllLanes, peak - reference_ > kCeiling)) return 1;
+    const float before = reference_;
+    reference_ = fmaxf(reference_, __fadd_ru(max_over_lanes(peak, 1, kLanes), -kHeaviest));
+    const float shrink = ptx::ex2(before - reference_);
+    sum_ *= shrink;
+    return shrink;
+  }
+
+  int seen_;
+  float reference_ = kNoScore;
+  float sum_ = 0;
+};
+
+template <class T>
+class Accumulator {
+ public:
+  __device__ Accumulator(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
+      : call_(call), copy_(copy), shared_(shared), warp_(warp) {}
+
+  __device__ void run() {
+    for_each_piece(shared_.plan, [&](const Assignment& assignment) {
+      const Piece& piece = assignment.piece;
+      const QueryRow row(call_, piece.job, piece.first_row + smaller(Softmax::row(), piece.rows - 1));
+      Softmax softmax(row.seen(call_.problem, piece.job));
+      Out out = {};
+      const int first = uniform(piece.first_tile);
+      const int end = uniform(piece.end_tile);
+      for (int tile = first; tile < end; ++tile) add_tile(softmax, tile, tile > first, out);
+      finish(assignment, softmax, out);
+    });
+  }
+
+ private:
+  using Latent = typename T::Latent;
+  using Softmax = RowSoftmax<T>;
+  using Out = float[4][T::kSums];  // [pair of columns][as the product leaves it]
+
+  __device__ static int quad_lane() { return lane_index() % 4; }
+  __device__ static int row_of(int sum) { return sum / 4 * 8 + 2 * quad_lane() + sum % 2; }
+  [[nodiscard]] __device__ bool has_columns() const { return T::kLatent == 512 || warp_ < 4; }
+
+  __device__ void add_tile(Softmax& softmax, int tile, bool has_output, Out& out) {
+    const typename T::Scored& scored = shared_.scored[handoff_.index];
+    wait(shared_.scores_ready[handoff_.index], handoff_.lap);
+    const float shrink = softmax.weigh(scored, tile, shared_.weights[turn_]);
+    if (Softmax::leads()) shared_.shrinks[turn_][Softmax::row()] = shrink;
+    if constexpr (!T::kExpands) arrive(shared_.scores_used[handoff_.index]);
+    ptx::async_proxy_fence();
+
+    Fetched fetched[4];
+    if (has_columns()) fetch(scored, 0, fetched[0]);
+    if (ptx::barrier_any(kValueBarrier, kRoleThreads, has_output && shrink != 1)) rescale(out);
+    if (has_columns()) {
+      multiply(scored, fetched, out);
+    } else {
+      release();
+    }
+    stage_.step();
+    handoff_.step();
+    turn_ ^= 1;
+  }
+
+  __device__ void release() const {
+    arrive(T::kExpands ? shared_.scores_used[handoff_.index] : shared_.drained[stage_.index]);
+  }
+
+  __device__ void rescale(Out& out) const {
+#pragma unroll
+    for (int i = 0; i < T::kSums; i += 4) {
+      const float2 shrink = *reinterpret_cast<const float2*>(&shared_.shrinks[turn_][row_of(i)]);
+#pragma unroll
+      for (auto& sums : out)
+        sums[i] *= shrink.x, sums[i + 1] *= shrink.y, sums[i + 2] *= shrink.x, sums[i + 3] *= shrink.y;
+    }
+  }
+
+  // A lane's eight columns of its four tokens in one step of 16 slots.
+  struct Fetched {
+    uint32_t words[T::kExpands ? 2 : 4][T::kExpands ? 4 : Latent::kBits / 4];
+    uint32_t ratios[2];
+  };
+
+  __device__ void fetch(const typename T::Scored& scored, int step, Fetched& fetched) const {
+    const int lane = lane_index();
+    if constexpr (T::kExpands) {
+      const int place = 16 * step + (lane % 16 ^ lane / 8 % 2);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        ptx::ldmatrix_transposed(fetched.words[i],
+                                 ptx::shared_address(scored.bytes[4 * warp_ + 2 * i + lane / 16][place]));
+      }
+    } else {
+      const typename T::Stage& stage = shared_.stages[stage_.index];
+      const uint32_t group =
+          ptx::shared_address(stage.rows) + token_in_slot(2 * quad_lane()) / kGroupRows * T::kGroupBytes;
+      const uint32_t octet = group + (8 * warp_ + lane / 4) * Latent::kBits;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) load_words(fetched.words[i], octet + (4 * step + i) * copy_.latent_stride);
+      if constexpr (T::Scales::kBlock == kDsBlock) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          fetched.ratios[i] = ptx::load_shared<uint32_t>(
+              ptx::shared_address(&stage.notes.ratio[warp_ / 2][16 * step + 8 * i + 2 * quad_lane()]));
+        }
+      }
+    }
+  }
+
+  // The first operand of the product for the columns of pair `m`.
+  __device__ static void widen(const Fetched& fetched, int m, uint32_t (&a)[4]) {
+#pragma unroll
+    for (int late = 0; late < 2; ++late) {
+      uint2 pairs;
+      if constexpr (T::kExpands) {
+        const uint32_t bytes = fetched.words[m / 2][m % 2 * 2 + late];
+        pairs = {Latent::even_bytes(bytes), Latent::odd_bytes(bytes)};
+      } else {
+        pairs = Latent::pairs_across_tokens(fetched.words[2 * late], fetched.words[2 * late + 1], m);
+      }
+      if constexpr (T::Scales::kBlock == kDsBlock) {
+        pairs = {ptx::mul_f16x2(pairs.x, fetched.ratios[late]), ptx::mul_f16x2(pairs.y, fetched.ratios[late])};
+      }
+      a[2 * late] = pairs.x;
+      a[2 * late + 1] = pairs.y;
+    }
+  }
+
+  __device__ void multiply(const typename T::Scored& scored, Fetched (&fetched)[4], Out& out) const {
+    const ptx::Descriptor weights = slab_descriptor(shared_.weights[turn_]);
+#pragma unroll
+    for (int first = 0; first < 16; first += T::kBatch) {
+      const int step = first / 4;
+      const int end = first + T::kBatch;
+      uint32_t a[T::kBatch][4];
+#pragma unroll
+      for (int i = first; i < end; ++i) widen(fetched[step], i % 4, a[i - first]);
+      ptx::pin(a);
+      if (end % 4 == 0 && step < 3) fetch(scored, step + 1, fetched[step + 1]);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = first; i < end; ++i)
+        ptx::wgmma<Latent::kOperand>(out[i % 4], a[i - first], weights + 32 * step, true);
+      ptx::wgmma_commit();
+      if (end == 16) release();
+      ptx::wgmma_wait<1>();
+    }
+    ptx::wgmma_wait<0>();
+    ptx::pin(out);
+  }
+
+  // The eight neighbouring columns that this thread writes of the row of sum i. Returns their packet's number.
+  __device__ int gather(const Out& out, int i, Columns& packet) const {
+    const int g = lane_index() / 4;
+#pragma unroll
+    for (int m = 0; m < 4; ++m) packet[2 * m] = out[m][i], packet[2 * m + 1] = out[m][i + 2];
+    if constexpr (!T::kExpands) return 8 * warp_ + g;
+
+    // Two quads hold 16 columns between them, in alternate pairs.
+    const bool odd = g % 2 != 0;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      const float mine = odd ? out[2 + e / 2][i + e % 2 * 2] : out[e / 2][i + e % 2 * 2];
+      const float theirs =
+          __shfl_xor_sync(kAllLanes, odd ? out[e / 2][i + e % 2 * 2] : out[2 + e / 2][i + e % 2 * 2], 4);
+      packet[e / 2 * 4 + e % 2] = odd ? theirs : mine;
+      packet[e / 2 * 4 + e % 2 + 2] = odd ? mine : theirs;
+    }
+    return warp_ / 2 * 16 + g / 2 * 4 + warp_ % 2 * 2 + g % 2;
+  }
+
+  __device__ void finish(const Assignment& assignment, const Softmax& softmax, const Out& out) const {
+    constexpr PartialLayout kPartial = T::kPartial;
+    const Problem& problem = call_.problem;
+    const Piece& piece = assignment.piece;
+    const bool whole = piece.whole();
+    uint8_t* slot = call_.partials + assignment.slot * kPartial.bytes();
+
+    const QueryRow row(call_, piece.job, piece.first_row + smaller(Softmax::row(), piece.rows - 1));
+    const RowTotal total = softmax.total(problem, piece, row.head);
+    if (Softmax::leads() && Softmax::row() < piece.rows) {
+      shared_.results[Softmax::row()] = {row.in(problem.out), total.normalizer * problem.cache.tensor_scale.get()};
+      if (whole) {
+        write_lse(problem, row, total.log_sum * kLn2);
+      } else {
+        reinterpret_cast<float*>(slot + kPartial.log_sums())[Softmax::row()] = total.log_sum;
+      }
+    }
+    ptx::barrier_sync(kValueBarrier, kRoleThreads);
+    if (!has_columns()) return;
+
+#pragma unroll
+    for (int i = 0; i < T::kSums; ++i) {
+      if (i % 4 >= 2) continue;
+      Columns packet;
+      const int column = gather(out, i, packet);
+      if (row_of(i) >= piece.rows) continue;
+      const RowResult result = shared_.results[row_of(i)];
+      if (whole) {
+        write_output(problem.out_type, result.out, column, packet, result.factor);
+      } else {
+        write_partial(slot, kPartial, row_of(i) * kPartial.row_packets + column, packet, result.factor);
+      }
+    }
+  }
+
+  const Call& call_;
+  const RowCopy& copy_;
+  typename T::Shared& shared_;
+  int warp_;
+  int turn_ = 0;
+  Cursor<T::kStages> stage_;
+  Cursor<T::kHandoffs> handoff_;
+};
+
+}  // namespace lkv::cuda::narrow

@@ -1,0 +1,32 @@
+// Rings of buffers in shared memory, which one role fills and another drains.
+#pragma once
+
+#include "cuda/decode/lanes.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/shared.cuh"
+
+namespace lkv::cuda {
+
+// A place in a ring of buffers.
+template <int Size>
+struct Cursor {
+  int index = 0;
+  uint32_t lap = 0;  // modulo 2
+
+  __device__ void step(int places = 1) {
+    index += places;
+    if (index >= Size) index -= Size, lap ^= 1;
+  }
+};
+
+__device__ __forceinline__ void wait(uint64_t& barrier, uint32_t parity) {
+  ptx::mbarrier_wait(ptx::shared_address(&barrier), parity);
+}
+
+// One arrival stands for the whole warp.
+__device__ __forceinline__ void arrive(uint64_t& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) ptx::mbarrier_arrive(ptx::shared_address(&barrier));
+}
+
+}  // namespace lkv::cuda

@@ -1,0 +1,119 @@
+// How stored codes become the 16-bit operands of a matrix instruction. Every conversion here is exact.
+//
+// An octet is eight neighbouring values of a row, kBits / 4 words as stored. The score product sums along a row, so it
+// takes an octet as four pairs of values. The output product sums over tokens, so it takes one value of two tokens as a
+// pair.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/operands.cuh"
+
+namespace lkv::cuda {
+
+using ptx::Element;
+
+template <Element Type>
+__device__ __forceinline__ uint32_t pair_from_floats(float low, float high) {
+  return Type == Element::kF16 ? ptx::f16x2_from_floats(low, high) : ptx::bf16x2_from_floats(low, high);
+}
+
+template <Element Type>
+__device__ __forceinline__ float2 floats_from_pair(uint32_t pair) {
+  return Type == Element::kF16 ? ptx::floats_from_f16x2(pair) : ptx::floats_from_bf16x2(pair);
+}
+
+template <Element Type>
+struct HalfCodes {
+  static constexpr int kBits = 16;
+  static constexpr Element kOperand = Type;
+
+  // Which of an octet's values is half `side` of pair `pair`.
+  __device__ static constexpr int value_in(int pair, int side) { return 2 * pair + side; }
+
+  __device__ static void pairs_along_row(const uint32_t* octet, uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i] = octet[i];
+  }
+
+  // Values 2 i and 2 i + 1 of two tokens' octets.
+  __device__ static uint2 pairs_across_tokens(const uint32_t* first, const uint32_t* second, int i) {
+    return {ptx::prmt(first[i], second[i], 0x5410), ptx::prmt(first[i], second[i], 0x7632)};
+  }
+};
+
+struct E4m3Codes {
+  static constexpr int kBits = 8;
+  static constexpr Element kOperand = Element::kF16;
+  static constexpr float kLargest = 448;
+
+  __device__ static constexpr int value_in(int pair, int side) { return 2 * pair + side; }
+
+  __device__ static void pairs_along_row(const uint32_t* octet, uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint2 four = ptx::f16x4_from_e4m3x4(octet[i]);
+      pairs[2 * i] = four.x;
+      pairs[2 * i + 1] = four.y;
+    }
+  }
+
+  __device__ static uint2 pairs_across_tokens(const uint32_t* first, const uint32_t* second, int i) {
+    return ptx::f16x4_from_e4m3x4(ptx::prmt(first[i / 2], second[i / 2], i % 2 == 0 ? 0x5140 : 0x7362));
+  }
+};
+
+// No GPU before Blackwell converts e2m1. A table lookup makes each code an e5m2 byte with its block's scale folded in,
+// and an e5m2 byte is simply the upper half of an fp16.
+class E2m1Codes {
+ public:
+  static constexpr int kBits = 4;
+  static constexpr Element kOperand = Element::kF16;
+  static constexpr int kUnitExponent = 14;  // the table of this exponent leaves values as they are
+  static constexpr int kTopExponent = 27;   // takes 6 to the top of e5m2's range
+  static constexpr float kLargest = 6 << (kTopExponent - kUnitExponent);
+
+  __device__ static constexpr int value_in(int pair, int side) { return pair / 2 * 4 + pair % 2 + 2 * side; }
+
+  E2m1Codes() = default;
+
+  // Values come out times 2^(exponent - kUnitExponent), for exponents from 1 to kTopExponent.
+  __device__ explicit E2m1Codes(uint32_t exponent)
+      : low_(exponent * 0x04040400U + 0x06040000U), high_(exponent * 0x04040404U + 0x0e0c0a08U) {}
+
+  // Eight codes to eight bytes. The logic pipe bounds the kernels, so four of the nine instructions are
+  // multiplications.
+  __device__ void bytes(uint32_t octet, uint32_t& first, uint32_t& second) const {
+    // A byte of a sign mask is 255 or 0, and this times 255 is 128, modulo 2^32.
+    constexpr uint32_t kMaskToSign = 0x7f7f7f80U;
+    const uint32_t magnitudes = octet & 0x77777777U;
+    const uint32_t even_codes_on_top = octet * 16;
+    first = ptx::prmt(low_, high_, magnitudes) + kMaskToSign * ptx::prmt(even_codes_on_top, octet, 0xd9c8);
+    second =
+        ptx::prmt(low_, high_, ptx::upper_f16(magnitudes)) + kMaskToSign * ptx::prmt(even_codes_on_top, octet, 0xfbea);
+  }
+
+  __device__ static uint32_t even_bytes(uint32_t bytes) { return ptx::prmt(bytes, 0, 0x2404); }
+  __device__ static uint32_t odd_bytes(uint32_t bytes) { return bytes & 0xff00ff00U; }
+
+  __device__ static void pairs_from_bytes(uint32_t first, uint32_t second, uint32_t (&pairs)[4]) {
+    pairs[0] = even_bytes(first);
+    pairs[1] = odd_bytes(first);
+    pairs[2] = even_bytes(second);
+    pairs[3] = odd_bytes(second);
+  }
+
+  __device__ static void pairs_along_row(const uint32_t* octet, uint32_t (&pairs)[4]) {
+    uint32_t first = 0;
+    uint32_t second = 0;
+    E2m1Codes(kUnitExponent).bytes(*octet, first, second);
+    pairs_from_bytes(first, second, pairs);
+  }
+
+ private:
+  uint32_t low_;
+  uint32_t high_;
+};
+
+}  // namespace lkv::cuda
