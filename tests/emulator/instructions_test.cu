@@ -1,4 +1,4 @@
-// The emulator and a Hopper GPU run these same kernels, and both must give the recorded digests.
+// The emulator and a Hopper GPU run these same kernels, and both must give the digests that an H200 gave.
 #include <gtest/gtest.h>
 
 #include <random>
@@ -260,7 +260,7 @@ TEST_F(Instructions, Mma) {
 
 TEST_F(Instructions, MatrixMoves) { EXPECT_EQ(digest<move_matrices>(any_bits), 839828065); }
 
-TEST_F(Instructions, Arithmetic) { EXPECT_EQ(digest<compute>(any_bits), 397574154); }
+TEST_F(Instructions, Arithmetic) { EXPECT_EQ(digest<compute>(any_bits), 676014959); }
 
 TEST_F(Instructions, TensorCopies) {
   Digests digests;

@@ -18,7 +18,17 @@ inline float narrowed(double x) {
   if (near == x || std::isnan(x)) return near;
   return bits_as<float>((bits_as<uint32_t>(near) - (std::fabs(near) > std::fabs(x) ? 1 : 0)) | 1);
 }
-inline float fma(float a, float b, float c) { return narrowed(double{a} * b + c); }
+
+// A bf16 term can be too small to change even a double sum, and still break a tie.
+inline float fma(float a, float b, float c) {
+  const double product = double{a} * b;
+  const double sum = product + c;
+  const double lost = std::fabs(product) > std::fabs(c) ? c - (sum - product) : product - (sum - c);
+  return narrowed(std::isfinite(sum) && lost != 0 ? std::nextafter(sum, std::copysign(INFINITY, lost)) : sum);
+}
+
+// std::fmax would give NaN for a signalling one.
+inline float max(float a, float b) { return std::isnan(a) || b > a || (b == a && std::signbit(a)) ? b : a; }
 
 }  // namespace host
 
@@ -50,7 +60,7 @@ inline float rcp(float x) { return host::flushed(1 / host::flushed(x)); }
   inline uint32_t sub_##NAME(uint32_t a, uint32_t b) { return fma_##NAME(b, MINUS_ONES, a); }                      \
   inline uint32_t max_##NAME(uint32_t a, uint32_t b) {                                                             \
     const float2 x = floats_from_##NAME(a), y = floats_from_##NAME(b);                                             \
-    return NAME##_from_floats(std::fmax(x.x, y.x), std::fmax(x.y, y.y));                                           \
+    return NAME##_from_floats(host::max(x.x, y.x), host::max(x.y, y.y));                                           \
   }
 LKV_PACKED_TYPE(f16x2, to_fp16, from_fp16, 0xbc00bc00U)
 LKV_PACKED_TYPE(bf16x2, to_bf16, from_bf16, 0xbf80bf80U)
