@@ -25,7 +25,23 @@ MARKERS = {
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
+class FailuresAtOnce:
+    """Prints each failure's message as it happens, since a run that hangs or is cut short never gets to its summary."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+        if report.failed and terminal:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            message = crash.message if crash else report.longreprtext
+            terminal.write(f"\nFAILED {report.nodeid}: {message[:1200]}\n", flush=True)
+
+
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailuresAtOnce(config))
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
