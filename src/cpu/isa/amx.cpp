@@ -62,6 +62,7 @@ class AmxKernel : public Bf16Tile<Amx, 128, kTileRows> {
 
   AmxKernel(const CacheView& cache, int rows, Arena& arena)
       : Bf16Tile(cache, rows, arena),
+        groups_(rows / kGroup),
         strips_(arena.take<Strip>(kTile / kStrip)),
         weights_(arena.take<Pair>(2 * kTile * kGroup)) {}
 
@@ -70,13 +71,16 @@ class AmxKernel : public Bf16Tile<Amx, 128, kTileRows> {
 
   void load(const CacheRow* rows, int first, int count, Prefetcher& ahead) const {
     Strip& strip = strips_[first / kStrip];
-    if (cache_.format == Format::kBf16 && count == kStrip && evenly_spaced(rows)) {
+    const bool in_place = cache_.format == Format::kBf16 && count == kStrip && evenly_spaced(rows);
+    if (first == 0)
+      ahead.spread_over(kTile / kStrip * ((in_place ? 0 : kStrip) + groups_ * (blocks_ + latent_blocks_)));
+    if (in_place) {
       strip = {{rows[0].latent, cache_.latent.row_stride, kTileRowBytes},
                {rows[0].rope, cache_.rope.row_stride, kTileRowBytes}};
       return;
     }
     for (int i = 0; i < count; ++i) {
-      if (i % 2 == 0) ahead.fetch_row();
+      ahead.step();
       convert_row(rows[i], first + i);
     }
     clear_rows(first + count, first + kStrip);
@@ -94,13 +98,13 @@ class AmxKernel : public Bf16Tile<Amx, 128, kTileRows> {
       part.load_block(block, keys);
       queries.load(source + block * kTilePairs);
       sums.add_product(keys, queries);
+      ahead.step();
     };
     // Tile registers are not renamed, so two pairs of them take turns.
     const auto add_part = [&](const StripPart& part, int64_t blocks, const Pair* source) {
       for (int64_t block = 0; block < blocks; block += 2) {
         add_block(part, block, source, TileRegister<4>{}, TileRegister<5>{});
         if (block + 1 < blocks) add_block(part, block + 1, source, TileRegister<6>{}, TileRegister<7>{});
-        if (cache_.format == Format::kBf16) ahead.fetch_row();
       }
     };
     sums.zero();
@@ -174,10 +178,11 @@ class AmxKernel : public Bf16Tile<Amx, 128, kTileRows> {
         strips_[strip].latent.load_block(index, values);
         even.add_product(even_weights, values);
       });
+      ahead.step();
       odd_weights.load(weights_ + (2 * strip + 1) * kTilePairs);
       each_block(
           [&](int64_t /*index*/, auto /*even*/, auto odd, auto values) { odd.add_product(odd_weights, values); });
-      ahead.fetch_row();
+      ahead.step();
     }
     each_block([&](int64_t index, auto even, auto odd, auto /*values*/) {
       even.store(sums.values + index * kBlock, stride);
@@ -185,6 +190,7 @@ class AmxKernel : public Bf16Tile<Amx, 128, kTileRows> {
     });
   }
 
+  int groups_;
   Strip* strips_;
   Pair* weights_;  // [strip][even, odd][row][token]
 };

@@ -26,7 +26,8 @@ class PairKernel : public Bf16Tile<Avx512Bf16, 96, 12> {
 
   void begin() {}
 
-  void load(const CacheRow* rows, int first, int count, Prefetcher& /*ahead*/) const {
+  void load(const CacheRow* rows, int first, int count, Prefetcher& ahead) const {
+    if (first == 0) ahead.spread_over(kTile / kStrip * blocks_);
     for (int i = 0; i < count; ++i) convert_row(rows[i], first + i);
     clear_rows(first + count, first + kStrip);
   }
@@ -36,22 +37,21 @@ class PairKernel : public Bf16Tile<Avx512Bf16, 96, 12> {
     for (int64_t block = 0; block < blocks_; ++block) {
       const Pair* keys = tile_at(block, first);
       const Pair* queries = queries_of(group, block);
-      if (block % 3 == 0) ahead.fetch_row();
+      ahead.step();
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kBlockPairs; ++i) sums.add_outer_product(keys + i, kBlockPairs, queries + i * kGroup);
     }
     sums.each([&](Floats sum, int64_t token, int /*vector*/) { store(scores + token * kGroup, sum); });
   }
 
-  void accumulate(const float* weights, int count, int rows, const Sums& sums, Prefetcher& ahead) const {
+  void accumulate(const float* weights, int count, int rows, const Sums& sums, Prefetcher& /*ahead*/) const {
     pair_weights(weights, count);
     const int passes = ceil_div(rows, int{kValueRows});
     for (int64_t block = 0; block < latent_blocks_; ++block) {
       for (int pass = 0, row = 0; pass < passes; ++pass) {
         const int taken = (rows + pass) / passes;
         with_constant<kValueRows>(taken, [&]<int Rows>() {
-          accumulate_block<Rows>(weights_ + row, tile_at(block, 0), count, sums.row(row) + block * kBlock, sums.stride,
-                                 ahead);
+          accumulate_block<Rows>(weights_ + row, tile_at(block, 0), count, sums.row(row) + block * kBlock, sums.stride);
         });
         row += taken;
       }
@@ -84,10 +84,9 @@ class PairKernel : public Bf16Tile<Avx512Bf16, 96, 12> {
 
   template <int Rows>
   [[gnu::noinline]] static void accumulate_block(const Pair* weights, const Pair* values, int count, float* sums,
-                                                 int64_t stride, Prefetcher& ahead) {
+                                                 int64_t stride) {
     RegisterBlock<PairProduct, Rows, 2> block;
     for (int64_t token = 0; token < count; token += 2) {
-      if (token % 64 == 0) ahead.fetch_row();
       const auto first = cpu::load<__m512i>(values + token * kBlockPairs);
       const auto second = cpu::load<__m512i>(values + (token + 1) * kBlockPairs);
       const __m512i pairs[] = {_mm512_unpacklo_epi16(first, second), _mm512_unpackhi_epi16(first, second)};

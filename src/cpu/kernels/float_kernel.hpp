@@ -32,11 +32,12 @@ class FloatKernel {
   void begin() {}
   void end(const Sums& /*sums*/, int /*rows*/) {}
 
-  float set_queries(int group, const float* values, double scale) {
-    Score* target = queries_ + group * kGroup * width_;
+  float set_queries(int group, const float* __restrict values, double scale) {
+    Score* __restrict target = queries_ + group * kGroup * width_;
     const Score factor = kExact ? static_cast<Score>(scale) : 1;
     for (int64_t column = 0; column < width_; ++column) {
-      for (int row = 0; row < kGroup; ++row) target[column * kGroup + row] = factor * values[row * width_ + column];
+      LKV_UNROLLED for (int row = 0; row < kGroup; ++row) target[column * kGroup + row] =
+          factor * values[row * width_ + column];
     }
     return kExact ? 1 : static_cast<float>(scale);
   }
@@ -52,27 +53,25 @@ class FloatKernel {
     }
   }
 
-  void score(int first, int group, int rows, float* scores, Prefetcher& /*ahead*/) const {
+  void score(int first, int group, int rows, float* scores, Prefetcher& ahead) const {
     constexpr int kStep = Isa::kScoreVectors * kScoreLanes;
     const Score* queries = queries_ + group * kGroup * width_;
     const int padded = ceil_div(rows, kLanes<Isa>) * kLanes<Isa>;  // the softmax reads whole vectors of floats
     for (int lane = 0; lane < padded; lane += kStep) {
       with_constant<Isa::kScoreVectors>((padded - lane) / kScoreLanes, [&]<int Vectors>() {
-        score_strip<Vectors>(first, queries + lane, scores + lane);
+        score_strip<Vectors>(first, queries + lane, scores + lane, ahead);
       });
     }
   }
 
-  void accumulate(const float* weights, int count, int rows, const Sums& sums, Prefetcher& ahead) const {
+  void accumulate(const float* weights, int count, int rows, const Sums& sums, Prefetcher& /*ahead*/) const {
     constexpr int kColumns = Isa::kValueVectors * kLanes<Isa>;
     static_assert(kBlock % kColumns == 0);
     const int passes = ceil_div(rows, int{Isa::kValueRows});
-    const int fetches = ceil_div(kTile * kColumns, cache_.latent_dim * passes);
     for (int32_t column = 0; column < cache_.latent_dim; column += kColumns) {
       const float* values = tile_ + column / kBlock * kBlockStride + column % kBlock;
       for (int pass = 0, row = 0; pass < passes; ++pass) {
         const int taken = (rows + pass) / passes;  // even passes: a short one would wait on its own sums
-        for (int i = 0; i < fetches; ++i) ahead.fetch_row();
         with_constant<Isa::kValueRows>(taken, [&]<int Rows>() {
           accumulate_columns<Rows>(weights + row, values, count, sums.row(row) + column, sums.stride);
         });
@@ -84,12 +83,14 @@ class FloatKernel {
  private:
   using ScoreVector = std::conditional_t<kExact, typename Isa::Doubles, typename Isa::Floats>;
   static constexpr int kScoreLanes = kLanesOf<ScoreVector>;
+  static constexpr int kColumnsAFetch = kStrip > 8 ? 2 : 4;  // enough fetches for a strip of 16-bit rows
   static constexpr int kStripBlock = kStrip * kBlock;
   // The padding spreads a strip's blocks over the cache's sets.
   static constexpr int64_t kBlockStride = kTile * kBlock + kStripBlock + kCacheLine / sizeof(float);
 
   template <int Vectors>
-  [[gnu::noinline]] void score_strip(int first, const Score* queries, float* scores) const {
+  [[gnu::noinline]] void score_strip(int first, const Score* queries, float* scores, Prefetcher& shared_ahead) const {
+    Prefetcher ahead = shared_ahead;  // in registers
     RegisterBlock<FusedProduct<Isa, ScoreVector>, kStrip, Vectors> block;
     const Score* keys = nullptr;
     if constexpr (kExact) {
@@ -98,11 +99,16 @@ class FloatKernel {
       keys = tile_ + first * kBlock;
     }
     for (int64_t blocks = width_ / kBlock; blocks > 0; --blocks) {
-#pragma GCC unroll 4
-      for (int i = 0; i < kBlock; ++i) block.add_outer_product(keys + i, kBlock, queries + i * kGroup);
+#pragma GCC unroll 1
+      for (int64_t i = 0; i < kBlock; i += kColumnsAFetch) {
+        ahead.fetch_line();
+        LKV_UNROLLED for (int j = 0; j < kColumnsAFetch; ++j)
+            block.add_outer_product(keys + i + j, kBlock, queries + (i + j) * kGroup);
+      }
       keys += kExact ? kStripBlock : kBlockStride;
       queries += kBlock * kGroup;
     }
+    shared_ahead = ahead;
     block.each([&](ScoreVector sum, int token, int vector) {
       store_scores(scores + token * kGroup + vector * kScoreLanes, sum);
     });

@@ -24,6 +24,7 @@ class TileLoop {
 
  private:
   using Softmax = GroupSoftmax<Isa, Kernel::kScores>;
+  using Tokens = TileTokens<Kernel::kTile>;
   static constexpr int kTile = Kernel::kTile;
   static constexpr int kTileScores = kTile * kGroup;
   static constexpr int kScoreFloats = kTileScores * (Kernel::kScores == ScoreKind::kTwoPart ? 2 : 1);
@@ -48,23 +49,21 @@ class TileLoop {
         queries_(arena.take<float>(int64_t{kGroup} * (cache.latent_dim + cache.rope_dim))),
         scores_(arena.take<float>(int64_t{groups_} * kScoreFloats)),
         softmax_(arena.take<Softmax>(groups_)),
-        tokens_(arena.take<CacheRow>(2 * kTile)) {}
+        tokens_(arena.take<Tokens>(2)) {}
 
   void run(const Task& task) {
-    TokenStream stream(task);
-    CacheRow* tile = tokens_;
-    CacheRow* next_tile = tokens_ + kTile;
-    int count = stream.next(tile, kTile);
+    TokenStream<kTile> stream(task);
+    stream.next(tokens_[0]);
     begin(task);
-    for (int32_t first = task.begin; count > 0; first += kTile) {
-      const int next_count = stream.next(next_tile, kTile);
-      Prefetcher ahead(next_tile, next_count, row_bytes(cache_));
-      score_tile(tile, count, ahead);
-      for (int group = 0; group < groups_; ++group) accumulate_tile(task.sums, group, first, count, ahead);
-      count = next_count;
-      CacheRow* const done = tile;
-      tile = next_tile;
-      next_tile = done;
+    for (int32_t index = 0; tokens_[index % 2].count > 0; ++index) {
+      const Tokens& tile = tokens_[index % 2];
+      Tokens& next_tile = tokens_[1 - index % 2];
+      stream.next(next_tile);
+      Prefetcher ahead(next_tile.spans, next_tile.span_count);
+      score_tile(tile.rows, tile.count, ahead);
+      for (int group = 0; group < groups_; ++group) {
+        accumulate_tile(task.sums, group, task.begin + index * kTile, tile.count, ahead);
+      }
     }
     end(task.sums);
   }
@@ -152,7 +151,7 @@ class TileLoop {
   float* queries_;  // one group's, on their way to the kernel
   float* scores_;
   Softmax* softmax_;
-  CacheRow* tokens_;  // of this tile and the next
+  Tokens* tokens_;  // of this tile and the next
   float score_scale_ = 1;
 };
 

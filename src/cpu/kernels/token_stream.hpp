@@ -1,97 +1,114 @@
-// Finds a task's tokens in the cache, a tile ahead of their use, and prefetches them.
+// Finds a task's tokens in the cache, a tile at a time.
 #pragma once
 
-#include "cpu/routines.hpp"
+#include "cpu/kernels/prefetcher.hpp"
 
 namespace lkv::cpu {
 
-struct RowBytes {
-  int64_t latent;
-  int64_t rope;
-  int64_t scales;
+template <int Tile>
+struct TileTokens {
+  CacheRow rows[Tile];
+  LineSpan spans[3 * Tile];  // the memory that the rows lie in
+  int count;
+  int span_count;
 };
 
-LKV_SHARED RowBytes row_bytes(const CacheView& cache) {
-  const int64_t latent = cache.latent_dim;
-  const int64_t rope = cache.rope_dim;
-  switch (cache.format) {
-    case Format::kFp32:
-      return {4 * latent, 4 * rope, 0};
-    case Format::kFp8:
-      return {latent, rope, 0};
-    case Format::kMxfp4:
-      return {latent / 2, rope / 2, (latent + rope) / kMxBlock};
-    case Format::kMxfp4Rope16:
-      return {latent / 2, 2 * rope, latent / kMxBlock};
-    case Format::kFp8DsMla:
-      return {latent, 2 * rope, 4 * ceil_div<int64_t>(latent, kDsBlock)};
-    default:
-      return {2 * latent, 2 * rope, 0};
-  }
-}
-
-// Kernels call fetch_row at an even pace while they work on a tile, so that memory is busy all the time.
-class Prefetcher {
- public:
-  LKV_SHARED Prefetcher(const CacheRow* rows, int count, RowBytes bytes)
-      : next_(rows), end_(rows + count), bytes_(bytes) {}
-
-  LKV_SHARED void fetch_row() {
-    if (next_ == end_) return;
-    fetch(next_->latent, bytes_.latent);
-    fetch(next_->rope, bytes_.rope);
-    fetch(next_->scales, bytes_.scales);
-    ++next_;
-  }
-
- private:
-  LKV_SHARED static void fetch(const uint8_t* bytes, int64_t count) {
-    for (int64_t offset = 0; offset < count; offset += kCacheLine) __builtin_prefetch(bytes + offset, 0, 2);
-  }
-
-  const CacheRow* next_;
-  const CacheRow* end_;
-  RowBytes bytes_;
-};
-
+template <int Tile>
 class TokenStream {
  public:
   LKV_SHARED explicit TokenStream(const Task& task)
-      : problem_(*task.problem), first_entry_(task.unit->tokens.first_entry), token_(task.begin), end_(task.end) {}
+      : problem_(*task.problem), first_entry_(task.unit->tokens.first_entry), token_(task.begin), end_(task.end) {
+    const CacheView& cache = problem_.cache;
+    const RowBytes bytes = row_bytes(cache);
+    add_part(cache.latent, bytes.latent);
+    if (cache.format == Format::kFp8DsMla) add_part(cache.scales, bytes.scales);
+    add_part(cache.rope, bytes.rope);
+    if (cache.format != Format::kFp8DsMla) add_part(cache.scales, bytes.scales);
+  }
 
-  // Lists the next tokens, `most` of them unless they run out, and returns their number.
-  LKV_SHARED int next(CacheRow* rows, int most) {
-    return problem_.sparse ? next_slots(rows, most) : next_pages(rows, most);
+  // Lists the next tokens. Only the last tile is short.
+  LKV_SHARED void next(TileTokens<Tile>& tile) {
+    const int32_t page_size = problem_.cache.page_size;
+    tile.count = tile.span_count = 0;
+    while (tile.count < Tile && token_ < end_) {
+      if (problem_.sparse) {
+        const int64_t slot = problem_.map.table[first_entry_ + token_++];
+        if (slot >= 0) add_rows(tile, slot / page_size, slot % page_size, 1);
+      } else {
+        const int32_t offset = token_ % page_size;
+        const int count = smaller(smaller(Tile - tile.count, end_ - token_), page_size - offset);
+        add_rows(tile, problem_.map.page(first_entry_ + token_ / page_size), offset, count);
+        token_ += count;
+      }
+    }
   }
 
  private:
-  LKV_SHARED int next_pages(CacheRow* rows, int most) {
-    const CacheView cache = problem_.cache;
-    const int count = smaller(most, end_ - token_);
-    int64_t entry = first_entry_ + token_ / cache.page_size;
-    int32_t offset = token_ % cache.page_size;
-    for (int i = 0; i < count; offset = 0) {
-      const int64_t page = problem_.map.page(entry++);
-      for (; i < count && offset < cache.page_size; ++offset) rows[i++] = row_at(cache, page, offset);
+  struct RowBytes {
+    int64_t latent;
+    int64_t rope;
+    int64_t scales;
+  };
+
+  // Consecutive bytes of every row.
+  struct Part {
+    Plane plane;
+    int64_t bytes;
+  };
+
+  LKV_SHARED static RowBytes row_bytes(const CacheView& cache) {
+    const int64_t latent = cache.latent_dim;
+    const int64_t rope = cache.rope_dim;
+    switch (cache.format) {
+      case Format::kFp32:
+        return {4 * latent, 4 * rope, 0};
+      case Format::kFp8:
+        return {latent, rope, 0};
+      case Format::kMxfp4:
+        return {latent / 2, rope / 2, (latent + rope) / kMxBlock};
+      case Format::kMxfp4Rope16:
+        return {latent / 2, 2 * rope, latent / kMxBlock};
+      case Format::kFp8DsMla:
+        return {latent, 2 * rope, 4 * latent / kDsBlock};
+      default:
+        return {2 * latent, 2 * rope, 0};
     }
-    token_ += count;
-    return count;
   }
 
-  LKV_SHARED int next_slots(CacheRow* rows, int most) {
-    const CacheView cache = problem_.cache;
-    int count = 0;
-    for (; count < most && token_ < end_; ++token_) {
-      const int64_t slot = problem_.map.table[first_entry_ + token_];
-      if (slot >= 0) rows[count++] = row_at(cache, slot / cache.page_size, slot % cache.page_size);
+  LKV_SHARED void add_part(const Plane& plane, int64_t bytes) {
+    if (bytes == 0) return;
+    Part& last = parts_[larger(part_count_ - 1, 0)];
+    if (part_count_ > 0 && last.plane.base + last.bytes == plane.base && last.plane.row_stride == plane.row_stride) {
+      last.bytes += bytes;
+    } else {
+      parts_[part_count_++] = {plane, bytes};
     }
-    return count;
+  }
+
+  LKV_SHARED void add_rows(TileTokens<Tile>& tile, int64_t page, int64_t offset, int count) const {
+    const CacheView cache = problem_.cache;
+    CacheRow* rows = tile.rows + tile.count;
+    for (int i = 0; i < count; ++i) rows[i] = row_at(cache, page, offset + i);
+    tile.count += count;
+    for (int part = 0; part < part_count_; ++part) {
+      const auto& [plane, bytes] = parts_[part];
+      const bool packed = plane.row_stride >= 0 && plane.row_stride < bytes + kCacheLine;
+      const int rows_a_span = packed ? count : 1;
+      for (int i = 0; i < count; i += rows_a_span) {
+        const auto begin = reinterpret_cast<uintptr_t>(plane.row(page, offset + i));
+        const uintptr_t end = begin + (rows_a_span - 1) * plane.row_stride + bytes;
+        tile.spans[tile.span_count++] = {begin / kCacheLine * kCacheLine,
+                                         ceil_div<uintptr_t>(end, kCacheLine) * kCacheLine};
+      }
+    }
   }
 
   const Problem& problem_;
   int64_t first_entry_;
   int32_t token_;
   int32_t end_;
+  Part parts_[3] = {};
+  int part_count_ = 0;
 };
 
 }  // namespace lkv::cpu
