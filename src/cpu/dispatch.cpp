@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <string_view>
+#include <utility>
 
 #include "core/error.hpp"
 
@@ -41,6 +42,8 @@ std::vector<InstructionSet> detect() {
   sets.push_back({"amx", bf16 && amx_is_usable(), &kAvx512Routines, &kAmxKernel});
   sets.push_back({"avx512_bf16", bf16, &kAvx512Routines, &kAvx512Bf16Kernel});
   sets.push_back({"avx512", avx512, &kAvx512Routines, nullptr});
+  // The bf16 dot product has twice the rate of the float32 multiply-add on AMD's cores, and half of it on Intel's.
+  if (__builtin_cpu_is("intel")) std::swap(sets[1], sets[2]);
   sets.push_back({"avx2", avx2, &kAvx2Routines, nullptr});
 #elif defined(__aarch64__)
   sets.push_back({"neon", true, &kNeonRoutines, nullptr});

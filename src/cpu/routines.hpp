@@ -82,13 +82,13 @@ struct Routines {
 };
 
 // Each is defined in the file of its name in isa/, where the build has that set.
-extern const Routines kPortableRoutines;
-extern const Routines kNeonRoutines;
-extern const Routines kAvx2Routines;
-extern const Routines kAvx512Routines;
+extern constinit const Routines kPortableRoutines;
+extern constinit const Routines kNeonRoutines;
+extern constinit const Routines kAvx2Routines;
+extern constinit const Routines kAvx512Routines;
 
 // These take calls whose query and cache values are all exact in bf16.
-extern const DecodeKernel kAvx512Bf16Kernel;
-extern const DecodeKernel kAmxKernel;
+extern constinit const DecodeKernel kAvx512Bf16Kernel;
+extern constinit const DecodeKernel kAmxKernel;
 
 }  // namespace lkv::cpu

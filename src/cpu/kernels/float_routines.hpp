@@ -7,7 +7,7 @@
 namespace lkv::cpu {
 
 template <class Isa>
-constexpr Routines float_routines(const char* name, const char* exact_name) {
+constexpr Routines float_routines(const char* name, const char* exact_name) noexcept {
   using Writer = RowWriter<Isa>;
   return {TileLoop<Isa, FloatKernel<Isa, float>>::entry(name),
           TileLoop<Isa, FloatKernel<Isa, double>>::entry(exact_name),

@@ -20,7 +20,9 @@ namespace lkv::cpu {
 template <class Isa, class Kernel>
 class TileLoop {
  public:
-  static constexpr DecodeKernel entry(const char* name) { return {name, Kernel::kMaxRows, scratch_bytes, attend}; }
+  static constexpr DecodeKernel entry(const char* name) noexcept {
+    return {name, Kernel::kMaxRows, scratch_bytes, attend};
+  }
 
  private:
   using Softmax = GroupSoftmax<Isa, Kernel::kScores>;

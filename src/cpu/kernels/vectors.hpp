@@ -96,7 +96,7 @@ struct RegisterBlock {
   LKV_SHARED void add_outer_product(const Element* scalars, int stride, const Element* source) {
     Operand vectors[Columns];
     LKV_UNROLLED for (int j = 0; j < Columns; ++j) vectors[j] =
-        load<Operand>(source + j * sizeof(Operand) / sizeof(Element));
+        load<Operand>(source + j * kLanesOf<typename Product::Sum>);
     add_outer_product(scalars, stride, vectors);
   }
 
