@@ -61,7 +61,13 @@ def attend(framework, format, dtype):
     out, lse = lkv.decode(q, cache, sm_scale=0.1, return_lse=True, **framework.address())
     slots = framework.put(np.array([[[3, -1, 40]] * 2] * 2, np.int32))
     sparse = lkv.sparse_decode((q[..., :512], q[..., 512:]), cache, slots, sm_scale=0.1, return_lse=True)
-    results = [cache.data, lkv.dequantize(cache), out, lse, *lkv.merge([out, sparse[0]], [lse, sparse[1]])]
+    results = [
+        cache.data.view(framework.put(np.zeros(1, np.uint8)).dtype),
+        lkv.dequantize(cache),
+        out,
+        lse,
+        *lkv.merge([out, sparse[0]], [lse, sparse[1]]),
+    ]
     assert {type(result) for result in results} == {type(q)}
     return [framework.get(result) for result in results]
 

@@ -129,7 +129,7 @@ class Cache:
         return self._described or self._describe()
 
     def _describe(self) -> _Info:
-        return _Info(*_CACHE_INFO.unpack_from(call(_native.cache_describe, self._arrays, *self._numbers))[1:])
+        return _Info(*_CACHE_INFO.unpack_from(call(_native.cache_describe, self._arrays, self._numbers))[1:])
 
 
 def not_a_cache(value: object) -> TypeError:
@@ -175,7 +175,7 @@ def quantize(kv: Array, format: str, scale: Array | float | None = None, *, late
         return framework.empty_beside(kv, (*kv.shape[:-1], row), dtype)
 
     cache = _allocate(rows, format, latent_dim, kv.shape[-1] - latent_dim, scale)
-    call(_native.append, (kv, None, None, *cache._arrays), *cache._numbers)
+    call(_native.append, (kv, None, None, *cache._arrays), cache._numbers)
     return cache
 
 
@@ -185,7 +185,7 @@ def dequantize(cache: Cache) -> Array:
         raise not_a_cache(cache)
     shape = (cache.pages, cache.page_size, cache.latent_dim + cache.rope_dim)
     out = framework_of("cache.data", cache.data).empty_beside(cache.data, shape, "float32")
-    call(_native.dequantize, (*cache._arrays, out), *cache._numbers)
+    call(_native.dequantize, (*cache._arrays, out), cache._numbers)
     return out
 
 
@@ -207,7 +207,8 @@ def append(cache: Cache, kv: Array | Sequence[Array], slots: Array) -> None:
         trace_append(kv, kv_rope, slots, data, scale, rope, *cache._numbers)
         return
     require_writable("cache.data", data)
-    require_writable("cache.rope", rope)
+    if rope is not None:
+        require_writable("cache.rope", rope)
     if scale is not None and cache.format != "fp8":
         require_writable("cache.scale", scale)
-    call(_native.append, (kv, kv_rope, slots, data, scale, rope), *cache._numbers)
+    call(_native.append, (kv, kv_rope, slots, data, scale, rope), cache._numbers)

@@ -9,13 +9,19 @@ from latentkv._frameworks import TORCH, Array, find_framework, not_an_array
 
 # Types that tvm-ffi passes by itself. PyTorch's join as they are met.
 _DIRECT: set[type] = {type(None), float, int}
+_SEQUENCES = (tuple, list)
 
 
-def call(function: Callable[..., Any], arrays: tuple[Any, ...], *scalars: Any) -> Any:
-    """Calls a function of the binding. The first array that has a current stream gives the call its stream."""
-    if _DIRECT.issuperset(map(type, arrays)):
-        return function(*arrays, *scalars, None, 0)
+def call(function: Callable[..., Any], arrays: tuple[Any, ...], scalars: tuple[Any, ...] = ()) -> Any:
+    """Calls a function of the binding."""
+    for value in arrays:  # a plain loop is the quickest way to ask this
+        if value is not None and type(value) not in _DIRECT:
+            return _export_and_call(function, arrays, scalars)
+    return function(*(arrays + scalars))
 
+
+def _export_and_call(function: Callable[..., Any], arrays: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
+    """The first array that has a current stream gives the call its stream."""
     exported = []
     streams: list[int | None] = []
     wait = False
@@ -46,7 +52,7 @@ def require_writable(name: str, array: Array) -> None:
 
 def split_pair(name: str, rows: Any) -> tuple[Array, Array | None]:
     """Rows given whole, or as (latent, rope)."""
-    if not isinstance(rows, (tuple, list)):
+    if not issubclass(type(rows), _SEQUENCES):
         return rows, None
     if len(rows) != 2:
         raise ValueError(f"{name} is a sequence of {len(rows)}; it must be one array, or a pair (latent, rope)")

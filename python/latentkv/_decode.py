@@ -151,13 +151,14 @@ def _attend(
     elif lse is None and return_lse:
         lse = framework_of("q", q).empty_beside(q, q.shape[:-1], "float32")
 
-    arrays = (q, q_rope, *cache._arrays, *inputs, out, lse, None if workspace is None else workspace.data)
+    own = (q, q_rope, out, lse, None if workspace is None else workspace.data)
+    arrays = own + cache._arrays + inputs
     if traced:
         from latentkv._torch_ops import trace_decode
 
         trace_decode(*arrays, *cache._numbers, *numbers)
     else:
-        call(_native.decode, arrays, *cache._numbers, *numbers)
+        call(_native.decode, arrays, cache._numbers + numbers)
     return (out, lse) if return_lse else out
 
 
@@ -191,4 +192,4 @@ def _ask(
         raise not_a_cache(cache)
     inputs = (q_scale, block_table, seq_lens, kv_indptr, kv_indices, indices, qo_indptr, visible, sink)
     numbers = (sm_scale, 0 if max_q_len is None else max_q_len, _flags(causal, batch_invariant, validate))
-    return call(question, (*split_pair("q", q), *cache._arrays, *inputs, out, lse, None), *cache._numbers, *numbers)
+    return call(question, (*split_pair("q", q), out, lse, None, *cache._arrays, *inputs), cache._numbers + numbers)

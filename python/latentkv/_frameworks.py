@@ -148,8 +148,9 @@ class CuPy(Framework):
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
         import cupy
 
+        # CuPy has no fp8 type, and a cache takes its bytes as well.
         with cupy.cuda.Device(device.number):
-            return cupy.empty(shape, _numpy_dtype(dtype))
+            return cupy.empty(shape, _numpy_dtype("uint8" if dtype == "float8_e4m3fn" else dtype))
 
     def stream(self, array: Array) -> int | None:
         with array.device:

@@ -17,6 +17,9 @@ from latentkv._call import call
 def decode(
     q: Tensor,
     q_rope: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    workspace: Tensor | None,
     data: Tensor,
     scale: Tensor | None,
     scale_value: float | None,
@@ -31,9 +34,6 @@ def decode(
     qo_indptr: Tensor | None,
     visible: Tensor | None,
     sink: Tensor | None,
-    out: Tensor,
-    lse: Tensor | None,
-    workspace: Tensor | None,
     format: int,
     latent_dim: int,
     sm_scale: float,
@@ -43,8 +43,8 @@ def decode(
     """Dense or, with `indices`, sparse decode."""
     cache = (data, scale_value if scale is None else scale, rope)
     addressing = (block_table, seq_lens, kv_indptr, kv_indices, indices, qo_indptr, visible)
-    arrays = (q, q_rope, *cache, q_scale_value if q_scale is None else q_scale, *addressing, sink, out, lse, workspace)
-    call(_native.decode, arrays, format, latent_dim, sm_scale, max_q_len, flags)
+    arrays = (q, q_rope, out, lse, workspace, *cache, q_scale_value if q_scale is None else q_scale, *addressing, sink)
+    call(_native.decode, arrays, (format, latent_dim, sm_scale, max_q_len, flags))
 
 
 @torch.library.custom_op("latentkv::append", mutates_args=("data", "block_scales", "rope"))
@@ -62,7 +62,7 @@ def append(
 ) -> None:
     """MXFP4's scales are written, and fp8's only read, so they are different arguments."""
     given_scale = next((given for given in (block_scales, scale) if given is not None), scale_value)
-    call(_native.append, (kv, kv_rope, slots, data, given_scale, rope), format, latent_dim)
+    call(_native.append, (kv, kv_rope, slots, data, given_scale, rope), (format, latent_dim))
 
 
 def _tensor_and_value(scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
@@ -70,8 +70,8 @@ def _tensor_and_value(scale: Tensor | float | None) -> tuple[Tensor | None, floa
 
 
 def trace_decode(*arguments: Any) -> None:
-    q, q_rope, data, scale, rope, q_scale, *rest = arguments
-    decode(q, q_rope, data, *_tensor_and_value(scale), rope, *_tensor_and_value(q_scale), *rest)
+    q, q_rope, out, lse, workspace, data, scale, rope, q_scale, *rest = arguments
+    decode(q, q_rope, out, lse, workspace, data, *_tensor_and_value(scale), rope, *_tensor_and_value(q_scale), *rest)
 
 
 def trace_append(*arguments: Any) -> None:

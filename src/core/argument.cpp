@@ -66,15 +66,12 @@ void check_device(const Name& name, lkv_device device) {
   fail(LKV_ERROR_VALUE, name, " is on ", device_name(device), "; it must be on the CPU or a CUDA device");
 }
 
-Argument::Argument(Name name, const lkv_tensor& tensor, DtypeSet allowed, LastAxis last_axis) : name_(name) {
-  if (tensor.dtype == LKV_ABSENT) {
-    if (tensor.data != nullptr) fail(LKV_ERROR_TYPE, name, " has an address but no dtype; it must be ", allowed);
-    return;
-  }
+void Argument::read(const lkv_tensor& tensor, DtypeSet allowed, LastAxis last_axis) {
+  if (tensor.dtype == LKV_ABSENT) fail(LKV_ERROR_TYPE, name_, " has an address but no dtype; it must be ", allowed);
   if (!allowed.has(tensor.dtype)) {
-    fail(LKV_ERROR_TYPE, name, " has dtype ", dtype_name(tensor.dtype), "; it must be ", allowed);
+    fail(LKV_ERROR_TYPE, name_, " has dtype ", dtype_name(tensor.dtype), "; it must be ", allowed);
   }
-  check_device(name, tensor.device);
+  check_device(name_, tensor.device);
   data_ = static_cast<uint8_t*>(tensor.data);
   dtype_ = tensor.dtype;
   device_ = {tensor.device.type, tensor.device.type == LKV_DEVICE_CPU ? 0 : tensor.device.index};

@@ -53,7 +53,10 @@ enum class LastAxis : uint8_t { kContiguous, kAnyStride };
 class Argument {
  public:
   Argument() = default;
-  Argument(Name name, const lkv_tensor& tensor, DtypeSet allowed, LastAxis last_axis = LastAxis::kContiguous);
+  Argument(Name name, const lkv_tensor& tensor, DtypeSet allowed, LastAxis last_axis = LastAxis::kContiguous)
+      : name_(name) {
+    if (tensor.dtype != LKV_ABSENT || tensor.data != nullptr) read(tensor, allowed, last_axis);  // most are absent
+  }
 
   explicit operator bool() const { return dtype_ != LKV_ABSENT; }
   [[nodiscard]] const Name& name() const { return name_; }
@@ -90,6 +93,7 @@ class Argument {
     int64_t count;
   };
 
+  void read(const lkv_tensor& tensor, DtypeSet allowed, LastAxis last_axis);
   void read_shape(const lkv_tensor& tensor);
   void read_strides(const lkv_tensor& tensor, LastAxis last_axis);
   void check_address() const;

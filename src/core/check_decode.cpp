@@ -205,6 +205,7 @@ class DecodeCheck {
   }
 
   void require_apart_from_inputs(const Argument& written) const {
+    if (!written) return;
     written.require_sole_owner({&cache_.data, &cache_.scale, &cache_.rope, &q_, &q_rope_, &q_scale_, &block_table_,
                                 &seq_lens_, &kv_indptr_, &kv_indices_, &indices_, &qo_indptr_, &visible_, &sink_});
   }

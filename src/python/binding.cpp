@@ -1,5 +1,5 @@
 // The functions that python/latentkv calls: tensors in, C ABI out. tvm-ffi releases the GIL around each.
-// One that takes tensors takes them first, then its numbers, then a stream and whether to wait for it.
+// One that takes tensors takes them first, then its numbers, then optionally a stream and whether to wait for it.
 #include <string>
 #include <vector>
 
@@ -35,7 +35,7 @@ template <class Launch>
 void run_on_stream(PackedCall& call, lkv_device device, const Launch& launch) {
   void* stream = call.stream(device);
   check(launch(stream));
-  if (call.integer("wait") != 0) check(lkv_synchronize(device, stream));
+  if (!call.done() && call.integer("wait") != 0) check(lkv_synchronize(device, stream));
 }
 
 void use_workspace(const lkv_tensor& workspace, lkv_decode_args& args) {
@@ -63,6 +63,9 @@ struct DecodeCall {
   explicit DecodeCall(PackedCall& call) {
     args.q = call.tensor("q");
     args.q_rope = call.tensor("q_rope");
+    args.out = call.tensor("out");
+    args.lse = call.tensor("lse");
+    const lkv_tensor workspace = call.tensor("workspace");
     cache = read_cache_tensors(call);
     args.cache = &cache;
     call.scale("q_scale", args.q_scale, args.q_scale_value);
@@ -74,9 +77,7 @@ struct DecodeCall {
     args.qo_indptr = call.tensor("qo_indptr");
     args.visible = call.tensor("visible");
     args.sink = call.tensor("sink");
-    args.out = call.tensor("out");
-    args.lse = call.tensor("lse");
-    use_workspace(call.tensor("workspace"), args);
+    use_workspace(workspace, args);
     read_cache_numbers(call, cache);
     args.sm_scale = call.number("sm_scale");
     args.max_q_len = call.integer("max_q_len");

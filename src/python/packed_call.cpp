@@ -159,10 +159,10 @@ int32_t PackedCall::small_integer(const char* name) {
 }
 
 void* PackedCall::stream(lkv_device device) {
-  if (peek().type_index != kTVMFFINone) {
+  if (!done() && peek().type_index != kTVMFFINone) {
     return reinterpret_cast<void*>(integer("stream"));  // NOLINT(performance-no-int-to-ptr): a handle
   }
-  next();
+  if (!done()) next();
   return device.type == LKV_DEVICE_CUDA ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
 }
 

@@ -25,7 +25,9 @@ class PackedCall {
   int64_t integer(const char* name);
   int32_t small_integer(const char* name);
 
-  // A handle, or None for the current stream of the framework that exported the tensors.
+  [[nodiscard]] bool done() const { return rest_.empty(); }
+
+  // A handle; or None, or nothing, for the current stream of the framework that exported the tensors.
   void* stream(lkv_device device);
 
   void give(int64_t value);
