@@ -18,9 +18,9 @@ Struct blank() {
 
 lkv_cache read_cache_tensors(PackedCall& call) {
   auto cache = blank<lkv_cache>();
-  cache.data = call.tensor("cache.data");
+  call.read("cache.data", cache.data);
   call.scale("cache.scale", cache.scale, cache.scale_value);
-  cache.rope = call.tensor("cache.rope");
+  call.read("cache.rope", cache.rope);
   return cache;
 }
 
@@ -61,22 +61,22 @@ struct DecodeCall {
   lkv_cache cache{};
 
   explicit DecodeCall(PackedCall& call) {
-    args.q = call.tensor("q");
-    args.q_rope = call.tensor("q_rope");
-    args.out = call.tensor("out");
-    args.lse = call.tensor("lse");
+    call.read("q", args.q);
+    call.read("q_rope", args.q_rope);
+    call.read("out", args.out);
+    call.read("lse", args.lse);
     const lkv_tensor workspace = call.tensor("workspace");
     cache = read_cache_tensors(call);
     args.cache = &cache;
     call.scale("q_scale", args.q_scale, args.q_scale_value);
-    args.block_table = call.tensor("block_table");
-    args.seq_lens = call.tensor("seq_lens");
-    args.kv_indptr = call.tensor("kv_indptr");
-    args.kv_indices = call.tensor("kv_indices");
-    args.indices = call.tensor("indices");
-    args.qo_indptr = call.tensor("qo_indptr");
-    args.visible = call.tensor("visible");
-    args.sink = call.tensor("sink");
+    call.read("block_table", args.block_table);
+    call.read("seq_lens", args.seq_lens);
+    call.read("kv_indptr", args.kv_indptr);
+    call.read("kv_indices", args.kv_indices);
+    call.read("indices", args.indices);
+    call.read("qo_indptr", args.qo_indptr);
+    call.read("visible", args.visible);
+    call.read("sink", args.sink);
     use_workspace(workspace, args);
     read_cache_numbers(call, cache);
     args.sm_scale = call.number("sm_scale");
@@ -126,9 +126,9 @@ void cache_describe(PackedCall& call) {
 
 void append(PackedCall& call) {
   auto args = blank<lkv_append_args>();
-  args.kv = call.tensor("kv");
-  args.kv_rope = call.tensor("kv_rope");
-  args.slots = call.tensor("slots");
+  call.read("kv", args.kv);
+  call.read("kv_rope", args.kv_rope);
+  call.read("slots", args.slots);
   lkv_cache cache = read_cache_tensors(call);
   read_cache_numbers(call, cache);
   args.cache = &cache;
@@ -161,8 +161,8 @@ void merge(PackedCall& call) {
   for (lkv_tensor& lse : lses) lse = call.tensor("one of lses");
   args.outs = outs.data();
   args.lses = lses.data();
-  args.out = call.tensor("out");
-  args.lse = call.tensor("lse");
+  call.read("out", args.out);
+  call.read("lse", args.lse);
   run_on_stream(call, args.out.device, [&](void* stream) {
     args.stream = stream;
     return lkv_merge(&args);

@@ -126,9 +126,17 @@ lkv_tensor PackedCall::tensor(const char* name) {
        value.type_index == kTVMFFIStr ? contents_of(value) : "is a number; it must be an array");
 }
 
+void PackedCall::read(const char* name, lkv_tensor& field) {
+  if (peek().type_index == kTVMFFINone) {
+    next();
+  } else {
+    field = tensor(name);
+  }
+}
+
 void PackedCall::scale(const char* name, lkv_tensor& as_tensor, float& as_value) {
   if (!is_number(peek())) {
-    as_tensor = tensor(name);
+    read(name, as_tensor);
     return;
   }
   as_value = number(name);

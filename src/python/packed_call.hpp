@@ -18,6 +18,9 @@ class PackedCall {
   // None, a DLPack tensor, or the bytes of an lkv_tensor. A string says why Python could make none of these.
   lkv_tensor tensor(const char* name);
 
+  // Into a zeroed field, which None leaves alone: most of a decode's tensors are None.
+  void read(const char* name, lkv_tensor& field);
+
   // None, a tensor or a number.
   void scale(const char* name, lkv_tensor& as_tensor, float& as_value);
 
