@@ -1,0 +1,5 @@
+"""aiter.utility."""
+
+from latentkv.compat.aiter import dtypes
+
+__all__ = ["dtypes"]
