@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 
 import latentkv as lkv
 from latentkv import _torch_ops
@@ -17,6 +19,9 @@ FORMATS = ("bf16", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # A graph cached on disk by an earlier run would hide a change to the operators.
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 def inputs(device, format, batch=2):
@@ -107,6 +112,8 @@ def test_pytorch_may_be_imported_second_and_the_first_call_be_compiled():
     program = """
 import latentkv as lkv
 import torch
+import torch._functorch.config
+import torch._inductor.config
 @torch.compile(fullgraph=True, backend="eager")
 def attend(q, kv, indptr):
     return lkv.decode(q, lkv.Cache(kv), sm_scale=0.1, kv_indptr=indptr)

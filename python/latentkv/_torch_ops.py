@@ -1,7 +1,8 @@
 """The custom operators that stand for the library's calls in a traced PyTorch graph. Importing this registers them.
 
 They write into tensors that the traced code allocates, and take their arguments in the binding's order, except that a
-scale is a pair of an optional tensor and an optional float.
+scale is a pair of an optional tensor and an optional float. PyTorch caches compiled graphs on disk without a key for
+an operator's signature, so a release that changes one must also rename it.
 """
 
 from typing import Any
