@@ -96,7 +96,7 @@ class Call {
 
   void lay_out(Arena& arena) {
     // One line of padding keeps a group's rows out of each other's cache sets.
-    const int64_t stride = problem_.cache.latent_dim + kCacheLine / static_cast<int64_t>(sizeof(float));
+    const int64_t stride = problem_.cache.latent_dim + kLineFloats;
     const auto take_sums = [&] {
       return Sums{arena.take<float>(rows_ * stride), stride, arena.take<SoftmaxState>(rows_)};
     };

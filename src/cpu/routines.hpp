@@ -12,6 +12,7 @@
 namespace lkv::cpu {
 
 constexpr int kCacheLine = 64;
+constexpr int kLineFloats = kCacheLine / sizeof(float);
 constexpr int kBlock = kMxBlock;  // every width is a multiple of it, and rows are converted a block at a time
 constexpr int kGroup = 16;        // query rows that go through the micro-kernels together
 

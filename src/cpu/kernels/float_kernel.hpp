@@ -86,7 +86,7 @@ class FloatKernel {
   static constexpr int kColumnsAFetch = kStrip > 8 ? 2 : 4;  // enough fetches for a strip of 16-bit rows
   static constexpr int kStripBlock = kStrip * kBlock;
   // The padding spreads a strip's blocks over the cache's sets.
-  static constexpr int64_t kBlockStride = kTile * kBlock + kStripBlock + kCacheLine / sizeof(float);
+  static constexpr int64_t kBlockStride = kTile * kBlock + kStripBlock + kLineFloats;
 
   template <int Vectors>
   [[gnu::noinline]] void score_strip(int first, const Score* queries, float* scores, Prefetcher& shared_ahead) const {
@@ -131,6 +131,7 @@ class FloatKernel {
   [[gnu::noinline]] static void accumulate_columns(const float* weights, const float* values, int count, float* sums,
                                                    int64_t stride) {
     RegisterBlock<FusedProduct<Isa, typename Isa::Floats>, Rows, Isa::kValueVectors> block;
+    block.prefetch(sums, stride);
 #pragma GCC unroll 4
     for (int64_t token = 0; token < count; ++token) {
       block.add_outer_product(weights + token * kGroup, 1, values + token * kBlock);

@@ -76,10 +76,13 @@ LKV_SHARED Floats exponential(Floats x) {
 template <class Product, int Rows, int Columns>
 struct RegisterBlock {
   using Operand = typename Product::Operand;
-  typename Product::Sum sums[Rows][Columns];
+  using Sum = typename Product::Sum;
+  static constexpr int kWidth = kLanesOf<Sum>;
+
+  Sum sums[Rows][Columns];
 
   LKV_SHARED RegisterBlock() {
-    each([](auto& sum, int /*row*/, int /*column*/) { sum = typename Product::Sum{}; });
+    each([](Sum& sum, int /*row*/, int /*column*/) { sum = Sum{}; });
   }
 
   // sums[i][j] += scalars[i * stride] * vectors[j]
@@ -95,8 +98,7 @@ struct RegisterBlock {
   template <class Element>
   LKV_SHARED void add_outer_product(const Element* scalars, int stride, const Element* source) {
     Operand vectors[Columns];
-    LKV_UNROLLED for (int j = 0; j < Columns; ++j) vectors[j] =
-        load<Operand>(source + j * kLanesOf<typename Product::Sum>);
+    LKV_UNROLLED for (int j = 0; j < Columns; ++j) vectors[j] = load<Operand>(source + j * kWidth);
     add_outer_product(scalars, stride, vectors);
   }
 
@@ -107,10 +109,16 @@ struct RegisterBlock {
     }
   }
 
+  // What add_to will touch.
+  LKV_SHARED static void prefetch(const float* target, int64_t stride) {
+    LKV_UNROLLED for (int i = 0; i < Rows; ++i) {
+      LKV_UNROLLED for (int j = 0; j < Columns * kWidth; j += kLineFloats) __builtin_prefetch(target + i * stride + j);
+    }
+  }
+
   LKV_SHARED void add_to(float* target, int64_t stride) {
-    using Sum = typename Product::Sum;
     each([&](Sum sum, int row, int column) {
-      float* place = target + row * stride + column * kLanesOf<Sum>;
+      float* place = target + row * stride + column * kWidth;
       store(place, load<Sum>(place) + sum);
     });
   }
