@@ -1,9 +1,13 @@
 // Chooses a decode kernel from the call's shapes, and describes the call to it.
 #include "cuda/decode/decode.hpp"
 
+#include <cstdlib>
+#include <string_view>
+
 #include "core/codec.hpp"
 #include "core/error.hpp"
 #include "cuda/decode/hopper_narrow/narrow.hpp"
+#include "cuda/decode/hopper_wide/wide.hpp"
 #include "cuda/decode/merge_invariant.hpp"
 #include "cuda/formats/dispatch.hpp"
 #include "cuda/workspace.hpp"
@@ -11,7 +15,7 @@
 namespace lkv::cuda {
 namespace {
 
-enum class Kernel : uint8_t { kHopperNarrow };
+enum class Kernel : uint8_t { kHopperNarrow, kHopperWide };
 
 struct Choice {
   Kernel kernel;
@@ -42,6 +46,10 @@ int64_t query_rows(const Problem& problem) {
 Choice choose(const Problem& problem, const DeviceInfo& device) {
   require_supported(problem);
   if (device.capability != 90) fail(LKV_ERROR_UNSUPPORTED, "this build has no decode kernel for ", device.name);
+  const char* forced = std::getenv("LATENTKV_CUDA_KERNEL");
+  if (forced != nullptr && std::string_view(forced) == "wide" && wide::obstacle(problem) == nullptr) {
+    return {Kernel::kHopperWide, wide::kRows};
+  }
   return {Kernel::kHopperNarrow, query_rows(problem) <= 16 ? 16 : 32};
 }
 
@@ -61,7 +69,7 @@ const uint8_t* scales_end(const CacheView& cache) {
 KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
   const Choice choice = choose(problem, device);
   const Schedule schedule = schedule_of(problem, choice, device);
-  return {"hopper_narrow",
+  return {choice.kernel == Kernel::kHopperWide ? "hopper_wide" : "hopper_narrow",
           text(device.name, " has wgmma, and a request has about ", query_rows(problem), " query rows: blocks of ",
                choice.block_rows, " rows, in ", schedule.teams, " teams of ", schedule.team_size)};
 }
@@ -81,7 +89,9 @@ void launch_decode(const Problem& problem, const DeviceInfo& device, void* works
                   static_cast<uint32_t*>(workspace),
                   static_cast<uint8_t*>(workspace) + kCounterBytes,
                   scales_end(problem.cache)};
-  with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) { narrow::launch<F>(call, device, stream); });
+  with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) {
+    (choice.kernel == Kernel::kHopperWide ? wide::launch<F> : narrow::launch<F>)(call, device, stream);
+  });
   if (problem.batch_invariant) launch_merge_invariant(call, device, stream);
 }
 

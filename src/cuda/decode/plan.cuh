@@ -92,24 +92,35 @@ __device__ __forceinline__ void find_first_piece(const Call& call, Plan<Warps>& 
   __syncthreads();
 }
 
-// The walking warp calls this after find_first_piece. It also notes which merges the block will take part in.
+// Lets the followers take the walk's piece, and notes the merge that it brings. Returns whether another piece follows.
+template <int Warps>
+__device__ __forceinline__ bool announce_piece(const Call& call, Plan<Warps>& plan,
+                                               const Cursor<Plan<Warps>::kDepth>& cursor) {
+  const Piece& piece = plan.walk.piece;
+  if (piece.rows > 0 && !piece.whole() && !call.problem.batch_invariant) {
+    plan.duties.add(piece, plan.walk.split(call.problem, call.schedule));
+  }
+  ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[cursor.index]));
+  return piece.rows > 0 && !piece.last;
+}
+
+// Puts the next piece in the queue at `cursor`, to be announced.
+template <int Warps>
+__device__ __forceinline__ void queue_next_piece(const Call& call, Plan<Warps>& plan,
+                                                 const Cursor<Plan<Warps>::kDepth>& cursor) {
+  plan.walk.advance(call.problem, call.schedule);
+  wait(plan.finished[cursor.index], cursor.lap ^ 1);
+  plan.queue[cursor.index] = {plan.walk.piece, plan.walk.slot(call.problem, call.schedule)};
+}
+
+// A warp that does nothing but walk calls this after find_first_piece.
 template <int Warps>
 __device__ __forceinline__ void queue_pieces(const Call& call, Plan<Warps>& plan) {
-  const Problem& problem = call.problem;
-  Walk& walk = plan.walk;
   if (lane_index() == 0 && plan.queue[0].piece.rows > 0) {
     Cursor<Plan<Warps>::kDepth> cursor;
-    for (;;) {
-      const Piece& piece = walk.piece;
-      if (piece.rows > 0 && !piece.whole() && !problem.batch_invariant) {
-        plan.duties.add(piece, walk.split(problem, call.schedule));
-      }
-      ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[cursor.index]));
-      if (piece.rows == 0 || piece.last) break;
-      walk.advance(problem, call.schedule);
+    while (announce_piece(call, plan, cursor)) {
       cursor.step();
-      wait(plan.finished[cursor.index], cursor.lap ^ 1);
-      plan.queue[cursor.index] = {piece, walk.slot(problem, call.schedule)};
+      queue_next_piece(call, plan, cursor);
     }
   }
   __syncwarp();

@@ -164,6 +164,10 @@ void mbarrier_expect(uint32_t address, uint32_t bytes, Site at) {
 
 void mbarrier_arrive(uint32_t address, Site at) { count_arrival(mbarrier_at(address, at), at); }
 
+bool mbarrier_test(uint32_t address, uint32_t parity, Site at) {
+  return mbarrier_at(address, at).phase % 2 != parity % 2;
+}
+
 void mbarrier_wait(uint32_t address, uint32_t parity, Site at) {
   Mbarrier& state = mbarrier_at(address, at);
   running->mbarrier = address;

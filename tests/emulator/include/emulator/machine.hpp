@@ -96,6 +96,7 @@ void cluster_wait(Site at);
 void mbarrier_init(uint32_t address, uint32_t arrivals, Site at);
 void mbarrier_expect(uint32_t address, uint32_t bytes, Site at);
 void mbarrier_arrive(uint32_t address, Site at);
+bool mbarrier_test(uint32_t address, uint32_t parity, Site at);
 void mbarrier_wait(uint32_t address, uint32_t parity, Site at);
 
 // ---- Copies. Each poisons its destination when it starts, and lands only when it is waited for.

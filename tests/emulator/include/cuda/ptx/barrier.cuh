@@ -22,6 +22,9 @@ inline void mbarrier_arrive(uint32_t barrier, emulator::Site at = {}) { emulator
 inline void mbarrier_wait(uint32_t barrier, uint32_t parity, emulator::Site at = {}) {
   emulator::mbarrier_wait(barrier, parity, at);
 }
+inline bool mbarrier_test(uint32_t barrier, uint32_t parity, emulator::Site at = {}) {
+  return emulator::mbarrier_test(barrier, parity, at);
+}
 inline void mbarrier_expect(uint32_t barrier, uint32_t bytes, emulator::Site at = {}) {
   emulator::mbarrier_expect(barrier, bytes, at);
 }

@@ -1,0 +1,52 @@
+// The Hopper kernel for 64 query rows a block, which lie on the 64-row side of both products. The value warps fill a
+// stage, the score warps turn it into weights, and the value warps multiply those with it.
+#pragma once
+
+#include "cuda/decode/hopper_wide/score.cuh"
+#include "cuda/decode/hopper_wide/value.cuh"
+#include "cuda/launch.hpp"
+#include "cuda/ptx/control.cuh"
+
+namespace lkv::cuda::wide {
+
+__device__ __forceinline__ void prepare(Shared& shared, const Boxes& boxes) {
+  if (threadIdx.x != 0) return;
+  for (int i = 0; i < kStages; ++i) {
+    ptx::mbarrier_init(ptx::shared_address(&shared.filled[i]), kValueWarps);
+    ptx::mbarrier_init(ptx::shared_address(&shared.started[i]), kScoreWarps);
+    ptx::mbarrier_init(ptx::shared_address(&shared.scored[i]), kScoreWarps);
+  }
+  shared.plan.prepare(kWarps);
+  ptx::async_proxy_fence();
+  if (boxes.usable) ptx::prefetch_tensor_map(&boxes.latent);
+}
+
+template <class T>
+__global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
+                                                         const __grid_constant__ Boxes boxes) {
+  auto& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+  const int warp = warp_index();
+  prepare(shared, boxes);
+  ptx::launch_dependents();
+  ptx::wait_for_previous_kernel();
+  find_first_piece(call, shared.plan);
+
+  if (warp < kValueWarps) {
+    ptx::lower_registers<kValueRegisters>();
+    Accumulator<T>(call, boxes, shared, warp).run();
+  } else {
+    if (warp == kWarps - 1) fill_idle_rows(call);
+    ptx::raise_registers<kScoreRegisters>();
+    Scorer<T>(call, shared, warp - kValueWarps).run();
+  }
+  merge_splits<32 * kWarps>(call, partial_layout(), shared.plan.duties, static_cast<int>(threadIdx.x), kMergeBarrier);
+}
+
+template <class CacheFormat>
+void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  using T = Traits<CacheFormat>;
+  const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(Shared)};
+  cuda::launch<decode<T>>(shape, device, stream, call, boxes_of(call.problem));
+}
+
+}  // namespace lkv::cuda::wide

@@ -1,0 +1,223 @@
+// The score warps: scores[row, token] = query . tile, and the running softmax. A thread has 16 tokens of two rows.
+#pragma once
+
+#include "cuda/decode/hopper_wide/layout.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace lkv::cuda::wide {
+
+template <class T>
+class Scorer {
+ public:
+  __device__ Scorer(const Call& call, Shared& shared, int warp) : call_(call), shared_(shared), warp_(warp) {}
+
+  __device__ void run() {
+    const Problem& problem = call_.problem;
+    const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
+    Cursor<Plan<kWarps>::kDepth> queue;
+    if (walks() && shared_.plan.queue[0].piece.rows > 0) announce_piece(call_, shared_.plan, queue);
+    __syncwarp();
+    for_each_piece(shared_.plan, [&](const Assignment& assignment) {
+      const Piece& piece = assignment.piece;
+      // Only between pieces has any warp the registers to walk the schedule. The filling needs it a piece ahead.
+      queue.step();
+      if (walks() && !piece.last) {
+        queue_next_piece(call_, shared_.plan, queue);
+        announce_piece(call_, shared_.plan, queue);
+      }
+      __syncwarp();
+      Row rows[2] = {{query_row(piece, 0).seen(problem, piece.job)}, {query_row(piece, 1).seen(problem, piece.job)}};
+      Query query;
+      take_query(query);
+      const int end = uniform(piece.end_tile);
+      for (int tile = uniform(piece.first_tile); tile < end; ++tile) {
+        hand_over();
+        Scores scores;
+        multiply(query, scores);
+#pragma unroll
+        for (float& score : scores) score *= scale;
+        mask(tile, rows, scores);
+        weigh(rows, scores);
+      }
+      finish(assignment, rows);
+      hand_over();
+    });
+  }
+
+ private:
+  static constexpr int kHeldSteps = 4 * kRopeSlab;
+  // In powers of two. fp16 weights sit near the top of their range. bf16 has range to spare but few bits, so its
+  // heaviest weight is exactly 1.
+  static constexpr float kHeaviest = T::kOperand == Element::kF16 ? 14 : 0;
+
+  using Query = uint32_t[kHeldSteps][4];
+  using Scores = float[kTileTokens / 2];
+
+  struct Row {
+    int seen;
+    float reference = kNoScore;
+    float sum = 0;  // of this thread's weights
+  };
+
+  __device__ static bool walks() { return threadIdx.x == 32 * kValueWarps; }
+  __device__ static int quad_lane() { return lane_index() % 4; }
+  [[nodiscard]] __device__ int row(int side) const { return warp_ * kWarpRows + 8 * side + lane_index() / 4; }
+  [[nodiscard]] __device__ uint32_t stage() const { return ptx::shared_address(shared_.stages[stage_.index]); }
+  [[nodiscard]] __device__ Notes& notes() const { return shared_.notes[stage_.index]; }
+
+  [[nodiscard]] __device__ QueryRow query_row(const Piece& piece, int side) const {
+    return {call_, piece.job, piece.first_row + smaller(row(side), piece.rows - 1)};
+  }
+
+  // This lane's address for moving one step of the warp's rows with ldmatrix or stmatrix.
+  [[nodiscard]] __device__ uint32_t fragment(int step) const {
+    const uint32_t first = stage() + octet_offset(warp_ * kWarpRows + lane_index() % 16, lane_index() / 16);
+    return (first ^ step % 4 * 32) + step / 4 * kAtomBytes;
+  }
+
+  __device__ void hand_over() {
+    arrive(shared_.scored[stage_.index]);
+    stage_.step();
+  }
+
+  __device__ void take_query(Query& query) const {
+    wait(shared_.filled[stage_.index], stage_.lap);
+    arrive(shared_.started[stage_.index]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int group = 2 * warp_ + i / 2;
+      const int byte = i % 2 * 512 + 16 * lane_index();
+      ptx::store_shared(ptx::shared_address(shared_.rope_queries[group]) + byte,
+                        ptx::load_shared<uint4>(stage() + group * kGroupBytes + kRopeSlab * kAtomBytes + byte));
+    }
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) ptx::ldmatrix(query[step], fragment(step));
+    ptx::async_proxy_fence();
+    ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);
+  }
+
+  // wgmma can't use a thread's first 24 registers, which leaves room for all steps but one. So the first and the last
+  // share their registers, and wait in turn among those 24.
+  __device__ static void swap_ends(Query& query) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t& first = query[0][i];
+      uint32_t& last = query[kHeldSteps - 1][i];
+      first ^= last, ptx::pin(first);
+      last ^= first, ptx::pin(last);
+      first ^= last;
+    }
+    ptx::pin(query[0]);
+  }
+
+  __device__ void multiply(Query& query, Scores& scores) {
+    const ptx::Descriptor rope = along_rows(ptx::shared_address(shared_.rope_queries), kAtomBytes);
+    for (bool add = false;; add = true) {
+      const ptx::Descriptor tile = along_rows(stage());
+      wait(shared_.filled[stage_.index], stage_.lap);
+      ptx::wgmma_fence();
+      ptx::wgmma<T::kOperand>(scores, query[0], tile, add);
+      ptx::wgmma_commit();
+#pragma unroll
+      for (int step = 1; step < kHeldSteps - 1; ++step) {
+        ptx::wgmma<T::kOperand>(scores, query[step], tile + step_offset(step), true);
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+      swap_ends(query);
+      ptx::wgmma_fence();
+      ptx::wgmma<T::kOperand>(scores, query[0], tile + step_offset(kHeldSteps - 1), true);
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        ptx::wgmma_shared<T::kOperand>(scores, rope + step_offset(step), tile + step_offset(kHeldSteps + step), true);
+      }
+      ptx::wgmma_commit();
+      arrive(shared_.started[stage_.index]);
+      ptx::wgmma_wait<0>();
+      ptx::pin(scores);
+      swap_ends(query);
+      if (!T::kResiduals || uniform(static_cast<int>(notes().residual)) == 0) return;
+      hand_over();
+    }
+  }
+
+  __device__ void mask(int tile, Row (&rows)[2], Scores& scores) const {
+    const auto marks = ptx::load_shared<uint4>(ptx::shared_address(&notes()));
+    const int end = (tile + 1) * kTileTokens;
+    if (__all_sync(kAllLanes, (marks.x & marks.y) == ~0U && smaller(rows[0].seen, rows[1].seen) >= end)) return;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if ((marks.z | marks.w) != 0) rows[side].sum = NAN;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int left = larger(rows[side].seen - tile * kTileTokens - 32 * half, 0);
+        const uint32_t seen = left < 32 ? (1U << left) - 1 : ~0U;
+        const uint32_t kept = ((half == 0 ? marks.x : marks.y) & seen) >> 2 * quad_lane();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if ((kept >> (i / 2 * 8 + i % 2) & 1) == 0) scores[16 * half + i / 2 * 4 + 2 * side + i % 2] = -INFINITY;
+        }
+      }
+    }
+  }
+
+  // The weights take the place of the tile's rope part, which only the scores needed.
+  __device__ void weigh(Row (&rows)[2], const Scores& scores) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float peaks[2] = {scores[2 * side], scores[2 * side + 1]};
+#pragma unroll
+      for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2 * 4 + 2 * side + i % 2]);
+      const float peak = max_over_lanes(fmaxf(peaks[0], peaks[1]), 1, 4);
+      const float reference = fmaxf(rows[side].reference, kHeaviest == 0 ? peak : __fadd_ru(peak, -kHeaviest));
+      const float shrink = ptx::ex2(rows[side].reference - reference);
+      rows[side].reference = reference;
+      rows[side].sum *= shrink;
+      notes().shrinks[row(side)] = shrink;
+    }
+    ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);  // no warp's product still reads the rope part
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      uint32_t weights[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        Row& mine = rows[i % 2];
+        weights[i] = pair_from_floats<T::kOperand>(ptx::ex2(scores[8 * step + 2 * i] - mine.reference),
+                                                   ptx::ex2(scores[8 * step + 2 * i + 1] - mine.reference));
+        // Summing the weights as they were rounded cancels most of that rounding.
+        const float2 rounded = floats_from_pair<T::kOperand>(weights[i]);
+        mine.sum += rounded.x + rounded.y;
+      }
+      ptx::stmatrix(fragment(4 * kRopeSlab + step), weights);
+    }
+    ptx::async_proxy_fence();
+  }
+
+  // Two lanes of a quad take a row each.
+  __device__ void finish(const Assignment& assignment, const Row (&rows)[2]) const {
+    const Problem& problem = call_.problem;
+    const Piece& piece = assignment.piece;
+    const int side = quad_lane() % 2;
+    const float sums[2] = {sum_over_lanes(rows[0].sum, 1, 4), sum_over_lanes(rows[1].sum, 1, 4)};
+    const QueryRow mine = query_row(piece, side);
+    const RowTotal total(problem, piece, mine.head, side == 0 ? rows[0].reference : rows[1].reference,
+                         side == 0 ? sums[0] : sums[1]);
+    if (quad_lane() >= 2) return;
+    notes().factors[row(side)] = total.normalizer * problem.cache.tensor_scale.get();
+    if (row(side) >= piece.rows) return;
+    if (piece.whole()) {
+      write_lse(problem, mine, total.log_sum * kLn2);
+    } else {
+      uint8_t* slot = call_.partials + assignment.slot * partial_layout().bytes();
+      reinterpret_cast<float*>(slot + partial_layout().log_sums())[row(side)] = total.log_sum;
+    }
+  }
+
+  const Call& call_;
+  Shared& shared_;
+  int warp_;
+  Cursor<kStages> stage_;
+};
+
+}  // namespace lkv::cuda::wide

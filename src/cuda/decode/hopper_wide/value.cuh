@@ -1,0 +1,164 @@
+// The value warps: out[row, column] += weights . tile. Each warpgroup has half of the columns.
+#pragma once
+
+#include "cuda/decode/hopper_wide/fill.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace lkv::cuda::wide {
+
+template <class T>
+class Accumulator {
+ public:
+  __device__ Accumulator(const Call& call, const Boxes& boxes, Shared& shared, int warp)
+      : call_(call),
+        shared_(shared),
+        filler_(call, boxes, shared, warp),
+        half_(warp / 4),
+        first_row_(warp % 4 * kWarpRows) {}
+
+  __device__ void run() {
+    LKV_KEEP_ROLLED
+    for (int i = 1; i < kStages; ++i) {
+      filler_.refill();
+      filler_.complete();
+    }
+    for_each_piece(shared_.plan, [&](const Assignment& assignment) {
+      Out out = {};
+      int tiles = uniform(assignment.piece.end_tile - assignment.piece.first_tile);
+      for (bool queries = true;; queries = false, stage_.step()) {
+        filler_.refill();
+        wait(shared_.scored[stage_.index], stage_.lap);
+        if (!queries && !(T::kResiduals && uniform(static_cast<int>(notes().residual)) != 0)) {
+          rescale(out);
+          let_scores_go_first();
+          start_product(out);
+          --tiles;
+        }
+        filler_.complete();
+        ptx::wgmma_wait<0>();
+        ptx::pin(out);
+        if (tiles == 0) break;
+      }
+      finish(assignment, out);
+      stage_.step();
+    });
+  }
+
+ private:
+  static constexpr int kHalfColumns = kLatent / 2;
+  static constexpr int kHalfPackets = kHalfColumns / kPacketColumns;
+  using Out = float[kHalfColumns / 2];
+
+  __device__ static constexpr int side_of(int sum) { return sum / 2 % 2; }
+  [[nodiscard]] __device__ int row(int side) const { return first_row_ + 8 * side + lane() / 4; }
+  [[nodiscard]] __device__ uint32_t stage() const { return ptx::shared_address(shared_.stages[stage_.index]); }
+  [[nodiscard]] __device__ uint32_t columns() const { return stage() + half_ * (kRopeSlab / 2 * kAtomBytes); }
+  [[nodiscard]] __device__ const Notes& notes() const { return shared_.notes[stage_.index]; }
+
+  __device__ void rescale(Out& out) const {
+    const float shrinks[2] = {notes().shrinks[row(0)], notes().shrinks[row(1)]};
+    if (__all_sync(kAllLanes, shrinks[0] == 1 && shrinks[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 2; ++i) out[i] *= shrinks[side_of(i)];
+  }
+
+  // If the next tile is in, its scores take the tensor cores first, and this product runs during their softmax.
+  __device__ void let_scores_go_first() const {
+    Cursor<kStages> next = stage_;
+    next.step();
+    if (__any_sync(kAllLanes, ptx::mbarrier_test(ptx::shared_address(&shared_.filled[next.index]), next.lap))) {
+      wait(shared_.started[next.index], next.lap);
+    }
+  }
+
+  __device__ void start_product(Out& out) const {
+    const ptx::Descriptor weights = along_rows(stage() + kRopeSlab * kAtomBytes);
+    const ptx::Descriptor values = ptx::descriptor(columns(), kAtomBytes, kGroupBytes, ptx::Swizzle::k128);
+    ptx::pin(out);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kTileTokens / 16; ++step) {
+      ptx::wgmma_shared<T::kOperand, T::kOperand, ptx::Major::kK, ptx::Major::kMN>(
+          out, weights + step_offset(step), values + 2 * step * kGroupBytes, true);
+    }
+    ptx::wgmma_commit();
+  }
+
+  // The result passes through the last tile's stage, so that a warp writes whole lines.
+  __device__ void finish(const Assignment& assignment, const Out& out) const {
+    const Piece& piece = assignment.piece;
+    const bool whole = uniform(piece.whole()) != 0;
+    float factors[2] = {notes().factors[row(0)], notes().factors[row(1)]};
+    if (!whole) fit_to_fp16(assignment, out, factors);
+    ptx::barrier_sync(kValueBarrier + half_, 128);  // no warp's product still reads these columns
+    if (whole && call_.problem.out_type == Scalar::kBf16) {
+      put_in_stage<Element::kBf16>(out, factors);
+    } else {
+      put_in_stage<Element::kF16>(out, factors);
+    }
+    __syncwarp();
+    write_rows(assignment, whole);
+    ptx::async_proxy_fence();
+  }
+
+  // Gives all packets of half a row the exponent of their largest value, and folds that into the row's factor.
+  __device__ void fit_to_fp16(const Assignment& assignment, const Out& out, float (&factors)[2]) const {
+    float largest[2] = {0x1p-60F, 0x1p-60F};  // so that the factor of a row of zeros stays finite
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 2; ++i) largest[side_of(i)] = fmaxf(largest[side_of(i)], fabsf(out[i]));
+    uint8_t* exponents = call_.partials + assignment.slot * partial_layout().bytes() + partial_layout().exponents() +
+                         (row(0) * partial_layout().row_packets + half_ * kHalfPackets + lane() % 4 * 8);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float top = max_over_lanes(largest[side], 1, 4) * fabsf(factors[side]);
+      const uint32_t exponent = larger(__float_as_uint(top) >> 23, 32U) - 14;
+      factors[side] *= __uint_as_float((254 - exponent) << 23);
+      const uint32_t four = exponent * 0x01010101U;
+      *reinterpret_cast<uint2*>(exponents + 8 * side * partial_layout().row_packets) = {four, four};
+    }
+  }
+
+  template <Element Type>
+  __device__ void put_in_stage(const Out& out, const float (&factors)[2]) const {
+    const uint32_t first = columns() + octet_offset(first_row_ + lane() % 16, lane() / 16);
+#pragma unroll
+    for (int step = 0; step < kHalfColumns / 16; ++step) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int sum = 8 * step + 2 * i;
+        pairs[i] = pair_from_floats<Type>(out[sum] * factors[i % 2], out[sum + 1] * factors[i % 2]);
+      }
+      ptx::stmatrix((first ^ step % 4 * 32) + step / 4 * kAtomBytes, pairs);
+    }
+  }
+
+  // A lane finds where one of the warp's rows goes, and writes one packet of each.
+  __device__ void write_rows(const Assignment& assignment, bool whole) const {
+    const Piece& piece = assignment.piece;
+    const uint32_t number = lane();
+    const int mine = first_row_ + number % kWarpRows;
+    const uint8_t* target = whole ? QueryRow(call_, piece.job, piece.first_row + mine).in(call_.problem.out)
+                                  : call_.partials + assignment.slot * partial_layout().bytes() + mine * kLatent * 2;
+    const int rows = piece.rows - first_row_;
+    const uint32_t slab = columns() + first_row_ / kGroupRows * kGroupBytes + number / 8 * kAtomBytes;
+    uint4 packets[kWarpRows];
+#pragma unroll
+    for (int i = 0; i < kWarpRows; ++i) packets[i] = ptx::load_shared<uint4>(slab + octet_offset(i, number % 8));
+#pragma unroll
+    for (int i = 0; i < kWarpRows; ++i) {
+      auto* to = bits_as<uint4*>(__shfl_sync(kAllLanes, bits_as<uint64_t>(target), i));
+      if (i < rows) to[half_ * kHalfPackets + number] = packets[i];
+    }
+  }
+
+  const Call& call_;
+  Shared& shared_;
+  Filler<T> filler_;
+  int half_;
+  int first_row_;
+  Cursor<kStages> stage_;
+};
+
+}  // namespace lkv::cuda::wide
