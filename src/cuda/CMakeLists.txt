@@ -10,14 +10,24 @@ target_compile_options(latentkv_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=
 
 list(GET LATENTKV_CUDA_ARCHITECTURES 0 oldest)
 set(portable_flags -gencode=arch=compute_${oldest},code=compute_${oldest})
+set(portable_decode_flags ${portable_flags})
 foreach(architecture IN LISTS LATENTKV_CUDA_ARCHITECTURES)
   list(APPEND portable_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+  # The portable decode kernel is long, and uses nothing newer than Ampere but dependent launch. So later GPUs share
+  # sm_90's PTX, and sm_86 and sm_89 run sm_80's machine code.
+  if(architecture GREATER_EQUAL 90)
+    list(APPEND portable_decode_flags -gencode=arch=compute_90,code=sm_${architecture})
+  elseif(architecture EQUAL oldest)
+    list(APPEND portable_decode_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+  endif()
 endforeach()
 
 # wgmma exists only on sm_90a.
 foreach(source IN LISTS kernel_sources)
   if(source MATCHES "/decode/hopper[^/]*/[^/]+$")
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  elseif(source MATCHES "/decode/portable/[^/]+$")
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${portable_decode_flags}")
   else()
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${portable_flags}")
   endif()

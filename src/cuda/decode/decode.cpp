@@ -9,13 +9,14 @@
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_wide/wide.hpp"
 #include "cuda/decode/merge_invariant.hpp"
+#include "cuda/decode/portable/portable.hpp"
 #include "cuda/formats/dispatch.hpp"
 #include "cuda/workspace.hpp"
 
 namespace lkv::cuda {
 namespace {
 
-enum class Kernel : uint8_t { kHopperNarrow, kHopperWide };
+enum class Kernel : uint8_t { kHopperNarrow, kHopperWide, kPortable };
 
 struct Choice {
   Kernel kernel;
@@ -43,13 +44,25 @@ int64_t query_rows(const Problem& problem) {
   return int64_t{problem.heads} * (one_token ? 1 : problem.q_len);
 }
 
+// Read at every call, so that a process can compare kernels.
+std::string_view forced_kernel() {
+  const char* value = std::getenv("LATENTKV_CUDA_KERNEL");
+  const std::string_view name = value != nullptr ? value : "";
+  if (!name.empty() && name != "portable" && name != "wide") {
+    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", name, "\"; it must be portable or wide, or unset");
+  }
+  return name;
+}
+
 Choice choose(const Problem& problem, const DeviceInfo& device) {
   require_supported(problem);
-  if (device.capability != 90) fail(LKV_ERROR_UNSUPPORTED, "this build has no decode kernel for ", device.name);
-  const char* forced = std::getenv("LATENTKV_CUDA_KERNEL");
-  if (forced != nullptr && std::string_view(forced) == "wide" && wide::obstacle(problem) == nullptr) {
-    return {Kernel::kHopperWide, wide::kRows};
+  if (device.capability < portable::kLeastCapability) {
+    fail(LKV_ERROR_UNSUPPORTED, device.name, " has compute capability ", device.capability / 10, '.',
+         device.capability % 10, "; decoding needs 8.0 (Ampere) or later");
   }
+  const std::string_view forced = forced_kernel();
+  if (forced == "portable" || device.capability != 90) return {Kernel::kPortable, portable::kRows};
+  if (forced == "wide" && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
   return {Kernel::kHopperNarrow, query_rows(problem) <= 16 ? 16 : 32};
 }
 
@@ -69,9 +82,15 @@ const uint8_t* scales_end(const CacheView& cache) {
 KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
   const Choice choice = choose(problem, device);
   const Schedule schedule = schedule_of(problem, choice, device);
+  const std::string blocks = text("a request has about ", query_rows(problem), " query rows: blocks of ",
+                                  choice.block_rows, " rows, in ", schedule.teams, " teams of ", schedule.team_size);
+  if (choice.kernel == Kernel::kPortable) {
+    const bool forced = forced_kernel() == "portable";
+    return {"portable",
+            text(forced ? "LATENTKV_CUDA_KERNEL forces it" : device.name + " lacks wgmma", ", and ", blocks)};
+  }
   return {choice.kernel == Kernel::kHopperWide ? "hopper_wide" : "hopper_narrow",
-          text(device.name, " has wgmma, and a request has about ", query_rows(problem), " query rows: blocks of ",
-               choice.block_rows, " rows, in ", schedule.teams, " teams of ", schedule.team_size)};
+          text(device.name, " has wgmma, and ", blocks)};
 }
 
 size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {
@@ -89,9 +108,13 @@ void launch_decode(const Problem& problem, const DeviceInfo& device, void* works
                   static_cast<uint32_t*>(workspace),
                   static_cast<uint8_t*>(workspace) + kCounterBytes,
                   scales_end(problem.cache)};
-  with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) {
-    (choice.kernel == Kernel::kHopperWide ? wide::launch<F> : narrow::launch<F>)(call, device, stream);
-  });
+  if (choice.kernel == Kernel::kPortable) {
+    portable::launch(call, device, stream);
+  } else {
+    with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) {
+      (choice.kernel == Kernel::kHopperWide ? wide::launch<F> : narrow::launch<F>)(call, device, stream);
+    });
+  }
   if (problem.batch_invariant) launch_merge_invariant(call, device, stream);
 }
 

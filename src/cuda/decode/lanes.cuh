@@ -19,6 +19,9 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes
 
 __device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
+// Keeps a value in its register. Left alone, the compiler would work it out anew for every tile.
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
 // These two combine the lanes whose numbers differ only in the bits from `first` up to, but without, `end`.
 __device__ __forceinline__ float max_over_lanes(float value, int first, int end) {
 #pragma unroll

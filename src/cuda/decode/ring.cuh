@@ -29,4 +29,14 @@ __device__ __forceinline__ void arrive(uint64_t& barrier) {
   if (lane_index() == 0) ptx::mbarrier_arrive(ptx::shared_address(&barrier));
 }
 
+template <int Words>
+__device__ __forceinline__ void load_words(uint32_t (&words)[Words], uint32_t from) {
+  struct alignas(4 * Words) Vector {
+    uint32_t words[Words];
+  };
+  const auto vector = ptx::load_shared<Vector>(from);
+#pragma unroll
+  for (int i = 0; i < Words; ++i) words[i] = vector.words[i];
+}
+
 }  // namespace lkv::cuda

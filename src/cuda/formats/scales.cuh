@@ -59,6 +59,9 @@ class E8m0Scales {
     }
   }
 
+  // Scales 4 i to 4 i + 3, as stored. Those past the row's last may hold anything.
+  [[nodiscard]] __device__ uint32_t word(int i) const { return __funnelshift_r(words_[i], words_[i + 1], shift_); }
+
   template <int Latent>
   [[nodiscard]] __device__ Fitted fit(int rope_dim) const {
     constexpr int kLatentWords = Latent / kBlock / 4;
@@ -95,7 +98,6 @@ class E8m0Scales {
  private:
   static constexpr int kWords = 6;
 
-  [[nodiscard]] __device__ uint32_t word(int i) const { return __funnelshift_r(words_[i], words_[i + 1], shift_); }
   __device__ static float factor_of(uint32_t scale) { return scale == kE8m0Nan ? NAN : __uint_as_float(scale << 23); }
 
   uint32_t words_[kWords] = {};
@@ -117,6 +119,11 @@ class FloatScales {
 
   __device__ void fetch(const CacheView& /*cache*/, const uint8_t* row, const uint8_t* /*end*/) {
     stored_ = *reinterpret_cast<const float4*>(row);
+  }
+
+  [[nodiscard]] __device__ uint32_t word(int i) const {
+    const float scales[4] = {stored_.x, stored_.y, stored_.z, stored_.w};
+    return __float_as_uint(scales[i]);
   }
 
   template <int Latent>

@@ -12,6 +12,12 @@ __device__ __forceinline__ uint32_t prmt(uint32_t a, uint32_t b, uint32_t select
   return r;
 }
 
+// a where the mask is set, and b elsewhere. Written in C++, it would be merged with later masks into more instructions.
+__device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
+  return a;
+}
+
 // These three are approximate, and flush subnormal inputs and results to zero.
 __device__ __forceinline__ float ex2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

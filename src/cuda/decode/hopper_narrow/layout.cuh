@@ -121,19 +121,6 @@ struct Traits {
   };
 };
 
-template <int Words>
-__device__ __forceinline__ void load_words(uint32_t (&words)[Words], uint32_t from) {
-  struct alignas(4 * Words) Vector {
-    uint32_t words[Words];
-  };
-  const auto vector = ptx::load_shared<Vector>(from);
-#pragma unroll
-  for (int i = 0; i < Words; ++i) words[i] = vector.words[i];
-}
-
-// Keeps a value in its register. Left alone, the compiler would work it out anew for every tile.
-__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
-
 // A query or weight operand: rows of 128 bytes, swizzled.
 __device__ __forceinline__ ptx::Descriptor slab_descriptor(const void* slab) {
   return ptx::descriptor(ptx::shared_address(slab), 16, 1024, ptx::Swizzle::k128);

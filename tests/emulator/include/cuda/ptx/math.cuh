@@ -43,6 +43,8 @@ inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
   return result;
 }
 
+inline uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) { return (a & mask) | (b & ~mask); }
+
 inline float ex2(float x) { return host::flushed(std::exp2(x)); }
 inline float lg2(float x) { return std::log2(host::flushed(x)); }
 inline float rcp(float x) { return host::flushed(1 / host::flushed(x)); }

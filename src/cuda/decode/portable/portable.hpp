@@ -1,0 +1,14 @@
+// The kernel for every GPU since Ampere, as the host sees it.
+#pragma once
+
+#include "cuda/decode/call.hpp"
+#include "cuda/device.hpp"
+
+namespace lkv::cuda::portable {
+
+constexpr int kLeastCapability = 80;
+constexpr int kRows = 16;  // of a block
+
+void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);
+
+}  // namespace lkv::cuda::portable
