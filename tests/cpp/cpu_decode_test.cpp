@@ -42,7 +42,7 @@ TEST_P(CpuDecode, ReadsNothingPastAnyTail) {
   for (const int32_t page_size : {1, 7, 64}) {
     for (const Format format : {Format::kBf16, Format::kMxfp4}) {
       SCOPED_TRACE(page_size);
-      Case({.lengths = {5, 6, 11, 12, 15, 16, 17, 33, 47, 48, 49, 95, 96, 97, 127, 128, 129, 257},
+      Case({.lengths = {5, 6, 11, 12, 15, 16, 17, 33, 47, 48, 49, 95, 96, 97, 127, 128, 129, 255, 256, 257, 530},
             .format = format,
             .heads = 3,
             .page_size = page_size})

@@ -1,9 +1,7 @@
-// AMX. Both products read a strip of 16 tokens as it lies, so a bf16 cache is not even copied.
-//
-// The instruction adds two neighbouring columns of its second operand's rows, where the second product must keep them
-// apart. So each weight is paired with a zero: (w, 0) gives the even columns and (0, w) the odd ones. That doubles the
-// multiplications, which are cheap, and saves interleaving every value with the next token's.
-#include "cpu/isa/bf16_tile.hpp"
+// AMX. It multiplies faster than the second-level cache can take a converted tile and give it back. So each product
+// converts its operands from the cache's own bytes, one step ahead of their use, into a few kilobytes that stay in the
+// first-level cache. Only where more groups of rows will need them are they kept.
+#include "cpu/isa/bf16_kernel.hpp"
 
 namespace lkv::cpu {
 namespace {
@@ -39,160 +37,190 @@ struct TileRegister {
   }
 };
 
-// One part, latent or rope, of 16 tokens.
-struct StripPart {
-  const uint8_t* base;
-  int64_t row_stride;
-  int64_t block_stride;
+// Four sums share one operand. Tile registers are not renamed, so two take turns at each operand.
+template <class Step>
+LKV_SHARED void each_sum(const Step& step) {
+  step(0, TileRegister<0>{}, TileRegister<4>{});
+  step(1, TileRegister<1>{}, TileRegister<5>{});
+  step(2, TileRegister<2>{}, TileRegister<4>{});
+  step(3, TileRegister<3>{}, TileRegister<5>{});
+}
 
-  template <class Register>
-  LKV_SHARED void load_block(int64_t block, Register target) const {
-    target.load(base + block * block_stride, row_stride);
-  }
-};
-
-struct Strip {
-  StripPart latent;
-  StripPart rope;
-};
-
-class AmxKernel : public Bf16Tile<Amx, 128, kTileRows> {
+class AmxKernel : public Bf16Kernel<Amx> {
  public:
-  static constexpr int kMaxRows = 128;
+  static constexpr int kTile = 256;
+  static constexpr int kStrip = 4 * kTileRows;
 
   AmxKernel(const CacheView& cache, int rows, Arena& arena)
-      : Bf16Tile(cache, rows, arena),
+      : Bf16Kernel(cache, rows, arena),
         groups_(rows / kGroup),
-        strips_(arena.take<Strip>(kTile / kStrip)),
-        weights_(arena.take<Pair>(2 * kTile * kGroup)) {}
+        rows_(arena.take<CacheRow>(kTile)),
+        zeros_(arena.take<uint8_t>(blocks_ * kTileRowBytes)),
+        weights_(arena.take<Pair>(kChunks * kTilePairs)),
+        keys_(arena.take<Pair>((groups_ == 1 ? 2 : span_count_) * kStagedKeys)),
+        values_(groups_ == 1 ? keys_ : arena.take<Pair>(latent_spans_ * kChunks * kStagedValues)) {}
 
   // Other libraries on this thread configure the registers too, so nothing is kept between tasks.
-  static void begin() { asm volatile("ldtilecfg %0" ::"m"(kTileShapes)); }
+  void begin() const {
+    Bf16Kernel::begin();
+    __builtin_memset(zeros_, 0, blocks_ * kTileRowBytes);
+    asm volatile("ldtilecfg %0" ::"m"(kTileShapes));
+  }
 
-  void load(const CacheRow* rows, int first, int count, Prefetcher& ahead) const {
-    Strip& strip = strips_[first / kStrip];
-    const bool in_place = cache_.format == Format::kBf16 && count == kStrip && evenly_spaced(rows);
-    if (first == 0)
-      ahead.spread_over(kTile / kStrip * ((in_place ? 0 : kStrip) + groups_ * (blocks_ + latent_blocks_)));
-    if (in_place) {
-      strip = {{rows[0].latent, cache_.latent.row_stride, kTileRowBytes},
-               {rows[0].rope, cache_.rope.row_stride, kTileRowBytes}};
-      return;
-    }
-    for (int i = 0; i < count; ++i) {
-      ahead.step();
-      convert_row(rows[i], first + i);
-    }
-    clear_rows(first + count, first + kStrip);
-    const auto part_at = [&](int64_t block) {
-      return StripPart{reinterpret_cast<const uint8_t*>(tile_at(block, first)), kTileRowBytes,
-                       kBlockStride * sizeof(Pair)};
-    };
-    strip = {part_at(0), part_at(latent_blocks_)};
+  void end(const Sums& sums, int rows) const {
+    asm volatile("tilerelease");
+    order_columns(sums, rows);
+  }
+
+  void load(const CacheRow* rows, int first, int count, Prefetcher& ahead) {
+    if (first == 0) ahead.spread_over(int64_t{groups_} * kTile / kTileRows * (blocks_ + latent_blocks_));
+    for (int i = 0; i < kStrip; ++i) rows_[first + i] = i < count ? rows[i] : CacheRow{zeros_, zeros_, zeros_};
+    for (int i = 0; i < 4; ++i) in_place_[i] = count >= (i + 1) * kTileRows && is_a_bf16_matrix(rows + i * kTileRows);
+    values_are_staged_ = false;
   }
 
   void score(int first, int group, int /*rows*/, float* scores, Prefetcher& ahead) const {
-    const Strip strip = strips_[first / kStrip];
-    const TileRegister<0> sums;
-    const auto add_block = [&](const StripPart& part, int64_t block, const Pair* source, auto keys, auto queries) {
-      part.load_block(block, keys);
-      queries.load(source + block * kTilePairs);
-      sums.add_product(keys, queries);
-      ahead.step();
+    const TileRegister<6> queries;
+    const TileRegister<7> next_queries;
+    const auto stage = [&](int64_t index, int i) {
+      if (group == 0 && !in_place_[i] && index < span_count_)
+        stage_keys(spans_[index], rows_ + first + i * kTileRows, keys_at(index, i));
     };
-    // Tile registers are not renamed, so two pairs of them take turns.
-    const auto add_part = [&](const StripPart& part, int64_t blocks, const Pair* source) {
-      for (int64_t block = 0; block < blocks; block += 2) {
-        add_block(part, block, source, TileRegister<4>{}, TileRegister<5>{});
-        if (block + 1 < blocks) add_block(part, block + 1, source, TileRegister<6>{}, TileRegister<7>{});
-      }
-    };
-    sums.zero();
-    add_part(strip.latent, latent_blocks_, queries_of(group, 0));
-    add_part(strip.rope, blocks_ - latent_blocks_, queries_of(group, latent_blocks_));
-    sums.store(scores);
+    each_sum([&](int i, auto sums, auto /*keys*/) {
+      sums.zero();
+      stage(0, i);
+    });
+    for (int64_t index = 0; index < span_count_; ++index) {
+      const Span& span = spans_[index];
+      const auto add_block = [&](int block, auto right) __attribute__((always_inline)) {
+        right.load(queries_of(group, span.row_block + block));
+        each_sum([&](int i, auto sums, auto keys) __attribute__((always_inline)) {
+          if (in_place_[i]) {
+            const CacheRow* rows = rows_ + first + i * kTileRows;
+            keys.load(rows[0].*span.part + (span.block + block) * kTileRowBytes,
+                      rows[1].*span.part - rows[0].*span.part);
+          } else {
+            keys.load(keys_at(index, i) + block * kTilePairs);
+          }
+          sums.add_product(keys, right);
+          ahead.step();
+          if (block == 0) stage(index + 1, i);
+        });
+      };
+      add_block(0, queries);
+      if (span.blocks == 2) add_block(1, next_queries);
+    }
+    each_sum([&](int i, auto sums, auto /*keys*/) { sums.store(scores + i * kTileRows * kGroup); });
   }
 
-  void accumulate(const float* weights, int count, int /*rows*/, const Sums& sums, Prefetcher& ahead) const {
-    const int strips = ceil_div(count, int{kStrip});
-    for (int64_t strip = 0; strip < strips; ++strip) {
-      pair_with_zeros(weights + strip * kStrip * kGroup, count - strip * kStrip, weights_ + 2 * strip * kTilePairs);
-    }
-    int64_t block = 0;
-    for (; block + 1 < latent_blocks_; block += 2) accumulate_blocks<true>(block, strips, sums, ahead);
-    if (block < latent_blocks_) accumulate_blocks<false>(block, strips, sums, ahead);
-  }
-
-  // A block's sums are its even columns, then its odd ones.
-  void end(const Sums& sums, int rows) const {
-    asm volatile("tilerelease");
-    for (int row = 0; row < rows; ++row) {
-      for (float* block = sums.row(row); block != sums.row(row) + cache_.latent_dim; block += kBlock) {
-        __m512i columns[2];
-        Amx::interleave(cpu::load<__m512i>(block), cpu::load<__m512i>(block + 16), columns[0], columns[1]);
-        store(block, columns[0]);
-        store(block + 16, columns[1]);
+  void accumulate(const float* weights, int count, int /*rows*/, const Sums& sums, Prefetcher& ahead) {
+    const int chunks = ceil_div(count, int{kChunk});
+    const auto stage = [&](int64_t index, int chunk) {
+      if (!values_are_staged_ && index < latent_spans_)
+        stage_values(spans_[index], rows_ + chunk * kChunk, values_at(index, chunk, chunks));
+    };
+    stage(0, 0);
+    for (int i = 0; i < chunks; ++i)
+      pair_weights(weights + i * kChunk * kGroup, count - i * kChunk, weights_ + i * kTilePairs);
+    for (int64_t index = 0; index < latent_spans_; ++index) {
+      const int used = 2 * spans_[index].blocks;
+      float* columns = sums.values + spans_[index].block * kBlock;
+      const auto stride = static_cast<int64_t>(sums.stride * sizeof(float));
+      const auto add_chunk = [&](int chunk, auto left) __attribute__((always_inline)) {
+        chunk + 1 < chunks ? stage(index, chunk + 1) : stage(index + 1, 0);
+        left.load(weights_ + chunk * kTilePairs);
+        each_sum([&](int i, auto total, auto values) __attribute__((always_inline)) {
+          if (i >= used) return;
+          values.load(values_at(index, chunk, chunks) + i * kTilePairs);
+          total.add_product(left, values);
+          ahead.step();
+        });
+      };
+      each_sum([&](int i, auto total, auto /*values*/) {
+        if (i < used) total.load(columns + i * kGroup, stride);
+      });
+      for (int chunk = 0; chunk < chunks; chunk += 2) {
+        add_chunk(chunk, TileRegister<6>{});
+        if (chunk + 1 < chunks) add_chunk(chunk + 1, TileRegister<7>{});
       }
+      each_sum([&](int i, auto total, auto /*values*/) {
+        if (i < used) total.store(columns + i * kGroup, stride);
+      });
     }
+    values_are_staged_ = true;
   }
 
  private:
-  [[nodiscard]] bool evenly_spaced(const CacheRow* rows) const {
+  static constexpr int kChunk = 2 * kTileRows;  // tokens that one instruction of the second product adds
+  static constexpr int kChunks = kTile / kChunk;
+  static constexpr int64_t kStagedKeys = 8 * kTilePairs;    // a span of a strip
+  static constexpr int64_t kStagedValues = 4 * kTilePairs;  // a span of a chunk
+
+  // Then the score product can read these 16 rows where they lie.
+  [[nodiscard]] bool is_a_bf16_matrix(const CacheRow* rows) const {
+    if (cache_.format != Format::kBf16) return false;
     bool even = true;
-    for (int i = 1; i < kStrip; ++i) {
+    for (int i = 1; i < kTileRows; ++i) {
       even &= rows[i].latent - rows[i - 1].latent == cache_.latent.row_stride;
       even &= cache_.rope_dim == 0 || rows[i].rope - rows[i - 1].rope == cache_.rope.row_stride;
     }
     return even;
   }
 
-  // Turns a strip's weights into two [row][token] operands, for the even and the odd columns.
-  static void pair_with_zeros(const float* weights, int64_t count, Pair* operands) {
-    __m512i rows[kStrip];
-    LKV_UNROLLED for (int64_t i = 0; i < kStrip; ++i) rows[i] =
-        i < count ? cpu::load<__m512i>(weights + i * kGroup) : __m512i{};
-    Amx::transpose(rows);
-    LKV_UNROLLED for (int64_t i = 0; i < kGroup; ++i) {
-      store(operands + i * kStrip, _mm512_srli_epi32(rows[i], 16));
-      store(operands + kTilePairs + i * kStrip, rows[i]);
-    }
+  [[nodiscard]] Pair* keys_at(int64_t span, int quarter) const {
+    return keys_ + (groups_ == 1 ? span % 2 : span) * kStagedKeys + quarter * 2 * kTilePairs;
   }
 
-  // Adds the tile's tokens to one block of columns, or to two.
-  template <bool Two>
-  void accumulate_blocks(int64_t block, int strips, const Sums& sums, Prefetcher& ahead) const {
-    const TileRegister<4> even_weights;
-    const TileRegister<5> odd_weights;
-    const auto each_block = [&](const auto& step) __attribute__((always_inline)) {
-      step(block, TileRegister<0>{}, TileRegister<1>{}, TileRegister<6>{});
-      if constexpr (Two) step(block + 1, TileRegister<2>{}, TileRegister<3>{}, TileRegister<7>{});
-    };
-    const auto stride = static_cast<int64_t>(sums.stride * sizeof(float));
-    each_block([&](int64_t index, auto even, auto odd, auto /*values*/) {
-      even.load(sums.values + index * kBlock, stride);
-      odd.load(sums.values + index * kBlock + 16, stride);
+  [[nodiscard]] Pair* values_at(int64_t span, int chunk, int chunks) const {
+    const int64_t step = span * chunks + chunk;
+    return values_ + (groups_ == 1 ? step % 2 : step) * kStagedValues;
+  }
+
+  // As a [token][pair of columns] operand for each block.
+  [[gnu::noinline]] static void stage_keys(const Span& span, const CacheRow* rows, Pair* target) {
+    span.with_reader([=]<int Blocks>(const auto& read, __m512i(&values)[Blocks]) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kTileRows; ++i) {
+        read(rows[i]);
+        for (int j = 0; j < Blocks; ++j) store(target + j * kTilePairs + i * kBlockPairs, values[j]);
+      }
     });
-    for (int64_t strip = 0; strip < strips; ++strip) {
-      even_weights.load(weights_ + 2 * strip * kTilePairs);
-      each_block([&](int64_t index, auto even, auto /*odd*/, auto values) {
-        strips_[strip].latent.load_block(index, values);
-        even.add_product(even_weights, values);
-      });
-      ahead.step();
-      odd_weights.load(weights_ + (2 * strip + 1) * kTilePairs);
-      each_block(
-          [&](int64_t /*index*/, auto /*even*/, auto odd, auto values) { odd.add_product(odd_weights, values); });
-      ahead.step();
-    }
-    each_block([&](int64_t index, auto even, auto odd, auto /*values*/) {
-      even.store(sums.values + index * kBlock, stride);
-      odd.store(sums.values + index * kBlock + 16, stride);
+  }
+
+  // As two [pair of tokens][column] operands for each block.
+  [[gnu::noinline]] static void stage_values(const Span& span, const CacheRow* rows, Pair* target) {
+    span.with_reader([=]<int Blocks>(const auto& read, __m512i(&values)[Blocks]) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+      for (int i = 0; i < kTileRows; ++i) {
+        __m512i first[Blocks];
+        read(rows[2 * i]);
+        for (int j = 0; j < Blocks; ++j) first[j] = values[j];
+        read(rows[2 * i + 1]);
+        for (int j = 0; j < Blocks; ++j) {
+          Pair* place = target + 2 * j * kTilePairs + i * kBlockPairs;
+          store(place, _mm512_unpacklo_epi16(first[j], values[j]));
+          store(place + kTilePairs, _mm512_unpackhi_epi16(first[j], values[j]));
+        }
+      }
     });
+  }
+
+  // Turns a chunk's weights into a [row][pair of tokens] operand.
+  static void pair_weights(const float* weights, int count, Pair* operand) {
+    __m512i rows[kTileRows];
+    LKV_UNROLLED for (int i = 0; i < kTileRows; ++i) rows[i] = paired_weights(weights, 2 * i, count);
+    Amx::transpose(rows);
+    LKV_UNROLLED for (int i = 0; i < kGroup; ++i) store(operand + i * kTileRows, rows[i]);
   }
 
   int groups_;
-  Strip* strips_;
-  Pair* weights_;  // [strip][even, odd][row][token]
+  CacheRow* rows_;  // the tile's; those past its end are `zeros_`, which is zero in every format
+  uint8_t* zeros_;
+  Pair* weights_;
+  Pair* keys_;
+  Pair* values_;
+  bool in_place_[4] = {};
+  bool values_are_staged_ = false;
 };
 
 }  // namespace

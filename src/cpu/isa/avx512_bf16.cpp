@@ -1,5 +1,5 @@
 // AVX512-BF16: the float kernel's register blocks, on pairs.
-#include "cpu/isa/bf16_tile.hpp"
+#include "cpu/isa/bf16_kernel.hpp"
 
 namespace lkv::cpu {
 namespace {
@@ -17,19 +17,28 @@ struct PairProduct {
   }
 };
 
-class PairKernel : public Bf16Tile<Avx512Bf16, 96, 12> {
+// The tile is [block][token][kBlockPairs].
+class PairKernel : public Bf16Kernel<Avx512Bf16> {
  public:
-  static constexpr int kMaxRows = 128;
+  static constexpr int kTile = 96;
+  static constexpr int kStrip = 12;
 
   PairKernel(const CacheView& cache, int rows, Arena& arena)
-      : Bf16Tile(cache, rows, arena), weights_(arena.take<Pair>(kTile / 2 * kGroup)) {}
-
-  void begin() {}
+      : Bf16Kernel(cache, rows, arena),
+        tile_(arena.take<Pair>(blocks_ * kBlockStride)),
+        weights_(arena.take<Pair>(kTile / 2 * kGroup)) {}
 
   void load(const CacheRow* rows, int first, int count, Prefetcher& ahead) const {
     if (first == 0) ahead.spread_over(kTile / kStrip * blocks_);
-    for (int i = 0; i < count; ++i) convert_row(rows[i], first + i);
-    clear_rows(first + count, first + kStrip);
+    for (const Span* span = spans_; span != spans_ + span_count_; ++span) {
+      span->with_reader([&]<int Blocks>(const auto& read, __m512i(&values)[Blocks]) {
+        Pair* target = tile_at(span->row_block, first);
+        for (int i = 0; i < kStrip; ++i, target += kBlockPairs) {
+          if (i < count) read(rows[i]);
+          for (int j = 0; j < Blocks; ++j) store(target + j * kBlockStride, i < count ? values[j] : __m512i{});
+        }
+      });
+    }
   }
 
   void score(int first, int group, int /*rows*/, float* scores, Prefetcher& ahead) const {
@@ -45,7 +54,8 @@ class PairKernel : public Bf16Tile<Avx512Bf16, 96, 12> {
   }
 
   void accumulate(const float* weights, int count, int rows, const Sums& sums, Prefetcher& /*ahead*/) const {
-    pair_weights(weights, count);
+    for (int token = 0; token < count; token += 2)
+      store(weights_ + token / 2 * kGroup, paired_weights(weights, token, count));
     const int passes = ceil_div(rows, int{kValueRows});
     for (int64_t block = 0; block < latent_blocks_; ++block) {
       for (int pass = 0, row = 0; pass < passes; ++pass) {
@@ -58,34 +68,22 @@ class PairKernel : public Bf16Tile<Avx512Bf16, 96, 12> {
     }
   }
 
-  // Unpacking works within 128-bit lanes, so a block's two vectors hold alternate runs of four columns.
-  void end(const Sums& sums, int rows) const {
-    for (int row = 0; row < rows; ++row) {
-      for (float* block = sums.row(row); block != sums.row(row) + cache_.latent_dim; block += kBlock) {
-        const auto first = cpu::load<__m512i>(block);
-        const auto second = cpu::load<__m512i>(block + 16);
-        store(block, _mm512_permutex2var_epi64(first, _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), second));
-        store(block + 16, _mm512_permutex2var_epi64(first, _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15), second));
-      }
-    }
-  }
+  void end(const Sums& sums, int rows) const { order_columns(sums, rows); }
 
  private:
   static constexpr int kValueRows = 8;
+  // The padding spreads a strip's blocks over the cache's sets.
+  static constexpr int64_t kBlockStride = int64_t{kTile + kStrip + 1} * kBlockPairs;
 
-  // The second product sums over tokens, so it pairs each token with the next.
-  void pair_weights(const float* weights, int count) const {
-    for (int64_t token = 0; token < count; token += 2) {
-      const auto first = cpu::load<__m512i>(weights + token * kGroup);
-      const __m512i second = token + 1 < count ? cpu::load<__m512i>(weights + (token + 1) * kGroup) : __m512i{};
-      store(weights_ + token / 2 * kGroup, _mm512_srli_epi32(first, 16) | second);
-    }
+  [[nodiscard]] Pair* tile_at(int64_t block, int token) const {
+    return tile_ + block * kBlockStride + token * kBlockPairs;
   }
 
   template <int Rows>
   [[gnu::noinline]] static void accumulate_block(const Pair* weights, const Pair* values, int count, float* sums,
                                                  int64_t stride) {
     RegisterBlock<PairProduct, Rows, 2> block;
+    block.prefetch(sums, stride);
     for (int64_t token = 0; token < count; token += 2) {
       const auto first = cpu::load<__m512i>(values + token * kBlockPairs);
       const auto second = cpu::load<__m512i>(values + (token + 1) * kBlockPairs);
@@ -95,6 +93,7 @@ class PairKernel : public Bf16Tile<Avx512Bf16, 96, 12> {
     block.add_to(sums, stride);
   }
 
+  Pair* tile_;
   Pair* weights_;  // [pair of tokens][kGroup]
 };
 

@@ -5,7 +5,7 @@
 //   Kernel(cache, rows, arena)            takes its memory
 //   begin(), end(sums, rows)              bracket a task; `end` leaves the sums' columns in order
 //   set_queries(group, values, scale)     kGroup rows of floats; returns the factor that its scores still need
-//   load(rows, first, count, ahead)       converts a strip, tokens first.. of the tile, and pads it with zeros
+//   load(rows, first, count, ahead)       takes a strip, tokens first.. of the tile, and pads it with zeros
 //   score(first, group, rows, scores, ahead)
 //   accumulate(weights, count, rows, sums, ahead)      sums += weights x the tile's latent part
 #pragma once
@@ -56,6 +56,9 @@ class TileLoop {
   void run(const Task& task) {
     TokenStream<kTile> stream(task);
     stream.next(tokens_[0]);
+    Prefetcher first(tokens_[0].spans, tokens_[0].span_count);  // nothing to hide it behind, but bursts are fastest
+    first.spread_over(1);
+    first.step();
     begin(task);
     for (int32_t index = 0; tokens_[index % 2].count > 0; ++index) {
       const Tokens& tile = tokens_[index % 2];
