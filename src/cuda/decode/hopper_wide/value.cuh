@@ -63,13 +63,13 @@ class Accumulator {
     for (int i = 0; i < kHalfColumns / 2; ++i) out[i] *= shrinks[side_of(i)];
   }
 
-  // If the next tile is in, its scores take the tensor cores first, and this product runs during their softmax.
+  // If the next tile is in, its scores take the tensor cores first, and this product runs during their softmax. The
+  // warpgroup decides as one: a product that only some warps have started may stand in the way of those scores.
   __device__ void let_scores_go_first() const {
     Cursor<kStages> next = stage_;
     next.step();
-    if (__any_sync(kAllLanes, ptx::mbarrier_test(ptx::shared_address(&shared_.filled[next.index]), next.lap))) {
-      wait(shared_.started[next.index], next.lap);
-    }
+    const bool filled = ptx::mbarrier_test(ptx::shared_address(&shared_.filled[next.index]), next.lap);
+    if (ptx::barrier_any(kValueBarrier + half_, 128, filled)) wait(shared_.started[next.index], next.lap);
   }
 
   __device__ void start_product(Out& out) const {
