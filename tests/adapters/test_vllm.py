@@ -94,11 +94,11 @@ def generated(*arguments):
     return any("Using latentkv" in line for line in lines), result
 
 
-@pytest.mark.parametrize(("cache_dtype", "bound"), [("auto", 0.05), ("fp8", 0.25)])
-def test_an_engine_gives_the_stock_tokens(cache_dtype, bound):
+@pytest.mark.parametrize(("option", "bound"), [("", 0.05), ("--speculate", 0.05), ("--kv-cache-dtype=fp8", 0.25)])
+def test_an_engine_gives_the_stock_tokens(option, bound):
     """Up to a near tie, which a random model has many of, and after which the two have different contexts."""
     stock_took_ours, stock = generated("--backend", "auto")
-    took_ours, ours = generated("--kv-cache-dtype", cache_dtype)
+    took_ours, ours = generated(*option.split())
     assert (stock_took_ours, took_ours) == (False, True)
 
     agreed = 0
