@@ -62,7 +62,7 @@ class AmxKernel : public Bf16Kernel<Amx> {
 
   // Other libraries on this thread configure the registers too, so nothing is kept between tasks.
   void begin() const {
-    Bf16Kernel::begin();
+    list_spans();
     __builtin_memset(zeros_, 0, blocks_ * kTileRowBytes);
     asm volatile("ldtilecfg %0" ::"m"(kTileShapes));
   }

@@ -28,6 +28,8 @@ class PairKernel : public Bf16Kernel<Avx512Bf16> {
         tile_(arena.take<Pair>(blocks_ * kBlockStride)),
         weights_(arena.take<Pair>(kTile / 2 * kGroup)) {}
 
+  void begin() const { list_spans(); }
+
   void load(const CacheRow* rows, int first, int count, Prefetcher& ahead) const {
     if (first == 0) ahead.spread_over(kTile / kStrip * blocks_);
     for (const Span* span = spans_; span != spans_ + span_count_; ++span) {

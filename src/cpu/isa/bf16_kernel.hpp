@@ -63,9 +63,9 @@ inline constexpr E4m3Table kE4m3Table = [] {
   return table;
 }();
 
-// Converts one or two blocks of a row's part to bf16. `scales` are the part's own.
 enum class Codes : uint8_t { kBf16, kE4m3, kMxfp4 };
 
+// Converts one or two blocks of a row's part to bf16. `scales` are the part's own.
 template <Codes Kind, int Blocks>
 LKV_SHARED void read_as_bf16(const uint8_t* part, const uint8_t* scales, int64_t block, __m512i (&values)[Blocks]) {
   if constexpr (Kind == Codes::kBf16) {
@@ -139,18 +139,6 @@ class Bf16Kernel {
         spans_(arena.take<Span>(span_count_)),
         queries_(arena.take<Pair>(rows * blocks_ * kBlockPairs)) {}
 
-  void begin() const {
-    const Format format = cache_.format;
-    const Codes latent = format == Format::kBf16 ? Codes::kBf16 : format == Format::kFp8 ? Codes::kE4m3 : Codes::kMxfp4;
-    const Codes rope = format == Format::kMxfp4Rope16 ? Codes::kBf16 : latent;
-    Span* span = spans_;
-    const auto add_part = [&](uint8_t* CacheRow::* part, int64_t begin, int64_t end, Codes codes) {
-      for (int64_t i = begin; i < end; i += 2) *span++ = {part, i - begin, i, i + 1 < end ? 2 : 1, codes};
-    };
-    add_part(&CacheRow::latent, 0, latent_blocks_, latent);
-    add_part(&CacheRow::rope, latent_blocks_, blocks_, rope);
-  }
-
   float set_queries(int group, const float* values, double scale) {
     for (int64_t block = 0; block < blocks_; ++block) {
       __m512i rows[kGroup];
@@ -165,6 +153,18 @@ class Bf16Kernel {
   }
 
  protected:
+  void list_spans() const {
+    const Format format = cache_.format;
+    const Codes latent = format == Format::kBf16 ? Codes::kBf16 : format == Format::kFp8 ? Codes::kE4m3 : Codes::kMxfp4;
+    const Codes rope = format == Format::kMxfp4Rope16 ? Codes::kBf16 : latent;
+    Span* span = spans_;
+    const auto add_part = [&](uint8_t* CacheRow::* part, int64_t begin, int64_t end, Codes codes) {
+      for (int64_t i = begin; i < end; i += 2) *span++ = {part, i - begin, i, i + 1 < end ? 2 : 1, codes};
+    };
+    add_part(&CacheRow::latent, 0, latent_blocks_, latent);
+    add_part(&CacheRow::rope, latent_blocks_, blocks_, rope);
+  }
+
   [[nodiscard]] Pair* queries_of(int group, int64_t block) const {
     return queries_ + (group * blocks_ + block) * kBlockPairs * kGroup;
   }
