@@ -8,6 +8,7 @@ import torch
 
 import latentkv as lkv
 from adapter_tools import graphed, run_example
+from harness.spec import runs_cuda_code
 from latentkv.integrations.transformers import disable, enable
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
@@ -60,7 +61,7 @@ def build(name="deepseek_v3", device="cpu", dtype=None, **changes):
     """By default in the most exact dtype that the device decodes."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **copy.deepcopy(SMALL | MODELS.get(name, {}) | changes))
-    dtype = dtype or (torch.float32 if device == "cpu" else torch.float16)
+    dtype = dtype or (torch.float16 if runs_cuda_code(device) else torch.float32)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
 
 
@@ -91,7 +92,7 @@ def assert_close(got, want):
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 @pytest.mark.parametrize("padded", [False, True], ids=["full", "padded"])
 def test_logits_match_the_stock_model(device, name, dtype, padded, kernel_calls):
-    if (device, dtype) == ("cuda", torch.float32):
+    if dtype == torch.float32 and runs_cuda_code(device):
         pytest.skip("fp32 is for the CPU")
     model = build(name, device, dtype)
     stock = decoded_logits(model, padded)
