@@ -52,7 +52,10 @@ def main() -> None:
     # The stock attention rounds in other places, so its row shows how much of a difference is noise.
     report("stock bf16", next_token_logits(disable(model), tokens, options.prompt), baseline)
     for format in FORMATS:
-        report(format, next_token_logits(enable(model, format), tokens, options.prompt), baseline)
+        try:
+            report(format, next_token_logits(enable(model, format), tokens, options.prompt), baseline)
+        except NotImplementedError as refusal:  # a GPU doesn't take every format at every width
+            print(f"{format:14}{refusal}")
 
 
 if __name__ == "__main__":

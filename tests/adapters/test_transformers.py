@@ -107,6 +107,10 @@ def test_logits_match_the_stock_model(device, name, dtype, padded, kernel_calls)
 def test_a_quantized_cache_matches_the_stock_model_on_its_values(device, name, format, kernel_calls):
     model = build(name, device, num_hidden_layers=1)  # in a later layer, a last bit could round to another code
     scale = 0.03125 if format == "fp8" else None
+    if (name, format) == ("minicpm3", "fp8_ds_mla") and runs_cuda_code(device):
+        with pytest.raises(NotImplementedError, match=r"256 \+ 32"):
+            decoded_logits(enable(model, format))
+        return
 
     class RoundingCache(transformers.DynamicCache):
         def update(self, latent, rope, layer_idx):
