@@ -25,7 +25,7 @@ __device__ __forceinline__ void write_output(Scalar type, uint8_t* row, int pack
 // `packet` counts through all rows of the slot.
 __device__ __forceinline__ void write_partial(uint8_t* slot, PartialLayout layout, int packet, const Columns& x,
                                               float factor) {
-  float largest = 0;
+  float largest = 0x1p-60F;  // so that the factor of a packet of zeros stays finite
 #pragma unroll
   for (const float value : x) largest = fmaxf(largest, fabsf(value));
   // The packet is stored over 2^(exponent - 127), which takes its largest value to the top of fp16's range.
