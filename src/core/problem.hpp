@@ -63,14 +63,15 @@ struct Problem {
   bool sparse = false;  // each query token has its own row of slots in map.table. Never with qo_indptr or visible
   bool batch_invariant = false;
 
-  // Dense calls only.
+  // Dense calls only. A caller that knows lengths and indptr to be int32 saves instructions by saying so.
+  template <bool MayBeWide = true>
   [[nodiscard]] LKV_SHARED TokenSpan tokens_of(int32_t request) const {
     int64_t first = request * map.table_stride;
     int64_t pages = map.entries;
-    const int64_t given = map.lengths ? map.lengths[request] : 0;
+    const int64_t given = map.lengths ? map.lengths.at<MayBeWide>(request) : 0;
     if (map.indptr) {
-      first = map.indptr[request];
-      const int64_t last = map.indptr[request + 1];
+      first = map.indptr.at<MayBeWide>(request);
+      const int64_t last = map.indptr.at<MayBeWide>(request + 1);
       if (first < 0 || last < first || last > map.entries) return {0, 0, false};
       pages = last - first;
     }

@@ -42,7 +42,9 @@ struct Job {
   QuerySpan queries;
   bool valid = true;
 
-  [[nodiscard]] LKV_SHARED int32_t tiles() const { return (length + kTileTokens - 1) / kTileTokens; }
+  [[nodiscard]] LKV_SHARED int32_t tiles() const {
+    return static_cast<int32_t>(ceil_div<uint32_t>(length, kTileTokens));
+  }
 };
 
 // All that is fixed by the call's shapes.
@@ -51,6 +53,7 @@ struct Schedule {
   int32_t block_rows = 0;
   int32_t team_size = 1;
   int32_t teams = 1;
+  int32_t resident = 1;     // the most blocks that any shape gets
   int32_t least_share = 1;  // tiles below which a split costs more than it saves
   Divider by_pass_rows;
   Divider by_team_size;
@@ -64,6 +67,7 @@ struct Schedule {
     const int64_t row_blocks = larger<int64_t>(ceil_div<int64_t>(mean_rows, block_rows), 1);
     const int64_t passes = ceil_div<int64_t>(row_blocks, smaller(kMaxTeamSize, resident_blocks));
     team_size = static_cast<int32_t>(ceil_div(row_blocks, passes));
+    resident = resident_blocks;
     teams = resident_blocks / team_size;
     by_pass_rows = Divider(block_rows * team_size);
     by_team_size = Divider(team_size);
@@ -90,20 +94,21 @@ struct Schedule {
     return {tokens.first_entry, index, valid ? tokens.length : 0, queries, valid};
   }
 
-  [[nodiscard]] LKV_SHARED int32_t passes(const Problem& problem, const Job& job) const {
-    return by_pass_rows(job.queries.count * problem.heads + block_rows * team_size - 1);
+  [[nodiscard]] LKV_SHARED int32_t passes(const Problem& problem, int32_t query_tokens) const {
+    return by_pass_rows(query_tokens * problem.heads + block_rows * team_size - 1);
   }
 
   // A job without tokens takes no place on the line: its rows are filled in apart.
   [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, const Job& job) const {
-    return int64_t{job.tiles()} * passes(problem, job);
+    return int64_t{job.tiles()} * passes(problem, job.queries.count);
   }
 
   // How much of a line of this length each team takes.
+  [[nodiscard]] LKV_SHARED int32_t short_share(int32_t line) const {
+    return larger(by_teams(line + teams - 1), least_share);
+  }
   [[nodiscard]] LKV_SHARED int64_t share(int64_t line) const {
-    const int64_t rounded_up = line + teams - 1;
-    if (rounded_up > INT32_MAX) return rounded_up / teams;
-    return larger(by_teams(static_cast<int32_t>(rounded_up)), least_share);
+    return line > kMaxLength ? ceil_div<int64_t>(line, teams) : short_share(static_cast<int32_t>(line));
   }
 };
 
@@ -126,11 +131,14 @@ struct Piece {
   [[nodiscard]] LKV_SHARED bool whole() const { return first_tile == 0 && end_tile == job.tiles(); }
 };
 
+// A block has two slots for partial results: for the pass that it continues, and for the one that it opens.
+LKV_SHARED int32_t block_slot(int32_t block, const Piece& piece) { return 2 * block + (piece.first_tile == 0 ? 1 : 0); }
+
 // The pieces that are merged into one result. Piece i leaves its partial result in slot(i) of the workspace.
 struct Split {
   int64_t first_slot = 0;
   int32_t slot_step = 1;
-  int32_t first_offset = 0;  // a block has two slots: for the pass that it continues, and for the one that it opens
+  int32_t first_offset = 0;
   int32_t count = 1;
   int32_t index = 0;
 
@@ -154,7 +162,7 @@ LKV_SHARED int64_t row_blocks_before(const Problem& problem, const Schedule& sch
 }
 
 LKV_SHARED int64_t partial_slots(const Problem& problem, const Schedule& schedule) {
-  if (!problem.batch_invariant) return int64_t{2} * schedule.blocks();
+  if (!problem.batch_invariant) return int64_t{2} * schedule.resident;
   return row_blocks_before(problem, schedule, schedule.jobs, problem.q_tokens) * invariant_slots_a_block(problem);
 }
 
@@ -207,7 +215,7 @@ struct Walk {
 
   // Where the piece's own partial result goes. It is split().slot(split().index), without the divisions.
   [[nodiscard]] LKV_SHARED int64_t slot(const Problem& problem, const Schedule& schedule) const {
-    if (!problem.batch_invariant) return 2 * (team * schedule.team_size + member) + (piece.first_tile == 0 ? 1 : 0);
+    if (!problem.batch_invariant) return block_slot(team * schedule.team_size + member, piece);
     const Split pieces = invariant_split(problem, schedule, piece);
     return pieces.slot(pieces.index);
   }

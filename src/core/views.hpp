@@ -33,8 +33,11 @@ struct Indices {
   bool given = false;  // an empty tensor may have no address
 
   LKV_SHARED explicit operator bool() const { return given; }
-  LKV_SHARED int64_t operator[](int64_t i) const {
-    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  LKV_SHARED int64_t operator[](int64_t i) const { return at<true>(i); }
+
+  template <bool MayBeWide>
+  [[nodiscard]] LKV_SHARED int64_t at(int64_t i) const {
+    return MayBeWide && wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
 };
 

@@ -19,21 +19,39 @@ struct TokenPlace {
   }
 };
 
-__device__ __forceinline__ TokenPlace locate(const Call& call, const Job& job, int token) {
-  const Problem& problem = call.problem;
-  const CacheView& cache = problem.cache;
-  if (token >= job.length) return {};
-  const int entry = problem.sparse ? token : call.by_page_size(token);
-  int64_t page = problem.map.page(job.first_entry + entry);
-  int offset = token - entry * cache.page_size;
-  if (problem.sparse) {
-    const int64_t slot = page;
-    if (slot < 0) return {};
-    page = slot <= INT32_MAX ? call.by_page_size(static_cast<int32_t>(slot)) : slot / cache.page_size;
-    offset = static_cast<int>(slot - page * cache.page_size);
+// A token's entry in the page table. Making one only starts the load, so that a thread can have several in flight.
+class Lookup {
+ public:
+  __device__ Lookup(const Call& call, const Job& job, int token) : within_(token < job.length) {
+    const int last = smaller(token, job.length - 1);
+    const int entry = call.by_entry_tokens(last);
+    offset_ = last - entry * call.entry_tokens;
+    entry_ = call.problem.map.page(job.first_entry + entry);
   }
-  const bool live = page >= 0 && page < cache.pages;
-  return {page, offset, live, !live};
+
+  [[nodiscard]] __device__ TokenPlace place(const Call& call) const {
+    const CacheView& cache = call.problem.cache;
+    TokenPlace place{entry_, offset_, within_, false};
+    if (call.problem.sparse) {
+      place.live &= entry_ >= 0;
+      const int64_t slot = larger<int64_t>(entry_, 0);
+      place.page = slot <= INT32_MAX ? call.by_page_size(static_cast<int32_t>(slot)) : slot / cache.page_size;
+      place.offset = static_cast<int32_t>(slot - place.page * cache.page_size);
+    }
+    place.bad = place.live && static_cast<uint64_t>(place.page) >= static_cast<uint64_t>(cache.pages);
+    place.live &= !place.bad;
+    return place;
+  }
+
+ private:
+  int64_t entry_;
+  int32_t offset_;
+  bool within_;
+};
+
+// The job has tokens, though this one may lie past them.
+__device__ __forceinline__ TokenPlace locate(const Call& call, const Job& job, int token) {
+  return Lookup(call, job, token).place(call);
 }
 
 // A row of a job's queries: its heads lie side by side, token after token.

@@ -63,7 +63,7 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   const std::string_view forced = forced_kernel();
   if (forced == "portable" || device.capability != 90) return {Kernel::kPortable, portable::kRows};
   if (forced == "wide" && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
-  return {Kernel::kHopperNarrow, query_rows(problem) <= 16 ? 16 : 32};
+  return {Kernel::kHopperNarrow, query_rows(problem) <= 16 || problem.cache.latent_dim < 512 ? 16 : 32};
 }
 
 Schedule schedule_of(const Problem& problem, const Choice& choice, const DeviceInfo& device) {
@@ -101,13 +101,18 @@ size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {
 
 void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
   const Choice choice = choose(problem, device);
-  const Call call{problem,
-                  schedule_of(problem, choice, device),
-                  Divider(problem.heads),
-                  Divider(problem.cache.page_size),
-                  static_cast<uint32_t*>(workspace),
-                  static_cast<uint8_t*>(workspace) + kCounterBytes,
-                  scales_end(problem.cache)};
+  const Schedule schedule = schedule_of(problem, choice, device);
+  const int32_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
+  const Call call{.problem = problem,
+                  .schedule = schedule,
+                  .by_heads = Divider(problem.heads),
+                  .by_page_size = Divider(problem.cache.page_size),
+                  .by_entry_tokens = Divider(entry_tokens),
+                  .entry_tokens = entry_tokens,
+                  .plain = is_plain(problem, schedule),
+                  .counters = static_cast<uint32_t*>(workspace),
+                  .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
+                  .scales_end = scales_end(problem.cache)};
   if (choice.kernel == Kernel::kPortable) {
     portable::launch(call, device, stream);
   } else {

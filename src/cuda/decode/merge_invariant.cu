@@ -27,7 +27,8 @@ __global__ __launch_bounds__(kThreads) void merge_invariant(const __grid_constan
     if (split.count <= 1) return;
     const int each = ceil_div<int>(split.count, static_cast<int>(gridDim.y));
     const int first = static_cast<int>(blockIdx.y) * each;
-    merge_slices<kThreads>(call, layout, piece, split, first, first + each, static_cast<int>(threadIdx.x));
+    merge_slices<kThreads>(call, layout, piece, split, first, first + each, static_cast<int>(threadIdx.x),
+                           [] { return true; });
   }
 }
 

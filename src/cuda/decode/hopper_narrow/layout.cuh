@@ -14,24 +14,16 @@ namespace lkv::cuda::narrow {
 constexpr int kRoleWarps = 8;
 constexpr int kRoleThreads = 32 * kRoleWarps;
 constexpr int kWarps = 2 * kRoleWarps + 4;
+
+// The loaders give up some of the registers that a block starts with.
+constexpr int kLoaderRegisters = 64;
 constexpr int kLaunchRegisters = 96;
 constexpr int kMaxStages = 6;
 
-enum NamedBarrier : uint8_t { kValueBarrier = 1, kScoreBarrier };  // each score warpgroup has its own
+enum NamedBarrier : uint8_t { kValueBarrier = 1, kWrittenBarrier, kScoreBarrier };  // each half has its own
 
-// A tile's rows lie in four groups, each 32 bytes further into the banks than the last. The products number a tile's
-// tokens by "slot", in an order that takes a quad's loads from all four groups, so that no load has a bank conflict.
-constexpr int kGroupRows = 16;
-constexpr int kGroupPadding = 32;
-
-__device__ constexpr int token_in_slot(int slot) {
-  return (slot & 1) | (slot >> 2 & 14) | (slot << 2 & 16) | (slot << 4 & 32);
-}
-__device__ constexpr int slot_of_token(int token) {
-  return (token & 1) | (token << 2 & 56) | (token >> 2 & 4) | (token >> 4 & 2);
-}
-
-// What the loader learns about each slot of a tile.
+// What the loader learns about each slot of a tile. A token's lift is the logarithm of the factor that its operands
+// lack.
 template <class Scales>
 struct Notes {
   float bias[kTileTokens];
@@ -40,6 +32,7 @@ template <bool ScalesRope>
 struct Notes<E8m0Scales<ScalesRope>> {
   float bias[kTileTokens];
   float factor[kTileTokens];
+  float lift[kTileTokens];
   float hazard[kTileTokens];  // the factor, enlarged where small blocks lost bits
   float rope_factor[2][kTileTokens];
   uint32_t exponents[2][kTileTokens][2];  // [half of the row][slot][four blocks]
@@ -76,27 +69,41 @@ struct Traits {
   // A bf16 rope part may meet an fp16 query, which takes two bf16 terms.
   static constexpr int kRopeTerms = kQuantized && Rope::kBits == 16 ? 2 : 1;
 
-  // A block's registers are shared out among the roles.
-  static constexpr int kLoaderRegisters = 48;
-  static constexpr int kScoreRegisters = kRows == 16 ? 112 : 96;
-  static constexpr int kValueRegisters = kRows == 16 ? 104 : 120;
+  static constexpr int kScoreRegisters = kRows == 16 && kExpands ? 104 : 88;
+  static constexpr int kValueRegisters = 208 - kScoreRegisters;
   static constexpr int kBatch = 64 / kRows;  // products started together: their operands fill registers too
   static_assert(kLoaderRegisters + 2 * (kScoreRegisters + kValueRegisters) <= kWarps / 4 * kLaunchRegisters);
 
   static constexpr int kLatentBytes = kLatent * Latent::kBits / 8 + Scales::kRowBytes;
-  static constexpr int kGroupBytes = kGroupRows * (kLatentBytes + 64 * Rope::kBits / 8) + kGroupPadding;
-  static constexpr int kSlabBytes = kRows * 128;  // 64 columns of a 16-bit operand
+  static constexpr int kRowBytes = kLatentBytes + 64 * Rope::kBits / 8;  // at most
+  static constexpr int kSlabBytes = kRows * 128;                         // 64 columns of a 16-bit operand
   static constexpr int kScoreStride = kTileTokens + 4;
 
+  // The products number a tile's tokens by "slot". A thread's two slots are tokens 8 apart, and neighbouring quads' are
+  // 64 bytes apart in the banks.
+  __device__ static constexpr int spread(int quad) {
+    return kExpands ? (quad & 4) | (quad << 1 & 2) | (quad >> 1 & 1) : quad;
+  }
+  __device__ static constexpr int token_in_slot(int slot) {
+    return (slot & 48) | (slot & 1) << 3 | spread(slot >> 1 & 7);
+  }
+  __device__ static constexpr int slot_of_token(int token) {
+    return (token & 48) | (token >> 3 & 1) | spread(token & 7) << 1;
+  }
+
+  // All 16-bit rows start in the same bank. So some lanes load two vectors in the opposite order, and swap them back.
+  static constexpr bool kStaggers = Latent::kBits == 16;
+
   struct Stage {
-    alignas(16) uint8_t rows[4 * kGroupBytes];
-    Notes<Scales> notes;
+    // Rows lie as they do in the cache: a copy that shifts them within a 128-byte line loses an eighth of its speed.
+    alignas(128) uint8_t rows[kTileTokens * kRowBytes];
+    alignas(16) Notes<Scales> notes;
   };
 
   // What the score warps hand to the value warps.
   struct Scored {
     alignas(16) float scores[2][kRows][kScoreStride];  // each half of the row adds its part
-    alignas(16) float lifts[2][kQuantized ? kTileTokens : 4];
+    alignas(16) float lifts[2][Latent::kBits == 8 ? kTileTokens : 4];
     alignas(16) uint8_t bytes[kExpands ? kLatent / 16 : 1][kExpands ? kTileTokens : 1][16];
   };
   static constexpr int kHandoffs = 2;
@@ -109,10 +116,11 @@ struct Traits {
     alignas(16) float shrinks[2][kRows];
     RowResult results[kRows];
     Plan<kWarps> plan;
-    uint64_t loaded[kMaxStages], drained[kMaxStages], scores_ready[kHandoffs], scores_used[kHandoffs];
+    uint64_t first_asked[kMaxStages], loaded[kMaxStages], drained[kMaxStages], scores_ready[kHandoffs];
   };
 
-  static constexpr int kStages = smaller<int>((kSharedBytes - sizeof(Fixed)) / sizeof(Stage), kMaxStages);
+  static constexpr int kStages =
+      smaller<int>((kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128) / sizeof(Stage), kMaxStages);
   static constexpr int kLoaders = smaller(kStages, 3);  // warps, which take tiles in turn
   static_assert(kStages >= 2, "one tile must load while another is used");
 

@@ -17,6 +17,7 @@ __device__ __forceinline__ void write_notes(Notes<E8m0Scales<ScalesRope>>& notes
   constexpr float kLossyHazard = 2048;
   const auto fitted = scales.template fit<Latent>(rope_dim);
   notes.factor[slot] = fitted.factor;
+  notes.lift[slot] = ptx::lg2(fitted.factor);
   notes.hazard[slot] = fitted.lossy ? fitted.factor * kLossyHazard : fitted.factor;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -58,20 +59,28 @@ class Loader {
  private:
   static constexpr int kLaneTokens = kTileTokens / 32;
 
-  __device__ void load_tile(const Job& job, int tile) {
+  // Rows that one copy takes. The lane of the first has it.
+  struct Run {
+    const uint8_t* from;
+    int rows;
+  };
+
+  __device__ static int token_of(int i) { return kLaneTokens * lane_index() + i; }
+
+  __device__ void load_tile(const Job job, int tile) {
     const CacheView& cache = call_.problem.cache;
-    const int first = tile * kTileTokens + lane_index();
+    const int first = tile * kTileTokens;
+    const Lookup lookups[kLaneTokens] = {{call_, job, first + token_of(0)}, {call_, job, first + token_of(1)}};
     TokenPlace places[kLaneTokens];
     typename T::Scales scales[kLaneTokens];
-#pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) places[i] = locate(call_, job, first + 32 * i);
-    const uint32_t live[kLaneTokens] = {__ballot_sync(kAllLanes, places[0].live),
-                                        __ballot_sync(kAllLanes, places[1].live)};
-
+    uint32_t live[kLaneTokens];
+    Run runs[kLaneTokens];
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
-      if (!places[i].live) continue;
-      scales[i].fetch(cache, cache.scales.row(places[i].page, places[i].offset), call_.scales_end);
+      places[i] = lookups[i].place(call_);
+      live[i] = __ballot_sync(kAllLanes, places[i].live);
+      runs[i] = run_from(places[i], token_of(i), job.length - first);
+      if (places[i].live) scales[i].fetch(cache, cache.scales.row(places[i].page, places[i].offset), call_.scales_end);
     }
 
     wait_for_stage();
@@ -79,15 +88,16 @@ class Loader {
     if (lane_index() == 0) ptx::mbarrier_expect(loaded, (__popc(live[0]) + __popc(live[1])) * row_bytes());
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i)
-      copy_rows(places[i], lane_index() + 32 * i, job.length - first - 32 * i, loaded);
-    if (first_lap_ && copy_.runs) let_next_stage_start();
+    for (int i = 0; i < kLaneTokens; ++i) {
+      if (runs[i].rows > 0) copy(runs[i], places[i], token_of(i), loaded);
+    }
+    if (first_lap_) arrive(shared_.first_asked[stage_.index]);
 
     if ((live[0] & live[1]) != kAllLanes) zero_rows(~(uint64_t{live[1]} << 32 | live[0]));
     auto& notes = shared_.stages[stage_.index].notes;
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
-      const int slot = slot_of_token(lane_index() + 32 * i);
+      const int slot = T::slot_of_token(token_of(i));
       notes.bias[slot] = places[i].bias();
       write_notes<T::kLatent>(notes, slot, scales[i], cache.rope_dim);
     }
@@ -99,51 +109,53 @@ class Loader {
   // The first tiles are asked for in order, so that work can start on one while the others arrive. Single rows take too
   // long to ask for to wait for that.
   __device__ void wait_for_stage() const {
-    if (first_lap_ && (stage_.index == 0 || !copy_.runs)) arrive_for_all(shared_.drained[stage_.index]);
-    wait(shared_.drained[stage_.index], stage_.lap);
-  }
-  __device__ void let_next_stage_start() const {
-    if (stage_.index + 1 < T::kStages) arrive_for_all(shared_.drained[stage_.index + 1]);
-  }
-  __device__ static void arrive_for_all(uint64_t& barrier) {
-    __syncwarp();
-    if (lane_index() < kRoleWarps) ptx::mbarrier_arrive(ptx::shared_address(&barrier));
+    if (!first_lap_) {
+      wait(shared_.drained[stage_.index], stage_.lap ^ 1);
+    } else if (stage_.index > 0 && copy_.runs) {
+      wait(shared_.first_asked[stage_.index - 1], 0);
+    }
   }
 
   [[nodiscard]] __device__ int row_bytes() const {
     return copy_.joined ? copy_.latent_stride : copy_.latent_stride + copy_.rope_stride;
   }
-  [[nodiscard]] __device__ uint32_t group_of(int token) const {
-    return ptx::shared_address(shared_.stages[stage_.index].rows) + token / kGroupRows * T::kGroupBytes;
+  [[nodiscard]] __device__ uint32_t latent_of(int token) const {
+    return ptx::shared_address(shared_.stages[stage_.index].rows) + token * copy_.latent_stride;
+  }
+  [[nodiscard]] __device__ uint32_t rope_of(int token) const {
+    return latent_of(0) + copy_.rope_offset + token * copy_.rope_stride;
   }
 
-  // The lane of a run's first token copies the whole run. `left` counts the job's tokens from this one on.
-  __device__ void copy_rows(const TokenPlace& place, int token, int left, uint32_t barrier) const {
+  // `left` counts the job's tokens from the tile's first.
+  [[nodiscard]] __device__ Run run_from(const TokenPlace& place, int token, int left) const {
     const CacheView& cache = call_.problem.cache;
-    const int row = token % kGroupRows;
-    const int offset = cache.page_size > 1 ? place.offset : row;
-    if (!place.live || (copy_.runs && row > 0 && offset > 0)) return;
-    const int rows = copy_.runs ? smaller(smaller(kGroupRows - row, copy_.run_limit - offset), left) : 1;
+    const int offset = cache.page_size > 1 ? place.offset : token;
+    const int rows =
+        token > 0 && offset > 0 ? 0 : smaller(smaller(left, int{kTileTokens}) - token, copy_.run_limit - offset);
+    return {cache.latent.row(place.page, place.offset), place.live ? (copy_.runs ? rows : 1) : 0};
+  }
+
+  __device__ void copy(const Run& run, const TokenPlace& place, int token, uint32_t barrier) const {
     const uint64_t policy = ptx::evict_first_policy();
-    ptx::bulk_copy(group_of(token) + row * copy_.latent_stride, cache.latent.row(place.page, place.offset),
-                   rows * copy_.latent_stride, barrier, policy);
+    ptx::bulk_copy(latent_of(token), run.from, run.rows * copy_.latent_stride, barrier, policy);
     if (copy_.joined) return;
-    ptx::bulk_copy(group_of(token) + copy_.rope_offset + row * copy_.rope_stride,
-                   cache.rope.row(place.page, place.offset), rows * copy_.rope_stride, barrier, policy);
+    ptx::bulk_copy(rope_of(token), call_.problem.cache.rope.row(place.page, place.offset), run.rows * copy_.rope_stride,
+                   barrier, policy);
   }
 
   // A masked token still enters both products, where whatever the stage held before could be NaN.
+  // `tokens` has a bit for each lane's first token, then one for its second.
   __device__ void zero_rows(uint64_t tokens) const {
     if (T::kExpands && T::kRopeTerms == 1) return;  // no e2m1 code is
     const int latent_bytes = copy_.latent_stride;
     LKV_KEEP_ROLLED
     for (; tokens != 0; tokens &= tokens - 1) {
-      const int token = __ffsll(static_cast<int64_t>(tokens)) - 1;
-      const int row = token % kGroupRows;
-      const uint32_t latent = group_of(token) + row * latent_bytes;
-      const uint32_t rope = group_of(token) + copy_.rope_offset + row * copy_.rope_stride - latent_bytes;
+      const int bit = __ffsll(static_cast<int64_t>(tokens)) - 1;
+      const int token = bit % 32 * kLaneTokens + bit / 32;
+      const uint32_t latent = latent_of(token);
+      const uint32_t rope = rope_of(token) - latent_bytes;
 #pragma unroll
-      for (int i = 0; i < ceil_div(T::kGroupBytes / kGroupRows, 512); ++i) {
+      for (int i = 0; i < ceil_div(T::kRowBytes, 512); ++i) {
         const int byte = 512 * i + 16 * lane_index();
         if (byte < row_bytes()) ptx::store_shared((byte < latent_bytes ? latent : rope) + byte, uint4{});
       }

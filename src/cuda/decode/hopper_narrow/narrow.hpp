@@ -8,7 +8,7 @@ namespace lkv::cuda::narrow {
 
 constexpr int kSharedBytes = 227 * 1024;
 
-// How rows get from the cache into a group of a stage.
+// How rows get from the cache into a stage.
 struct RowCopy {
   int32_t latent_stride;
   int32_t rope_offset;

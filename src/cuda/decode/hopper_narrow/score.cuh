@@ -22,12 +22,14 @@ class Scorer {
   __device__ Scorer(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
       : call_(call), copy_(copy), shared_(shared), half_(warp / 4), slot_(warp % 4 * 16 + lane_index() / 4 * 2) {
     const int lane = lane_index();
-    const int group = token_in_slot(slot_) / kGroupRows * T::kGroupBytes;
-    const int row = token_in_slot(slot_) % kGroupRows;
-    latent_ = kept(group + row * copy.latent_stride + half_ * T::kHalf * Latent::kBits / 8 + 16 * quad_lane());
-    rope_ = kept(group + copy.rope_offset + row * copy.rope_stride + (4 * half_ + quad_lane()) * Rope::kBits);
+    const int row = T::token_in_slot(slot_);
+    latent_ = kept(row * copy.latent_stride + half_ * T::kHalf * Latent::kBits / 8 + 16 * quad_lane());
+    rope_ = kept(copy.rope_offset + row * copy.rope_stride + (4 * half_ + quad_lane()) * Rope::kBits);
     // Slots 8 to 15 of a warp swap with their neighbours, against bank conflicts.
     const int place = warp % 4 * 16 + ((lane % 8 * 2 + lane / 8 % 2) ^ (lane / 4 % 2));
+    query_ = slab_descriptor(shared.query[half_ * T::kHalf / 64]);
+    rope_query_ = slab_descriptor(shared.query[T::kLatent / 64]) + 64 * half_;
+    exponents_ = kept(8 * (half_ * kTileTokens + slot_) + quad_lane());
     expanded_ = kept(16 * ((2 * half_ * kOctets + lane / 16) * kTileTokens + place));
   }
 
@@ -48,77 +50,107 @@ class Scorer {
   using Rope = typename T::Rope;
   using Stage = typename T::Stage;
   using Scored = typename T::Scored;
+  using RopeWords = uint32_t[2][Rope::kBits / 4];
   using Sums = float[T::kSums];
   static constexpr int kOctets = T::kHalf / 32;  // of one token, in one lane
   static constexpr int kLoadOctets = 16 / Latent::kBits;
   static constexpr bool kMxScales = T::Scales::kBlock == kMxBlock;
   static constexpr bool kFloatScales = T::Scales::kBlock == kDsBlock;
-  static constexpr int kBatchOctets = T::kBatch / 2;
+  static constexpr int kBatchOctets = T::kStaggers ? 2 : T::kBatch / 2;
   static constexpr int kSumOctets = kFloatScales ? 4 : kOctets;  // that share a factor
 
   __device__ static int quad_lane() { return lane_index() % 4; }
+  __device__ static bool swaps() { return T::kStaggers && lane_index() / 4 % 2 != 0; }
   __device__ static int row_of(int sum) { return sum / 4 * 8 + 2 * quad_lane() + sum % 2; }
 
   __device__ void score_tile(const Piece& piece, int tile) {
     const Stage& stage = shared_.stages[stage_.index];
     Scored& scored = shared_.scored[handoff_.index];
-    wait(shared_.scores_used[handoff_.index], handoff_.lap ^ 1);
     wait(shared_.loaded[stage_.index], stage_.lap);
 
     Sums scores;
     uint32_t codes_seen[2] = {};
-    multiply(stage, scored, scores, codes_seen);
+    const bool inexact = multiply(stage, scored, scores, codes_seen);
+    if constexpr (!T::kExpands) wait_for_handoff();
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       if (i % 4 >= 2) continue;
       *reinterpret_cast<float2*>(&scored.scores[half_][row_of(i)][slot_]) = {scores[i], scores[i + 2]};
     }
+    if constexpr (Latent::kBits == 8) write_lifts(stage, scored, codes_seen);
     if constexpr (T::kQuantized) {
-      write_lifts(stage, scored, codes_seen);
-      if (beyond_fp16(stage)) rescore(piece, tile, scored);
+      if (inexact) rescore(piece, tile, scored);
     }
 
     arrive(shared_.scores_ready[handoff_.index]);
-    if constexpr (T::kExpands) arrive(shared_.drained[stage_.index]);
     stage_.step();
     handoff_.step();
+    earlier_.step();
   }
 
-  __device__ void multiply(const Stage& stage, Scored& scored, Sums& scores, uint32_t (&codes_seen)[2]) const {
+  // The value warps free a tile's stage and its handoff together. With as many of one as of the other, a tile that has
+  // been loaded has its handoff.
+  __device__ void wait_for_handoff() const {
+    if (T::kStages > T::kHandoffs && earlier_.index >= 0) wait(shared_.drained[earlier_.index], earlier_.lap);
+  }
+
+  // Returns whether the thread's scores are beyond fp16 operands.
+  __device__ bool multiply(const Stage& stage, Scored& scored, Sums& scores, uint32_t (&codes_seen)[2]) const {
     const uint32_t latent = ptx::shared_address(stage.rows) + latent_;
     uint32_t words[kOctets / kLoadOctets][2][4];
+    Latent tables[ceil_div(kOctets, 4)][2];
     const auto fetch = [&](int first_octet) {
 #pragma unroll
-      for (int octet = first_octet; octet < smaller(first_octet + kBatchOctets, kOctets); ++octet) {
+      for (int i = 2 * first_octet; i < 2 * smaller(first_octet + kBatchOctets, kOctets); ++i) {
+        const int octet = i / 2;
+        const int t = i % 2;
         if (octet % kLoadOctets != 0) continue;
-        load_words(words[octet / kLoadOctets][0], latent + octet / kLoadOctets * 64);
-        load_words(words[octet / kLoadOctets][1], latent + octet / kLoadOctets * 64 + copy_.latent_stride);
+        const int vector = octet / kLoadOctets;
+        const int stagger = swaps() ? 64 - vector % 2 * 128 : 0;
+        load_words(words[vector][t], latent + vector * 64 + stagger + t * 8 * copy_.latent_stride);
+        if constexpr (T::kExpands) {
+          const uint32_t exponents = ptx::shared_address(stage.notes.exponents) + exponents_;
+          tables[octet / 4][t] = Latent(ptx::load_shared<uint8_t>(exponents + 8 * t + octet));
+        }
       }
     };
+    RopeWords rope = {};
+    fetch_rope(ptx::shared_address(stage.rows) + rope_, rope);
     fetch(0);
-    multiply_rope(ptx::shared_address(stage.rows) + rope_, scores);
+    const bool inexact = T::kQuantized && beyond_fp16(stage);
+    if constexpr (T::kExpands) wait_for_handoff();
+    multiply_rope(rope, scores);
 
     Sums sums;
-    const ptx::Descriptor query = slab_descriptor(shared_.query[half_ * T::kHalf / 64]);
 #pragma unroll
     for (int first = 0; first < kOctets; first += kBatchOctets) {
       const int end = first + kBatchOctets;
-      fetch(end);
+      if (!T::kStaggers) fetch(end);
       uint32_t a[kBatchOctets][2][4];
 #pragma unroll
-      for (int i = first; i < end; ++i) widen(stage, scored, i, words[i / kLoadOctets], a[i - first], codes_seen);
+      for (int i = first; i < end; ++i) {
+        uint32_t mine[2][4];
+#pragma unroll
+        for (int w = 0; w < 8; ++w) {
+          mine[w / 4][w % 4] = swaps() ? words[(i / kLoadOctets) ^ int{T::kStaggers}][w / 4][w % 4]
+                                       : words[i / kLoadOctets][w / 4][w % 4];
+        }
+        widen(scored, i, mine, tables[i / 4], a[i - first], codes_seen);
+      }
       ptx::pin(a);
+      if (T::kStaggers) fetch(end);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 2 * first; step < 2 * end; ++step) {
         ptx::wgmma<Latent::kOperand>(sums, a[step / 2 - first][step % 2],
-                                     query + (step / 4 * T::kSlabBytes + step % 4 * 32), step % (2 * kSumOctets) > 0);
+                                     query_ + (step / 4 * T::kSlabBytes + step % 4 * 32), step % (2 * kSumOctets) > 0);
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       if (first == 0) scale_rope(stage, scores);
       if (end % kSumOctets == 0) add_latent(stage, first / kSumOctets, sums, scores);
     }
+    return inexact;
   }
 
   // Two steps of the product's first operand, from an octet of each of the thread's tokens.
@@ -127,7 +159,7 @@ class Scorer {
     for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = pairs[i % 2][i / 2];
   }
 
-  __device__ void widen(const Stage& stage, Scored& scored, int octet, const uint32_t (&words)[2][4],
+  __device__ void widen(Scored& scored, int octet, const uint32_t (&words)[2][4], const Latent (&tables)[2],
                         uint32_t (&a)[2][4], uint32_t (&codes_seen)[2]) const {
     const int word = octet % kLoadOctets * Latent::kBits / 4;
     uint32_t pairs[2][4];
@@ -135,9 +167,7 @@ class Scorer {
       uint32_t bytes[4];
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
-        const auto* exponents = reinterpret_cast<const uint8_t*>(stage.notes.exponents[half_][slot_ + t]);
-        if (octet % 4 == 0) tables_[t] = Latent(exponents[octet + quad_lane()]);
-        tables_[t].bytes(words[t][word], bytes[t], bytes[2 + t]);
+        tables[t].bytes(words[t][word], bytes[t], bytes[2 + t]);
         Latent::pairs_from_bytes(bytes[t], bytes[2 + t], pairs[t]);
       }
       ptx::stmatrix(ptx::shared_address(scored.bytes[2 * octet]) + expanded_, bytes);
@@ -151,22 +181,23 @@ class Scorer {
     interleave(pairs, a);
   }
 
-  __device__ void multiply_rope(uint32_t octet, Sums& sums) const {
-    uint32_t words[2][Rope::kBits / 4] = {};
+  __device__ void fetch_rope(uint32_t octet, RopeWords& words) const {
+    if (32 * half_ >= call_.problem.cache.rope_dim) return;
+    load_words(words[0], octet);
+    load_words(words[1], octet + 8 * copy_.rope_stride);
+  }
+
+  __device__ void multiply_rope(const RopeWords& words, Sums& sums) const {
     uint32_t pairs[2][4];
     uint32_t a[2][4];
-#pragma unroll
-    for (int t = 0; t < 2; ++t) {
-      if (32 * half_ < call_.problem.cache.rope_dim) load_words(words[t], octet + t * copy_.rope_stride);
-      Rope::pairs_along_row(words[t], pairs[t]);
-    }
+    Rope::pairs_along_row(words[0], pairs[0]);
+    Rope::pairs_along_row(words[1], pairs[1]);
     interleave(pairs, a);
     ptx::pin(a);
     ptx::wgmma_fence();
-    const ptx::Descriptor query = slab_descriptor(shared_.query[T::kLatent / 64]) + 64 * half_;
 #pragma unroll
     for (int i = 0; i < 2 * T::kRopeTerms; ++i) {
-      ptx::wgmma<Rope::kOperand>(sums, a[i % 2], query + (i / 2 * T::kSlabBytes + i % 2 * 32), i > 0);
+      ptx::wgmma<Rope::kOperand>(sums, a[i % 2], rope_query_ + (i / 2 * T::kSlabBytes + i % 2 * 32), i > 0);
     }
     ptx::wgmma_commit();
   }
@@ -198,23 +229,23 @@ class Scorer {
     float2 factors = {1, 1};
     if constexpr (kMxScales) factors = of_slots(stage.notes.factor, slot_);
     if constexpr (kFloatScales) factors = of_slots(stage.notes.scale[2 * half_ + block], slot_);
+    Sums products;
+    for_each_factor(0, factors, [&](int i, float row, float token) { products[i] = token * row; });
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
-    for_each_factor(0, factors, [&](int i, float row, float token) { scores[i] += sums[i] * token * row; });
+#pragma unroll
+    for (int i = 0; i < T::kSums; ++i) scores[i] += sums[i] * products[i];
   }
 
-  // A token's lift is the logarithm of the factor that its operands lack.
   __device__ void write_lifts(const Stage& stage, Scored& scored, const uint32_t (&codes_seen)[2]) const {
     float2 lifts = {0, 0};
-    if constexpr (kMxScales || kFloatScales) {
+    if constexpr (kFloatScales) {
       const float2 factors = of_slots(stage.notes.factor, slot_);
       lifts = {ptx::lg2(factors.x), ptx::lg2(factors.y)};
     }
-    if constexpr (!T::kExpands) {
-      const uint32_t quad = 15U << lane_index();
-      if ((__ballot_sync(kAllLanes, (codes_seen[0] & 0x7f7f7f7fU) != 0) & quad) == 0) lifts.x = kZeroLift;
-      if ((__ballot_sync(kAllLanes, (codes_seen[1] & 0x7f7f7f7fU) != 0) & quad) == 0) lifts.y = kZeroLift;
-    }
+    const uint32_t quad = 15U << lane_index();
+    if ((__ballot_sync(kAllLanes, (codes_seen[0] & 0x7f7f7f7fU) != 0) & quad) == 0) lifts.x = kZeroLift;
+    if ((__ballot_sync(kAllLanes, (codes_seen[1] & 0x7f7f7f7fU) != 0) & quad) == 0) lifts.y = kZeroLift;
     if (quad_lane() == 0) *reinterpret_cast<float2*>(&scored.lifts[half_][slot_]) = lifts;
   }
 
@@ -243,7 +274,7 @@ class Scorer {
     LKV_KEEP_ROLLED
     for (int i = 0; i < T::kSums; ++i) {
       const int slot = slot_ + i / 2 % 2;
-      const TokenPlace place = locate(call_, piece.job, tile * kTileTokens + token_in_slot(slot));
+      const TokenPlace place = locate(call_, piece.job, tile * kTileTokens + T::token_in_slot(slot));
       if (!place.live || row_of(i) >= piece.rows) continue;
       const QueryRow row(call_, piece.job, piece.first_row + row_of(i));
       const Problem& problem = call_.problem;
@@ -263,9 +294,12 @@ class Scorer {
   uint32_t rope_;
   uint32_t expanded_;
   float2 reach_ = {};
-  mutable Latent tables_[2];
+  uint32_t exponents_;
+  ptx::Descriptor query_;
+  ptx::Descriptor rope_query_;
   Cursor<T::kStages> stage_;
   Cursor<T::kHandoffs> handoff_;
+  Cursor<T::kStages> earlier_{-T::kHandoffs};  // the stage of the tile that last had this handoff
 };
 
 }  // namespace lkv::cuda::narrow

@@ -17,25 +17,28 @@ class RowSoftmax {
   __device__ static int row() { return static_cast<int>(threadIdx.x) % kRoleThreads / kLanes; }
   __device__ static bool leads() { return lane_index() % kLanes == 0; }
 
-  __device__ explicit RowSoftmax(int seen) : seen_(seen) {}
+  __device__ explicit RowSoftmax(int seen)
+      : seen_(seen), first_masked_tile_(__reduce_min_sync(kAllLanes, seen) / kTileTokens) {}
 
   // Turns a tile's scores into weights. Returns the factor by which the row's earlier output shrinks.
-  __device__ float weigh(const typename T::Scored& scored, int tile, uint8_t* weights) {
+  __device__ float weigh(const typename T::Scored& scored, const typename T::Stage& stage, int tile, uint8_t* weights) {
     const int first_slot = lane_index() % kLanes * kSlots;
     float scores[kSlots];
     float lifts[kSlots] = {};
     combine(scored.scores[0][row()] + first_slot, scored.scores[1][row()] + first_slot, scores,
             [](float a, float b) { return a + b; });
-    if constexpr (T::kQuantized) {
+    if constexpr (T::kExpands) {
+      combine(stage.notes.lift + first_slot, stage.notes.lift + first_slot, lifts, [](float a, float) { return a; });
+    } else if constexpr (T::kQuantized) {
       combine(scored.lifts[0] + first_slot, scored.lifts[1] + first_slot, lifts,
-              [](float a, float b) { return T::kExpands ? a : fmaxf(a, b); });
-#pragma unroll
-      for (int i = 0; i < kSlots; ++i) scores[i] += lifts[i];
+              [](float a, float b) { return fmaxf(a, b); });
     }
-    if (__any_sync(kAllLanes, seen_ < (tile + 1) * kTileTokens)) {
-      const int left = seen_ - tile * kTileTokens - token_in_slot(first_slot);
 #pragma unroll
-      for (int i = 0; i < kSlots; ++i) scores[i] += token_in_slot(i) < left ? 0 : -INFINITY;
+    for (int i = 0; i < kSlots && T::kQuantized; ++i) scores[i] += lifts[i];
+    if (tile >= first_masked_tile_) {
+      const int left = seen_ - tile * kTileTokens - T::token_in_slot(first_slot);
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) scores[i] += T::token_in_slot(i) < left ? 0 : -INFINITY;
     }
     const float shrink = follow(scores);
 
@@ -91,6 +94,7 @@ class RowSoftmax {
   }
 
   int seen_;
+  int first_masked_tile_;  // for any of the warp's rows
   float reference_ = kNoScore;
   float sum_ = 0;
 };
@@ -99,18 +103,21 @@ template <class T>
 class Accumulator {
  public:
   __device__ Accumulator(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
-      : call_(call), copy_(copy), shared_(shared), warp_(warp) {}
+      : call_(call), copy_(copy), shared_(shared), warp_(warp) {
+    const int column = (8 * warp + lane_index() / 4) * Latent::kBits + (swaps() ? 8 : 0);
+    octet_ = T::token_in_slot(2 * quad_lane()) * copy.latent_stride + column;
+  }
 
   __device__ void run() {
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Piece& piece = assignment.piece;
-      const QueryRow row(call_, piece.job, piece.first_row + smaller(Softmax::row(), piece.rows - 1));
-      Softmax softmax(row.seen(call_.problem, piece.job));
+      Softmax softmax(query_row(piece).seen(call_.problem, piece.job));
+      const float scale = T::Cache::kId == Format::kFp8 ? call_.problem.cache.tensor_scale.get() : 1;
       Out out = {};
       const int first = uniform(piece.first_tile);
       const int end = uniform(piece.end_tile);
       for (int tile = first; tile < end; ++tile) add_tile(softmax, tile, tile > first, out);
-      finish(assignment, softmax, out);
+      finish(assignment, query_row(piece), scale, softmax, out);
     });
   }
 
@@ -120,19 +127,23 @@ class Accumulator {
   using Out = float[4][T::kSums];  // [pair of columns][as the product leaves it]
 
   __device__ static int quad_lane() { return lane_index() % 4; }
+  __device__ static bool swaps() { return T::kStaggers && lane_index() % 2 != 0; }
   __device__ static int row_of(int sum) { return sum / 4 * 8 + 2 * quad_lane() + sum % 2; }
   [[nodiscard]] __device__ bool has_columns() const { return T::kLatent == 512 || warp_ < 4; }
+
+  [[nodiscard]] __device__ QueryRow query_row(const Piece& piece) const {
+    return {call_, piece.job, piece.first_row + smaller(Softmax::row(), piece.rows - 1)};
+  }
 
   __device__ void add_tile(Softmax& softmax, int tile, bool has_output, Out& out) {
     const typename T::Scored& scored = shared_.scored[handoff_.index];
     wait(shared_.scores_ready[handoff_.index], handoff_.lap);
-    const float shrink = softmax.weigh(scored, tile, shared_.weights[turn_]);
-    if (Softmax::leads()) shared_.shrinks[turn_][Softmax::row()] = shrink;
-    if constexpr (!T::kExpands) arrive(shared_.scores_used[handoff_.index]);
-    ptx::async_proxy_fence();
-
     Fetched fetched[4];
     if (has_columns()) fetch(scored, 0, fetched[0]);
+    const float shrink = softmax.weigh(scored, shared_.stages[stage_.index], tile, shared_.weights[turn_]);
+    if (Softmax::leads()) shared_.shrinks[turn_][Softmax::row()] = shrink;
+    ptx::async_proxy_fence();
+
     if (ptx::barrier_any(kValueBarrier, kRoleThreads, has_output && shrink != 1)) rescale(out);
     if (has_columns()) {
       multiply(scored, fetched, out);
@@ -144,9 +155,7 @@ class Accumulator {
     turn_ ^= 1;
   }
 
-  __device__ void release() const {
-    arrive(T::kExpands ? shared_.scores_used[handoff_.index] : shared_.drained[stage_.index]);
-  }
+  __device__ void release() const { arrive(shared_.drained[stage_.index]); }
 
   __device__ void rescale(Out& out) const {
 #pragma unroll
@@ -160,7 +169,8 @@ class Accumulator {
 
   // A lane's eight columns of its four tokens in one step of 16 slots.
   struct Fetched {
-    uint32_t words[T::kExpands ? 2 : 4][T::kExpands ? 4 : Latent::kBits / 4];
+    uint32_t words[4][Latent::kBits == 16 ? 2 : 1][2];
+    uint32_t bytes[2][4];  // instead, where the score warps expanded the codes
     uint32_t ratios[2];
   };
 
@@ -170,16 +180,18 @@ class Accumulator {
       const int place = 16 * step + (lane % 16 ^ lane / 8 % 2);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        ptx::ldmatrix_transposed(fetched.words[i],
+        ptx::ldmatrix_transposed(fetched.bytes[i],
                                  ptx::shared_address(scored.bytes[4 * warp_ + 2 * i + lane / 16][place]));
       }
     } else {
       const typename T::Stage& stage = shared_.stages[stage_.index];
-      const uint32_t group =
-          ptx::shared_address(stage.rows) + token_in_slot(2 * quad_lane()) / kGroupRows * T::kGroupBytes;
-      const uint32_t octet = group + (8 * warp_ + lane / 4) * Latent::kBits;
+      const uint32_t octet = ptx::shared_address(stage.rows) + octet_;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) load_words(fetched.words[i], octet + (4 * step + i) * copy_.latent_stride);
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t from = octet + T::token_in_slot(16 * step + i / 2 * 8 + i % 2) * copy_.latent_stride;
+        load_words(fetched.words[i][0], from);
+        if constexpr (T::kStaggers) load_words(fetched.words[i][1], from ^ 8);
+      }
       if constexpr (T::Scales::kBlock == kDsBlock) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -196,10 +208,16 @@ class Accumulator {
     for (int late = 0; late < 2; ++late) {
       uint2 pairs;
       if constexpr (T::kExpands) {
-        const uint32_t bytes = fetched.words[m / 2][m % 2 * 2 + late];
+        const uint32_t bytes = fetched.bytes[m / 2][m % 2 * 2 + late];
         pairs = {Latent::even_bytes(bytes), Latent::odd_bytes(bytes)};
       } else {
-        pairs = Latent::pairs_across_tokens(fetched.words[2 * late], fetched.words[2 * late + 1], m);
+        uint32_t octets[2][Latent::kBits / 4];
+#pragma unroll
+        for (int i = 0; i < Latent::kBits / 2; ++i) {
+          const auto& loads = fetched.words[2 * late + i % 2];
+          octets[i % 2][i / 2] = swaps() ? loads[i / 4 ^ int{T::kStaggers}][i / 2 % 2] : loads[i / 4][i / 2 % 2];
+        }
+        pairs = Latent::pairs_across_tokens(octets[0], octets[1], m);
       }
       if constexpr (T::Scales::kBlock == kDsBlock) {
         pairs = {ptx::mul_f16x2(pairs.x, fetched.ratios[late]), ptx::mul_f16x2(pairs.y, fetched.ratios[late])};
@@ -252,38 +270,48 @@ class Accumulator {
     return warp_ / 2 * 16 + g / 2 * 4 + warp_ % 2 * 2 + g % 2;
   }
 
-  __device__ void finish(const Assignment& assignment, const Softmax& softmax, const Out& out) const {
+  __device__ void finish(const Assignment& assignment, QueryRow row, float scale, const Softmax& softmax,
+                         const Out& out) const {
     constexpr PartialLayout kPartial = T::kPartial;
     const Problem& problem = call_.problem;
     const Piece& piece = assignment.piece;
     const bool whole = piece.whole();
     uint8_t* slot = call_.partials + assignment.slot * kPartial.bytes();
 
-    const QueryRow row(call_, piece.job, piece.first_row + smaller(Softmax::row(), piece.rows - 1));
+    const int rows = piece.rows;
     const RowTotal total = softmax.total(problem, piece, row.head);
-    if (Softmax::leads() && Softmax::row() < piece.rows) {
-      shared_.results[Softmax::row()] = {row.in(problem.out), total.normalizer * problem.cache.tensor_scale.get()};
-      if (whole) {
-        write_lse(problem, row, total.log_sum * kLn2);
-      } else {
+    if (Softmax::leads()) {
+      shared_.results[Softmax::row()].factor = total.normalizer * scale;
+      if (!whole) {
         reinterpret_cast<float*>(slot + kPartial.log_sums())[Softmax::row()] = total.log_sum;
+      } else if (Softmax::row() < rows) {
+        shared_.results[Softmax::row()].out = row.in(problem.out);
+        write_lse(problem, row, total.log_sum * kLn2);
       }
     }
     ptx::barrier_sync(kValueBarrier, kRoleThreads);
     if (!has_columns()) return;
 
+    if (whole) {
+      for_each_packet(out, [&](int row, int column, const Columns& packet) {
+        const RowResult result = shared_.results[row];
+        if (row < rows) write_output(problem.out_type, result.out, column, packet, result.factor);
+      });
+    } else {
+      for_each_packet(out, [&](int row, int column, const Columns& packet) {
+        write_partial(slot, kPartial, row * kPartial.row_packets + column, packet, shared_.results[row].factor);
+      });
+    }
+  }
+
+  template <class Write>
+  __device__ void for_each_packet(const Out& out, Write write) const {
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       if (i % 4 >= 2) continue;
       Columns packet;
       const int column = gather(out, i, packet);
-      if (row_of(i) >= piece.rows) continue;
-      const RowResult result = shared_.results[row_of(i)];
-      if (whole) {
-        write_output(problem.out_type, result.out, column, packet, result.factor);
-      } else {
-        write_partial(slot, kPartial, row_of(i) * kPartial.row_packets + column, packet, result.factor);
-      }
+      write(row_of(i), column, packet);
     }
   }
 
@@ -291,6 +319,7 @@ class Accumulator {
   const RowCopy& copy_;
   typename T::Shared& shared_;
   int warp_;
+  uint32_t octet_;  // the offset of the thread's first load
   int turn_ = 0;
   Cursor<T::kStages> stage_;
   Cursor<T::kHandoffs> handoff_;

@@ -28,7 +28,6 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   const int warp = warp_index();
   prepare(shared, boxes);
   ptx::launch_dependents();
-  ptx::wait_for_previous_kernel();
   find_first_piece(call, shared.plan);
 
   if (warp < kValueWarps) {

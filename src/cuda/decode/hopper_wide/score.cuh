@@ -16,16 +16,13 @@ class Scorer {
     const Problem& problem = call_.problem;
     const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
     Cursor<Plan<kWarps>::kDepth> queue;
-    if (walks() && shared_.plan.queue[0].piece.rows > 0) announce_piece(call_, shared_.plan, queue);
+    if (walks()) begin_walk(call_, shared_.plan);
     __syncwarp();
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Piece& piece = assignment.piece;
       // Only between pieces has any warp the registers to walk the schedule. The filling needs it a piece ahead.
       queue.step();
-      if (walks() && !piece.last) {
-        queue_next_piece(call_, shared_.plan, queue);
-        announce_piece(call_, shared_.plan, queue);
-      }
+      if (walks() && !piece.last) queue_next_piece(call_, shared_.plan, queue);
       __syncwarp();
       Row rows[2] = {{query_row(piece, 0).seen(problem, piece.job)}, {query_row(piece, 1).seen(problem, piece.job)}};
       Query query;
