@@ -63,7 +63,10 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   const std::string_view forced = forced_kernel();
   if (forced == "portable" || device.capability != 90) return {Kernel::kPortable, portable::kRows};
   if (forced == "wide" && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
-  return {Kernel::kHopperNarrow, query_rows(problem) <= 16 || problem.cache.latent_dim < 512 ? 16 : 32};
+  return {Kernel::kHopperNarrow,
+          query_rows(problem) > 16 && problem.cache.latent_dim == 512 && narrow::takes_32_rows(problem.cache.format)
+              ? 32
+              : 16};
 }
 
 Schedule schedule_of(const Problem& problem, const Choice& choice, const DeviceInfo& device) {

@@ -58,7 +58,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   ptx::launch_dependents();
 
   if (warp >= 2 * kRoleWarps) {
-    change_registers<kLaunchRegisters, kLoaderRegisters>();
+    change_registers<kLaunchRegisters, T::kLoaderRegisters>();
     const int loader = warp - 2 * kRoleWarps;
     ptx::wait_for_previous_kernel();
     if (loader < T::kLoaders) {
@@ -72,7 +72,11 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   if (warp < kRoleWarps) {
     change_registers<kLaunchRegisters, T::kValueRegisters>();
     plan_first_piece<kRoleWarps>(call, shared.plan, kPlanBarrier);
-    Accumulator<T>(call, copy, shared, warp).run();
+    if (64 * warp < T::kLatent || T::kLatent == 512) {
+      Accumulator<T, true>(call, copy, shared, warp).run();
+    } else {
+      Accumulator<T, false>(call, copy, shared, warp).run();
+    }
     change_registers<T::kValueRegisters, T::kScoreRegisters>();
   } else {
     change_registers<kLaunchRegisters, T::kScoreRegisters>();
@@ -113,7 +117,7 @@ void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
       launch_with<Traits<CacheFormat, 16, 256>>(call, device, stream);
   } else if (call.schedule.block_rows == 16) {
     launch_with<Traits<CacheFormat, 16, 512>>(call, device, stream);
-  } else {
+  } else if constexpr (takes_32_rows(CacheFormat::kId)) {
     launch_with<Traits<CacheFormat, 32, 512>>(call, device, stream);
   }
 }

@@ -16,7 +16,6 @@ constexpr int kRoleThreads = 32 * kRoleWarps;
 constexpr int kWarps = 2 * kRoleWarps + 4;
 
 // The loaders give up some of the registers that a block starts with.
-constexpr int kLoaderRegisters = 64;
 constexpr int kLaunchRegisters = 96;
 constexpr int kMaxStages = 6;
 
@@ -66,11 +65,14 @@ struct Traits {
   static constexpr bool kQuantized = Latent::kBits < 16;
   // The score warps leave 4-bit codes behind as bytes, so that they are decoded only once.
   static constexpr bool kExpands = Latent::kBits == 4;
+  // Without block scales, the latent and rope parts add up in the same sums.
+  static constexpr bool kOneSum = Scales::kBlock == 0;
   // A bf16 rope part may meet an fp16 query, which takes two bf16 terms.
   static constexpr int kRopeTerms = kQuantized && Rope::kBits == 16 ? 2 : 1;
 
-  static constexpr int kScoreRegisters = kRows == 16 && kExpands ? 104 : 88;
-  static constexpr int kValueRegisters = 208 - kScoreRegisters;
+  static constexpr int kLoaderRegisters = kRows > 16 && kOneSum ? 48 : 64;
+  static constexpr int kScoreRegisters = kRows > 16 ? (Latent::kBits == 8 ? 96 : 88) : (kOneSum ? 96 : 104);
+  static constexpr int kValueRegisters = (5 * kLaunchRegisters - kLoaderRegisters) / 2 - kScoreRegisters;
   static constexpr int kBatch = 64 / kRows;  // products started together: their operands fill registers too
   static_assert(kLoaderRegisters + 2 * (kScoreRegisters + kValueRegisters) <= kWarps / 4 * kLaunchRegisters);
 

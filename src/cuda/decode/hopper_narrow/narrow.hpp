@@ -18,6 +18,9 @@ struct RowCopy {
   int32_t run_limit = 0;  // the rows that follow one at offset 0. Pages of one token that are in order count as one
 };
 
+// A block takes 16 query rows, or in the common formats 32 of 512 columns.
+constexpr bool takes_32_rows(Format format) { return format != Format::kFp8DsMla && format != Format::kMxfp4Rope16; }
+
 // Each is compiled in a file of its own.
 template <class CacheFormat>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);

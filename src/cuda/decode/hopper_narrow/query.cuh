@@ -8,7 +8,7 @@ namespace lkv::cuda::narrow {
 
 // Scales a row's values so that the largest is just below fp16's top. Returns the factor that undoes it.
 template <int Octets>
-__device__ __forceinline__ float normalize(float (&values)[Octets][8], int lanes) {
+__device__ __forceinline__ float normalize(float (*values)[8], int lanes) {
   float tops[Octets] = {};
 #pragma unroll
   for (int i = 0; i < 8 * Octets; ++i)
@@ -44,16 +44,17 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
   constexpr int kOctets = T::kHalf / 64;           // of a lane
   constexpr int kLoadOctets = 16 / Latent::kBits;  // in a lane's 16 bytes of cache
   const Problem& problem = call.problem;
-  const int lane = lane_index();
+  const auto thread = static_cast<int>(kept(threadIdx.x % 128));
+  const int lane = thread % 32;
   const int quad = lane / 4 % 2;
 
   LKV_KEEP_ROLLED
-  for (int row = static_cast<int>(threadIdx.x % 128 / 8); row < T::kRows; row += 16) {
+  for (int row = thread / 8; row < T::kRows; row += 16) {
     // Rows past the piece's repeat its last, and their results are dropped.
     const QueryRow source(call, piece.job, piece.first_row + smaller(row, piece.rows - 1));
     const uint8_t* rows[2] = {source.in(problem.q_latent), source.in(problem.q_rope)};
-    float latent[kOctets][8];
-    float rope[1][8];
+    float latent[kOctets + 1][8];
+    auto& rope = latent[kOctets];
     const auto load = [&](Scalar type) {
       uint4 stored[kOctets + 1] = {};
 #pragma unroll
@@ -65,8 +66,7 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
       if (32 * half < problem.cache.rope_dim)
         stored[kOctets] = load_query_octet(rows[1], 32 * half + lane % 4 * 8, type);
 #pragma unroll
-      for (int i = 0; i < kOctets; ++i) decode_query_octet(stored[i], type, latent[i]);
-      decode_query_octet(stored[kOctets], type, rope[0]);
+      for (int i = 0; i <= kOctets; ++i) decode_query_octet(stored[i], type, latent[i]);
     };
     float2 factors;
     factors.x = factors.y = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
@@ -75,8 +75,8 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
     } else {
       load(problem.q_type == Scalar::kFp16 ? Scalar::kFp16 : Scalar::kE4m3);
     }
-    if constexpr (T::kQuantized) factors.x *= normalize(latent, 8);
-    if constexpr (Rope::kBits < 16) factors.y *= normalize(rope, 4);
+    if constexpr (T::kQuantized) factors.x *= normalize<T::kOneSum ? kOctets + 1 : kOctets>(latent, 8);
+    if constexpr (Rope::kBits == 4) factors.y *= normalize<1>(&rope, 4);
     if (lane % 8 == 0) {
       shared.query_factors[half][0][row] = factors.x;
       shared.query_factors[half][1][row] = factors.y;
@@ -94,9 +94,9 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
     }
     if (T::kRopeTerms == 2 && quad == 1) {
 #pragma unroll
-      for (float& value : rope[0]) value -= ptx::floats_from_bf16x2(ptx::bf16x2_from_floats(value, 0)).x;
+      for (float& value : rope) value -= ptx::floats_from_bf16x2(ptx::bf16x2_from_floats(value, 0)).x;
     }
-    store_octet<Rope>(chunk(T::kLatent / 64 + to_quad % T::kRopeTerms, half), rope[0]);
+    store_octet<Rope>(chunk(T::kLatent / 64 + to_quad % T::kRopeTerms, half), rope);
   }
   ptx::async_proxy_fence();
 }

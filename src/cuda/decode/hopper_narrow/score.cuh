@@ -56,11 +56,12 @@ class Scorer {
   static constexpr int kLoadOctets = 16 / Latent::kBits;
   static constexpr bool kMxScales = T::Scales::kBlock == kMxBlock;
   static constexpr bool kFloatScales = T::Scales::kBlock == kDsBlock;
-  static constexpr int kBatchOctets = T::kStaggers ? 2 : T::kBatch / 2;
+  static constexpr bool kStaggers = T::kStaggers && T::kRows == 16;  // it takes registers
+  static constexpr int kBatchOctets = T::kBatch / 2;
   static constexpr int kSumOctets = kFloatScales ? 4 : kOctets;  // that share a factor
 
   __device__ static int quad_lane() { return lane_index() % 4; }
-  __device__ static bool swaps() { return T::kStaggers && lane_index() / 4 % 2 != 0; }
+  __device__ static bool swaps() { return kStaggers && lane_index() / 4 % 2 != 0; }
   __device__ static int row_of(int sum) { return sum / 4 * 8 + 2 * quad_lane() + sum % 2; }
 
   __device__ void score_tile(const Piece& piece, int tile) {
@@ -69,15 +70,15 @@ class Scorer {
     wait(shared_.loaded[stage_.index], stage_.lap);
 
     Sums scores;
-    uint32_t codes_seen[2] = {};
-    const bool inexact = multiply(stage, scored, scores, codes_seen);
+    float2 lifts = {};
+    const bool inexact = multiply(stage, scored, scores, lifts);
     if constexpr (!T::kExpands) wait_for_handoff();
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       if (i % 4 >= 2) continue;
       *reinterpret_cast<float2*>(&scored.scores[half_][row_of(i)][slot_]) = {scores[i], scores[i + 2]};
     }
-    if constexpr (Latent::kBits == 8) write_lifts(stage, scored, codes_seen);
+    if (Latent::kBits == 8 && quad_lane() == 0) *reinterpret_cast<float2*>(&scored.lifts[half_][slot_]) = lifts;
     if constexpr (T::kQuantized) {
       if (inexact) rescore(piece, tile, scored);
     }
@@ -95,7 +96,7 @@ class Scorer {
   }
 
   // Returns whether the thread's scores are beyond fp16 operands.
-  __device__ bool multiply(const Stage& stage, Scored& scored, Sums& scores, uint32_t (&codes_seen)[2]) const {
+  __device__ bool multiply(const Stage& stage, Scored& scored, Sums& scores, float2& lifts) const {
     const uint32_t latent = ptx::shared_address(stage.rows) + latent_;
     uint32_t words[kOctets / kLoadOctets][2][4];
     Latent tables[ceil_div(kOctets, 4)][2];
@@ -114,31 +115,31 @@ class Scorer {
         }
       }
     };
-    RopeWords rope = {};
-    fetch_rope(ptx::shared_address(stage.rows) + rope_, rope);
     fetch(0);
     const bool inexact = T::kQuantized && beyond_fp16(stage);
+    if constexpr (Latent::kBits == 8) lifts = find_lifts(stage);
     if constexpr (T::kExpands) wait_for_handoff();
-    multiply_rope(rope, scores);
 
     Sums sums;
+    RopeWords rope = {};
 #pragma unroll
     for (int first = 0; first < kOctets; first += kBatchOctets) {
       const int end = first + kBatchOctets;
-      if (!T::kStaggers) fetch(end);
+      if (!kStaggers) fetch(end);
+      if (end == kOctets) fetch_rope(ptx::shared_address(stage.rows) + rope_, rope);
       uint32_t a[kBatchOctets][2][4];
 #pragma unroll
       for (int i = first; i < end; ++i) {
         uint32_t mine[2][4];
 #pragma unroll
         for (int w = 0; w < 8; ++w) {
-          mine[w / 4][w % 4] = swaps() ? words[(i / kLoadOctets) ^ int{T::kStaggers}][w / 4][w % 4]
-                                       : words[i / kLoadOctets][w / 4][w % 4];
+          mine[w / 4][w % 4] =
+              swaps() ? words[(i / kLoadOctets) ^ int{kStaggers}][w / 4][w % 4] : words[i / kLoadOctets][w / 4][w % 4];
         }
-        widen(scored, i, mine, tables[i / 4], a[i - first], codes_seen);
+        widen(scored, i, mine, tables[i / 4], a[i - first]);
       }
       ptx::pin(a);
-      if (T::kStaggers) fetch(end);
+      if (kStaggers) fetch(end);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 2 * first; step < 2 * end; ++step) {
@@ -147,8 +148,17 @@ class Scorer {
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      if (first == 0) scale_rope(stage, scores);
-      if (end % kSumOctets == 0) add_latent(stage, first / kSumOctets, sums, scores);
+      if (end < kOctets && end % kSumOctets == 0) add<0, true>(stage, latent_factors(stage, 0), 0, sums, scores);
+    }
+
+    if constexpr (T::kOneSum) {
+      multiply_rope(rope, sums, true);
+      add<0, true>(stage, {1, 1}, 0, sums, scores);
+    } else {
+      Sums rope_sums;
+      multiply_rope(rope, rope_sums, false);
+      add<1, kSumOctets == kOctets>(stage, latent_factors(stage, 1), 0, sums, scores);
+      add<0, false>(stage, rope_factors(stage), 1, rope_sums, scores);
     }
     return inexact;
   }
@@ -160,7 +170,7 @@ class Scorer {
   }
 
   __device__ void widen(Scored& scored, int octet, const uint32_t (&words)[2][4], const Latent (&tables)[2],
-                        uint32_t (&a)[2][4], uint32_t (&codes_seen)[2]) const {
+                        uint32_t (&a)[2][4]) const {
     const int word = octet % kLoadOctets * Latent::kBits / 4;
     uint32_t pairs[2][4];
     if constexpr (T::kExpands) {
@@ -175,7 +185,6 @@ class Scorer {
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
         Latent::pairs_along_row(words[t] + word, pairs[t]);
-        if constexpr (T::kQuantized) codes_seen[t] |= words[t][word] | words[t][word + 1];
       }
     }
     interleave(pairs, a);
@@ -187,7 +196,7 @@ class Scorer {
     load_words(words[1], octet + 8 * copy_.rope_stride);
   }
 
-  __device__ void multiply_rope(const RopeWords& words, Sums& sums) const {
+  __device__ void multiply_rope(const RopeWords& words, Sums& sums, bool continues) const {
     uint32_t pairs[2][4];
     uint32_t a[2][4];
     Rope::pairs_along_row(words[0], pairs[0]);
@@ -197,7 +206,8 @@ class Scorer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 2 * T::kRopeTerms; ++i) {
-      ptx::wgmma<Rope::kOperand>(sums, a[i % 2], rope_query_ + (i / 2 * T::kSlabBytes + i % 2 * 32), i > 0);
+      ptx::wgmma<Rope::kOperand>(sums, a[i % 2], rope_query_ + (i / 2 * T::kSlabBytes + i % 2 * 32),
+                                 continues || i > 0);
     }
     ptx::wgmma_commit();
   }
@@ -215,38 +225,56 @@ class Scorer {
     }
   }
 
-  __device__ void scale_rope(const Stage& stage, Sums& scores) const {
-    float2 factors = {1, 1};
-    if constexpr (Rope::kBits == 4) factors = of_slots(stage.notes.rope_factor[half_], slot_);
-    const float2 bias = of_slots(stage.notes.bias, slot_);
-    ptx::pin(scores);
-    for_each_factor(1, factors, [&](int i, float row, float token) {
-      scores[i] = scores[i] * token * row + (i % 4 < 2 ? bias.x : bias.y);
-    });
+  [[nodiscard]] __device__ float2 latent_factors(const Stage& stage, int block) const {
+    if constexpr (kMxScales) return of_slots(stage.notes.factor, slot_);
+    if constexpr (kFloatScales) return of_slots(stage.notes.scale[2 * half_ + block], slot_);
+    return {1, 1};
   }
 
-  __device__ void add_latent(const Stage& stage, int block, Sums& sums, Sums& scores) const {
-    float2 factors = {1, 1};
-    if constexpr (kMxScales) factors = of_slots(stage.notes.factor, slot_);
-    if constexpr (kFloatScales) factors = of_slots(stage.notes.scale[2 * half_ + block], slot_);
-    Sums products;
-    for_each_factor(0, factors, [&](int i, float row, float token) { products[i] = token * row; });
-    ptx::wgmma_wait<0>();
+  [[nodiscard]] __device__ float2 rope_factors(const Stage& stage) const {
+    if constexpr (Rope::kBits == 4) return of_slots(stage.notes.rope_factor[half_], slot_);
+    return {1, 1};
+  }
+
+  // Waits for all but the last `Pending` groups of products, and adds their sums to the scores, which start as the
+  // bias.
+  template <int Pending, bool First>
+  __device__ void add(const Stage& stage, float2 token_factors, int part, Sums& sums, Sums& scores) const {
+    const float2 bias = of_slots(stage.notes.bias, slot_);
+    Sums factors;
+    for_each_factor(part, token_factors, [&](int i, float row, float token) { factors[i] = token * row; });
+    ptx::wgmma_wait<Pending>();
     ptx::pin(sums);
 #pragma unroll
-    for (int i = 0; i < T::kSums; ++i) scores[i] += sums[i] * products[i];
+    for (int i = 0; i < T::kSums; ++i)
+      scores[i] = sums[i] * factors[i] + (First ? (i % 4 < 2 ? bias.x : bias.y) : scores[i]);
   }
 
-  __device__ void write_lifts(const Stage& stage, Scored& scored, const uint32_t (&codes_seen)[2]) const {
+  // Nearly always, a lane's first codes show that its tokens are not all zero.
+  [[nodiscard]] __device__ float2 find_lifts(const Stage& stage) const {
+    const uint32_t latent = ptx::shared_address(stage.rows) + latent_;
+    const auto all_zero = [&](int t) {
+      uint32_t codes = 0;
+      LKV_KEEP_ROLLED
+      for (int i = 0; i < kOctets / kLoadOctets; ++i) {
+        const auto vector = ptx::load_shared<uint4>(latent + 64 * i + t * 8 * copy_.latent_stride);
+        codes |= vector.x | vector.y | vector.z | vector.w;
+      }
+      return (__ballot_sync(kAllLanes, (codes & 0x7f7f7f7fU) != 0) >> (lane_index() & ~3) & 15) == 0;
+    };
     float2 lifts = {0, 0};
     if constexpr (kFloatScales) {
       const float2 factors = of_slots(stage.notes.factor, slot_);
       lifts = {ptx::lg2(factors.x), ptx::lg2(factors.y)};
     }
-    const uint32_t quad = 15U << lane_index();
-    if ((__ballot_sync(kAllLanes, (codes_seen[0] & 0x7f7f7f7fU) != 0) & quad) == 0) lifts.x = kZeroLift;
-    if ((__ballot_sync(kAllLanes, (codes_seen[1] & 0x7f7f7f7fU) != 0) & quad) == 0) lifts.y = kZeroLift;
-    if (quad_lane() == 0) *reinterpret_cast<float2*>(&scored.lifts[half_][slot_]) = lifts;
+    const auto first_codes = [&](int t) {
+      return ptx::load_shared<uint32_t>(latent + t * 8 * copy_.latent_stride) & 0x7f7f7f7fU;
+    };
+    if (__any_sync(kAllLanes, smaller(first_codes(0), first_codes(1)) == 0)) {
+      if (all_zero(0)) lifts.x = kZeroLift;
+      if (all_zero(1)) lifts.y = kZeroLift;
+    }
+    return lifts;
   }
 
   // fp16 operands drop what lies 2^39 below the largest query value. That moves a score by less than 1e-3 as long as
@@ -258,15 +286,14 @@ class Scorer {
     for_each_factor(0, {}, [&](int, float row, float) { largest.x = fmaxf(largest.x, fabsf(row)); });
     for_each_factor(1, {}, [&](int, float row, float) { largest.y = fmaxf(largest.y, fabsf(row)); });
     reach_.x = largest.x * (Latent::kLargest / kSafeProduct);
-    if constexpr (Rope::kBits < 16) reach_.y = largest.y * ((Rope::kBits == 4 ? kE2m1Max : kE4m3Max) / kSafeProduct);
+    if constexpr (Rope::kBits == 4) reach_.y = largest.y * (kE2m1Max / kSafeProduct);
   }
 
   [[nodiscard]] __device__ bool beyond_fp16(const Stage& stage) const {
     float2 latent = {1, 1};
-    float2 rope = {1, 1};
+    const float2 rope = rope_factors(stage);
     if constexpr (kMxScales) latent = of_slots(stage.notes.hazard, slot_);
     if constexpr (kFloatScales) latent = of_slots(stage.notes.factor, slot_), latent = {128 * latent.x, 128 * latent.y};
-    if constexpr (Rope::kBits == 4) rope = of_slots(stage.notes.rope_factor[half_], slot_);
     return fmaxf(fmaxf(latent.x, latent.y) * reach_.x, fmaxf(rope.x, rope.y) * reach_.y) > 1;
   }
 

@@ -90,7 +90,7 @@ class RowSoftmax {
     reference_ = fmaxf(reference_, __fadd_ru(max_over_lanes(peak, 1, kLanes), -kHeaviest));
     const float shrink = ptx::ex2(before - reference_);
     sum_ *= shrink;
-    return shrink;
+    return before == kNoScore ? 1 : shrink;  // there is no output yet
   }
 
   int seen_;
@@ -99,7 +99,8 @@ class RowSoftmax {
   float sum_ = 0;
 };
 
-template <class T>
+// Rows of 256 leave the second warpgroup without columns: it only helps with the softmax.
+template <class T, bool HasColumns>
 class Accumulator {
  public:
   __device__ Accumulator(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
@@ -112,12 +113,10 @@ class Accumulator {
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Piece& piece = assignment.piece;
       Softmax softmax(query_row(piece).seen(call_.problem, piece.job));
-      const float scale = T::Cache::kId == Format::kFp8 ? call_.problem.cache.tensor_scale.get() : 1;
       Out out = {};
-      const int first = uniform(piece.first_tile);
       const int end = uniform(piece.end_tile);
-      for (int tile = first; tile < end; ++tile) add_tile(softmax, tile, tile > first, out);
-      finish(assignment, query_row(piece), scale, softmax, out);
+      for (int tile = uniform(piece.first_tile); tile < end; ++tile) add_tile(softmax, tile, out);
+      finish(assignment, query_row(piece), softmax, out);
     });
   }
 
@@ -129,23 +128,23 @@ class Accumulator {
   __device__ static int quad_lane() { return lane_index() % 4; }
   __device__ static bool swaps() { return T::kStaggers && lane_index() % 2 != 0; }
   __device__ static int row_of(int sum) { return sum / 4 * 8 + 2 * quad_lane() + sum % 2; }
-  [[nodiscard]] __device__ bool has_columns() const { return T::kLatent == 512 || warp_ < 4; }
 
   [[nodiscard]] __device__ QueryRow query_row(const Piece& piece) const {
     return {call_, piece.job, piece.first_row + smaller(Softmax::row(), piece.rows - 1)};
   }
 
-  __device__ void add_tile(Softmax& softmax, int tile, bool has_output, Out& out) {
+  __device__ void add_tile(Softmax& softmax, int tile, Out& out) {
     const typename T::Scored& scored = shared_.scored[handoff_.index];
     wait(shared_.scores_ready[handoff_.index], handoff_.lap);
     Fetched fetched[4];
-    if (has_columns()) fetch(scored, 0, fetched[0]);
+    if (HasColumns && T::kRows == 16) fetch(scored, 0, fetched[0]);
     const float shrink = softmax.weigh(scored, shared_.stages[stage_.index], tile, shared_.weights[turn_]);
     if (Softmax::leads()) shared_.shrinks[turn_][Softmax::row()] = shrink;
     ptx::async_proxy_fence();
 
-    if (ptx::barrier_any(kValueBarrier, kRoleThreads, has_output && shrink != 1)) rescale(out);
-    if (has_columns()) {
+    if (HasColumns && T::kRows > 16) fetch(scored, 0, fetched[0]);  // there are no registers for it sooner
+    if (ptx::barrier_any(kValueBarrier, kRoleThreads, shrink != 1)) rescale(out);
+    if (HasColumns) {
       multiply(scored, fetched, out);
     } else {
       release();
@@ -251,8 +250,7 @@ class Accumulator {
   }
 
   // The eight neighbouring columns that this thread writes of the row of sum i. Returns their packet's number.
-  __device__ int gather(const Out& out, int i, Columns& packet) const {
-    const int g = lane_index() / 4;
+  __device__ int gather(const Out& out, int i, int g, Columns& packet) const {
 #pragma unroll
     for (int m = 0; m < 4; ++m) packet[2 * m] = out[m][i], packet[2 * m + 1] = out[m][i + 2];
     if constexpr (!T::kExpands) return 8 * warp_ + g;
@@ -270,8 +268,7 @@ class Accumulator {
     return warp_ / 2 * 16 + g / 2 * 4 + warp_ % 2 * 2 + g % 2;
   }
 
-  __device__ void finish(const Assignment& assignment, QueryRow row, float scale, const Softmax& softmax,
-                         const Out& out) const {
+  __device__ void finish(const Assignment& assignment, QueryRow row, const Softmax& softmax, const Out& out) const {
     constexpr PartialLayout kPartial = T::kPartial;
     const Problem& problem = call_.problem;
     const Piece& piece = assignment.piece;
@@ -279,6 +276,7 @@ class Accumulator {
     uint8_t* slot = call_.partials + assignment.slot * kPartial.bytes();
 
     const int rows = piece.rows;
+    const float scale = T::Cache::kId == Format::kFp8 ? problem.cache.tensor_scale.get() : 1;
     const RowTotal total = softmax.total(problem, piece, row.head);
     if (Softmax::leads()) {
       shared_.results[Softmax::row()].factor = total.normalizer * scale;
@@ -290,7 +288,7 @@ class Accumulator {
       }
     }
     ptx::barrier_sync(kValueBarrier, kRoleThreads);
-    if (!has_columns()) return;
+    if (!HasColumns) return;
 
     if (whole) {
       for_each_packet(out, [&](int row, int column, const Columns& packet) {
@@ -306,12 +304,14 @@ class Accumulator {
 
   template <class Write>
   __device__ void for_each_packet(const Out& out, Write write) const {
+    const auto lane = static_cast<int>(kept(lane_index()));
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       if (i % 4 >= 2) continue;
       Columns packet;
-      const int column = gather(out, i, packet);
-      write(row_of(i), column, packet);
+      const int column = gather(out, i, lane / 4, packet);
+      write(i / 4 * 8 + lane % 4 * 2 + i % 2, column, packet);
+      if (i % 8 == 5) __syncwarp();  // bounds how many packets the compiler keeps in registers
     }
   }
 
