@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import latentkv
+from latentkv._native import library_dir
 from latentkv.bench.clock import Clock
 
 # Each set's CPUs have those before it too.
@@ -21,9 +22,7 @@ _PEAK_SAMPLES = 200
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    # An editable install has two package folders, and the libraries are in the built one.
-    paths = [Path(folder, "lib", "liblatentkv_probe.so") for folder in latentkv.__path__]
-    probe = ctypes.CDLL(str(next((path for path in paths if path.exists()), paths[0])))
+    probe = ctypes.CDLL(str(Path(library_dir(), "liblatentkv_probe.so")))
     probe.lkv_probe_cpu_read.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     probe.lkv_probe_cpu_read.restype = ctypes.c_uint64
     probe.lkv_probe_cpu_multiply_add.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int)
