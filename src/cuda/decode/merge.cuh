@@ -5,10 +5,11 @@
 
 namespace lkv::cuda {
 
+// It has no default values, since nvcc 13.0 applies those only to the first row of a two-dimensional array.
 struct StoredPacket {
-  uint4 values = {};
-  uint32_t exponent = 0;
-  float log_sum = -INFINITY;
+  uint4 values;
+  uint32_t exponent;
+  float log_sum;
 };
 
 // One packet's running sum over partial results.
@@ -86,6 +87,7 @@ struct Sources {
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
       const uint32_t offset = d == 0 && first == 0 ? first_offset : (first + d) * stride;
+      stored[d] = {{}, 0, -INFINITY};
       if (first + d >= count) continue;
       stored[d] = {*reinterpret_cast<const uint4*>(values + offset), exponent[offset],
                    *reinterpret_cast<const float*>(log_sum + offset)};
