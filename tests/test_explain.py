@@ -1,13 +1,16 @@
 """explain and workspace_size: questions about a call's shapes."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import latentkv as lkv
 from harness.cases import Case
-from harness.spec import Spec, every_format, runs_cuda_code
+from harness.spec import EMULATED, Spec, every_format, runs_cuda_code
 
 
 @every_format
@@ -81,10 +84,36 @@ def test_the_instruction_set_can_be_forced(monkeypatch):
         case.call()
 
 
+@pytest.mark.small
 @pytest.mark.extended
-def test_the_portable_kernel_can_be_forced(cuda, monkeypatch):
-    case = Case(Spec(), cuda)
+def test_the_portable_kernel_can_be_forced(device, monkeypatch):
+    if not runs_cuda_code(device):
+        pytest.skip("the variable is for CUDA")
+    case = Case(Spec(), device)
     case.call()
     monkeypatch.setenv("LATENTKV_CUDA_KERNEL", "portable")
-    assert "portable" in case.explain().kernel
+    assert case.explain().kernel == "portable"
     assert "LATENTKV_CUDA_KERNEL" in case.explain().reason
+    monkeypatch.setenv("LATENTKV_CUDA_KERNEL", "fastest")
+    with pytest.raises(ValueError, match=r"LATENTKV_CUDA_KERNEL.*fastest.*portable"):
+        case.call()
+
+
+@pytest.mark.small
+@pytest.mark.skipif(not EMULATED, reason="only the emulator can pose as another card")
+@pytest.mark.parametrize(("capability", "answer"), [(75, "capability 7.5; decoding needs 8.0"), (86, "portable")])
+def test_other_cards_take_the_portable_kernel_or_are_refused(capability, answer):
+    program = """
+from harness.cases import Case
+from harness.spec import FORMATS, Spec
+try:
+    for format in FORMATS:
+        case = Case(Spec(format), "cpu")
+        case.verify()
+    print(case.explain().kernel)
+except NotImplementedError as error:
+    print(error)
+"""
+    changes = {"LATENTKV_EMULATOR_CAPABILITY": str(capability), "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | changes | {"LATENTKV_CUDA_KERNEL": ""}
+    assert answer in subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

@@ -116,7 +116,7 @@ __global__ void compute(const uint32_t* in, uint32_t* out) {
   wait_for_previous_kernel();
   for (uint32_t i = 16 * threadIdx.x; i < kWords; i += 16 * kThreads) {
     const uint32_t a = in[i], b = in[i + 1], c = in[i + 2];
-    const float2 halves = floats_from_f16x2(a);
+    const float2 halves = floats_from_f16x2(select_bits(c, a ^ ~c, a ^ c));  // that is, of a
     const uint32_t results[16] = {prmt(a, b, c),
                                   fma_f16x2(a, b, c),
                                   mul_f16x2(a, b),
@@ -158,7 +158,11 @@ __global__ void copy_by_thread(const uint32_t* in, uint32_t* out) {
   copy_async_commit();
   copy_async_wait<0>();
   copy_async<8>(tile + 1024 + 8 * threadIdx.x, in + 4 * threadIdx.x);
-  copy_async<16>(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, threadIdx.x % 17);
+  if (const uint32_t valid = threadIdx.x % 17; valid % 16 == 0) {
+    copy_async_or_zero(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, valid > 0);
+  } else {
+    copy_async<16>(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, valid);
+  }
   copy_async_arrive(barrier);
   mbarrier_wait(barrier, 0);
   unstage(out, tile);

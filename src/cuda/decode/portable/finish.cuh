@@ -16,16 +16,17 @@ struct JoinedRow {
   float theirs;
 };
 
-// The totals are a reference and a sum.
 template <class T>
-__device__ __forceinline__ JoinedRow join(const Problem& problem, const Piece& piece, int head, float2 mine,
-                                          float2 theirs) {
+__device__ __forceinline__ JoinedRow join(const Problem& problem, const Piece& piece, int head, Total mine,
+                                          Total theirs) {
   constexpr float kDrop = 1 / T::Latent::kQueryLift;
-  const float top = fmaxf(mine.x, theirs.x);
-  const float2 shares = {ptx::ex2(mine.x - top), ptx::ex2(theirs.x - top)};
-  const float sum = (shares.x * mine.y + shares.y * theirs.y) * kDrop;
+  const float top = fmaxf(mine.reference, theirs.reference);
+  const float2 shares = {ptx::ex2(mine.reference - top), ptx::ex2(theirs.reference - top)};
+  const float sum = (shares.x * mine.sum + shares.y * theirs.sum) * kDrop;
+  const float rounded_sum = (shares.x * mine.rounded_sum + shares.y * theirs.rounded_sum) * kDrop;
   const RowTotal total(problem, piece, head, top + (T::kQuantized ? kLift : 0), sum);
-  const float factor = total.normalizer * T::kRestore * problem.cache.tensor_scale.get();
+  const float correction = rounded_sum == 0 ? 1 : sum * ptx::rcp(rounded_sum);
+  const float factor = total.normalizer * correction * T::kRestore * problem.cache.tensor_scale.get();
   return {total.log_sum, shares.x * factor, shares.y * factor};
 }
 
@@ -41,8 +42,8 @@ __device__ __forceinline__ void finish(const Call& call, typename T::Shared& sha
 
   softmax.write_totals(Seat(worker), shared.totals[worker.crew]);
   spoiled = ptx::barrier_any(kWorkerBarrier, kWorkerThreads, spoiled);
-  float2 mine = shared.totals[worker.crew][worker.row(0)];
-  if (spoiled) mine.y = NAN;
+  Total mine = shared.totals[worker.crew][worker.row(0)];
+  if (spoiled) mine.sum = NAN;
 
   const QueryRow row(call, piece.job, piece.first_row + smaller(worker.row(0), piece.rows - 1));
   const JoinedRow joined = join<T>(problem, piece, row.head, mine, shared.totals[worker.crew ^ 1][worker.row(0)]);

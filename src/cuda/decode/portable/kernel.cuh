@@ -14,7 +14,7 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
   for (int i = 0; i < T::kStages; ++i) {
     ptx::mbarrier_init(ptx::shared_address(&shared.stages[i].loaded), kLoadArrivals);
   }
-  shared.plan.prepare(kWorkerWarps + T::kLoaders);
+  shared.plan.prepare(kWorkerWarps + T::kStages);
 }
 
 template <class T>
@@ -22,14 +22,19 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   auto& shared = *reinterpret_cast<typename T::Shared*>(ptx::dynamic_shared());
   const int warp = warp_index();
   prepare<T>(shared);
+  touch_arguments(call, shared.plan);
+  __syncthreads();
   ptx::launch_dependents();
-  find_first_piece(call, shared.plan);
 
   if (warp < kWorkerWarps) {
+    plan_first_piece<kWorkerWarps>(call, shared.plan, kPlanBarrier);
     Attention<T>(call, shared, warp).run();
     merge_splits<kWorkerThreads>(call, partial_layout(call.problem), shared.plan.duties, static_cast<int>(threadIdx.x),
                                  kWorkerBarrier);
-  } else if (warp < kWorkerWarps + T::kLoaders) {
+    return;
+  }
+  ptx::wait_for_previous_kernel();
+  if (warp < kWorkerWarps + T::kStages) {
     Loader<T>(call, shared, warp - kWorkerWarps).run();
   } else if (warp == kWarps - 1) {
     queue_pieces(call, shared.plan);

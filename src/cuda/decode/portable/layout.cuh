@@ -17,9 +17,8 @@ constexpr int kCrewTokens = 16;
 constexpr int kWorkerWarps = kCrews * kCrewWarps;
 constexpr int kWorkerThreads = 32 * kWorkerWarps;
 constexpr int kStageTokens = kCrews * kCrewTokens;
-constexpr int kMaxStages = 6;
-constexpr int kMaxLoaders = 3;
-constexpr int kWarps = kWorkerWarps + kMaxLoaders + 1;  // the last walks the schedule
+constexpr int kMaxStages = 3;                          // each has a loader warp
+constexpr int kWarps = kWorkerWarps + kMaxStages + 1;  // the last walks the schedule
 
 // Narrower rows are filled up with zeros.
 constexpr int kLatent = 512;
@@ -40,7 +39,7 @@ struct Worker {
 
   // Nothing derived from a new Worker is worked out ahead, where it would take registers from the main loop.
   __device__ explicit Worker(int warp)
-      : crew(warp / kCrewWarps), quarter(warp % kCrewWarps), lane(static_cast<int>(kept(lane_index()) % 32)) {}
+      : crew(warp / kCrewWarps), quarter(warp & (kCrewWarps - 1)), lane(static_cast<int>(kept(lane_index()) % 32)) {}
 
   [[nodiscard]] __device__ int quad() const { return lane / 4; }
   [[nodiscard]] __device__ int quad_lane() const { return lane % 4; }
@@ -48,8 +47,10 @@ struct Worker {
   // The crews number their rows in opposite order, so that each ends up writing its first.
   [[nodiscard]] __device__ int row(int which) const { return 8 * (which ^ crew) + quad(); }
 
-  // The same goes for tokens within a crew: a warp takes 32 rope columns, of its first eight tokens only.
-  [[nodiscard]] __device__ int first_token(int which) const { return kCrewTokens * crew + 8 * (which ^ quarter % 2); }
+  [[nodiscard]] __device__ int first_token() const { return kCrewTokens * crew; }
+
+  // Of the rope part, a warp takes 32 columns of eight tokens.
+  [[nodiscard]] __device__ int rope_half() const { return quarter % 2; }
   [[nodiscard]] __device__ int rope_column() const { return quarter / 2 * 32; }
 
   // The order of a sum is free, so a lane's columns are simply those of its 16-byte loads.
@@ -83,6 +84,13 @@ using Weights = uint32_t[2][2][32];
 using Sums = float[4];
 using Output = Sums[kOctets][4];  // by pair
 
+// A row's softmax in one crew. Dividing the output by the weights as they were rounded cancels most of that rounding.
+struct Total {
+  float reference;
+  float sum;
+  float rounded_sum;
+};
+
 template <class CacheFormat>
 struct Traits {
   using Latent = Widen<typename CacheFormat::Latent>;
@@ -96,14 +104,18 @@ struct Traits {
   // What a sum of lifted factors times latent operands is multiplied by, to come out true.
   static constexpr float kRestore = 1 / (Latent::kQueryLift * Latent::kUnit);
 
-  // Two neighbouring tokens' 64 bytes lie in different banks.
   static constexpr int kLatentBytes = kLatent * Latent::kBits / 8;
   static constexpr int kRopeBytes = kRope * Rope::kBits / 8;
-  static constexpr int kRowBytes = ceil_div(kLatentBytes + kRopeBytes - 64, 128) * 128 + 64;
+  static constexpr int kRowBytes = kLatentBytes + kRopeBytes;
   static constexpr int kScaleWords = kMxScales ? 5 : kFloatScales ? 4 : 1;
 
+  // Two neighbouring tokens are read at once, 64 bytes of each. So the odd ones lie apart, in the other banks.
+  __device__ static constexpr int row_offset(int token) {
+    return token / 2 * kRowBytes + token % 2 * (kStageTokens / 2 * kRowBytes + 64);
+  }
+
   struct Stage {
-    alignas(128) uint8_t rows[kStageTokens][kRowBytes];
+    alignas(32) uint8_t rows[kStageTokens * kRowBytes + 64];
     uint32_t scales[kScaleWords][kStageTokens];
     float bias[kStageTokens];
     uint64_t loaded;
@@ -120,9 +132,9 @@ struct Traits {
     float shrinks[2][2][32];  // laid out as weights are
   };
 
-  // Registers are short, so the query's first octets stay in shared memory where that has room. The others pass through
-  // it, and then make way for the second term, which only quantized formats need.
-  static constexpr int kSharedOctets = Latent::kBits == 4 ? 0 : 1;
+  // Registers are short, so as many of the query's octets as fit stay in shared memory. The others pass through it, and
+  // then make way for the second term, which only quantized formats need.
+  static constexpr int kSharedOctets = Latent::kBits == 4 || kFloatScales ? kOctets : kOctets - 1;
   static constexpr int kLastingOctets = kSharedOctets + (kQuantized ? kOctets : 0);
 
   struct Fixed {
@@ -135,19 +147,15 @@ struct Traits {
       float4 handover[kOctets][kWorkerThreads];
     };
     QueryBlock rope_query[kQuantized ? 2 : 1][kRope / 32];  // by term
-    float2 totals[2][kRows];                                // each crew's reference and sum
+    Total totals[kCrews][kRows];
     Plan<kWarps> plan;
   };
 
-  // Loaders take stages in turn, and a stage always has the same one.
-  static constexpr int kRoom = smaller<int>((kSharedBytes - sizeof(Fixed) - 128) / sizeof(Stage), kMaxStages);
-  static constexpr int kLoaders = smaller(kRoom, kMaxLoaders);
-  static constexpr int kStages = kRoom / kLoaders * kLoaders;
+  static constexpr int kStages = Latent::kBits == 16 || kFloatScales ? 2 : kMaxStages;
 
   struct Shared : Fixed {
     Stage stages[kStages];
   };
-  static_assert(kStages >= 2, "one stage must load while another is used");
   static_assert(sizeof(Shared) <= kSharedBytes);
 };
 

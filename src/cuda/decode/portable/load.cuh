@@ -1,4 +1,5 @@
-// The loader warps. They fill stages in turn: each lane finds one token, and then neighbouring lanes copy it together.
+// The loader warps. Each fills one stage, again and again: a lane finds one token, and then neighbouring lanes copy it
+// together.
 #pragma once
 
 #include "cuda/decode/portable/layout.cuh"
@@ -12,19 +13,18 @@ constexpr int kLoadArrivals = 32 + 1;
 template <class T>
 class Loader {
  public:
-  __device__ Loader(const Call& call, typename T::Shared& shared, int warp)
-      : call_(call), shared_(shared), stage_{warp} {}
+  __device__ Loader(const Call& call, typename T::Shared& shared, int stage)
+      : call_(call), shared_(shared), stage_(stage) {}
 
   __device__ void run() {
-    int skip = stage_.index;  // stages until this warp's turn
+    int skip = stage_;  // stages until this warp's turn
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Stretch stretch(assignment.piece);
       int token = stretch.begin + skip * kStageTokens;
-      for (; token < stretch.end; token += T::kLoaders * kStageTokens) load_stage(assignment.piece.job, token);
+      for (; token < stretch.end; token += T::kStages * kStageTokens) load_stage(assignment.piece.job, token);
       skip = (token - stretch.end) / kStageTokens;
     });
-    // Neither a copy nor an arrival may be left behind.
-    for (int i = 0; i < T::kStages / T::kLoaders; ++i, step()) wait_until_drained();
+    wait_until_drained();  // neither a copy nor an arrival may be left behind
   }
 
  private:
@@ -35,7 +35,7 @@ class Loader {
     typename T::Scales scales;
     if (place.live) scales.fetch(cache, cache.scales.row(place.page, place.offset), call_.scales_end);
 
-    typename T::Stage& stage = shared_.stages[stage_.index];
+    typename T::Stage& stage = shared_.stages[stage_];
     const uint32_t rows = ptx::shared_address(stage.rows);
     const uint8_t* latent = row_in(cache.latent, place, cache.latent_dim);
     const uint8_t* rope = row_in(cache.rope, place, cache.rope_dim);
@@ -47,15 +47,11 @@ class Loader {
     write_scales(scales, stage);
     stage.bias[lane_index()] = place.bias();
     arrive(stage.loaded);
-    step();
+    filled_ = true;
   }
 
   __device__ void wait_until_drained() const {
-    if (!first_lap_) ptx::barrier_sync(kDrainedBarrier + stage_.index, kDrainedThreads);
-  }
-  __device__ void step() {
-    stage_.step(T::kLoaders);
-    first_lap_ &= stage_.lap == 0;
+    if (filled_) ptx::barrier_sync(kDrainedBarrier + stage_, kDrainedThreads);
   }
 
   // A copy that reads nothing still takes an address.
@@ -70,7 +66,7 @@ class Loader {
     constexpr int kLanes = smaller(Bytes / 16, 8);  // of one token
     const int token = lane_index() / kLanes;
     const int byte = lane_index() % kLanes * 16;
-    to += token * T::kRowBytes + byte;
+    to += T::row_offset(token) + byte;
 #pragma unroll(Bytes > 256 ? 2 : kLanes)
     for (int first = 0; first < kStageTokens; first += 32 / kLanes) {
       const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(lanes_row), first + token);
@@ -80,7 +76,7 @@ class Loader {
       for (int i = 0; i < Bytes; i += 16 * kLanes) {
         // A part is whole, half or absent.
         const bool stored = (kLanes < 8 || Bytes == 128 ? byte : i < Bytes / 2 ? 0 : Bytes / 2) < stored_bytes;
-        ptx::copy_async_or_zero(to + first * T::kRowBytes + i, from + i, is_live && stored);
+        ptx::copy_async_or_zero(to + T::row_offset(first) + i, from + i, is_live && stored);
       }
     }
   }
@@ -102,8 +98,8 @@ class Loader {
 
   const Call& call_;
   typename T::Shared& shared_;
-  Cursor<T::kStages> stage_;
-  bool first_lap_ = true;
+  int stage_;
+  bool filled_ = false;
 };
 
 }  // namespace lkv::cuda::portable

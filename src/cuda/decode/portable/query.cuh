@@ -1,4 +1,4 @@
-// A piece's queries as the score product's first operand: the latent part in registers, the rope part in shared memory.
+// The score product's first operand, a piece's queries: in shared memory and, where that is full, in registers.
 #pragma once
 
 #include "cuda/decode/portable/layout.cuh"
@@ -14,18 +14,13 @@ struct QueryOperands {
 template <class T>
 class Query {
  public:
-  // An fp16 query takes two bf16 terms. The second stays in shared memory.
-  __device__ static bool has_second_term(const Problem& problem) {
-    return T::kQuantized && problem.q_type == Scalar::kFp16;
-  }
-
-  __device__ Query(typename T::Shared& shared, Worker worker)
+  // All workers take part. Each converts its columns of its first row.
+  __device__ Query(const Call& call, typename T::Shared& shared, const Piece& piece, Worker worker)
       : shared_(shared),
         worker_(worker),
-        rope_(kept(ptx::shared_address(rope_block(0)) + 16 * (worker.lane ^ 8 * worker.crew))) {}
-
-  // All workers call it. Each converts its columns of its first row.
-  __device__ void stage(const Call& call, const Piece& piece) {
+        type_(call.problem.q_type),
+        latent_(lane_address(latent_block(0, 0))),
+        rope_(lane_address(rope_block(0))) {
     const Problem& problem = call.problem;
     uint4 stored[kOctets + 1] = {};
     if (worker_.row(0) < piece.rows) {
@@ -33,31 +28,37 @@ class Query {
       if (kQuarter * worker_.quarter < problem.cache.latent_dim) {
 #pragma unroll
         for (int i = 0; i < kOctets; ++i) {
-          stored[i] = load_query_octet(row.in(problem.q_latent), worker_.column<Latent>(i), problem.q_type);
+          stored[i] = load_query_octet(row.in(problem.q_latent), worker_.column<Latent>(i), type_);
         }
       }
       if (worker_.rope_column() < problem.cache.rope_dim) {
         const int column = worker_.rope_column() + 8 * worker_.quad_lane();
-        stored[kOctets] = load_query_octet(row.in(problem.q_rope), column, problem.q_type);
+        stored[kOctets] = load_query_octet(row.in(problem.q_rope), column, type_);
       }
     }
     ptx::barrier_sync(kWorkerBarrier, kWorkerThreads);  // the last piece's handover lies in the same place
 
     const int rope_term = worker_.quarter % 2;
     if (T::kQuantized || rope_term == 0) {
-      write<Rope>(stored[kOctets], problem.q_type, rope_term, rope_block(rope_term));
+      write<Rope>(stored[kOctets], type_, rope_term, rope_block(rope_term));
     }
-    write_latent(stored, problem.q_type, 0);
+    write_latent(stored, type_, 0);
 #pragma unroll
-    for (int i = T::kSharedOctets; i < kOctets; ++i) held_[i] = read(latent_block(0, i));
-    if (!T::kQuantized || has_second_term(problem)) ptx::barrier_sync(kWorkerBarrier, kWorkerThreads);
-    if (has_second_term(problem)) write_latent(stored, Scalar::kFp16, 1);
+    for (int i = T::kSharedOctets; i < kOctets; ++i) held_[i] = read(latent_ + i * sizeof(shared_.query[0]));
+    if (!T::kQuantized || has_second_term()) ptx::barrier_sync(kWorkerBarrier, kWorkerThreads);
+    if (has_second_term()) write_latent(stored, Scalar::kFp16, 1);
   }
 
+  // An fp16 query takes two bf16 terms.
+  [[nodiscard]] __device__ bool has_second_term() const { return T::kQuantized && type_ == Scalar::kFp16; }
+
   [[nodiscard]] __device__ QueryOperands latent(int term, int octet) const {
-    return term == 0 && octet >= T::kSharedOctets ? held_[octet] : read(latent_block(term, octet));
+    if (term == 0 && octet >= T::kSharedOctets) return held_[octet];
+    return read(latent_ + (term * T::kSharedOctets + octet) * sizeof(shared_.query[0]));
   }
-  [[nodiscard]] __device__ QueryOperands rope(int term) const { return read(rope_block(term)); }
+  [[nodiscard]] __device__ QueryOperands rope(int term) const {
+    return read(rope_ + term * sizeof(shared_.rope_query[0]));
+  }
 
  private:
   using Latent = typename T::Latent;
@@ -92,8 +93,11 @@ class Query {
     ptx::barrier_sync(kWorkerBarrier, kWorkerThreads);
   }
 
-  [[nodiscard]] __device__ QueryOperands read(const QueryBlock& block) const {
-    const uint32_t from = rope_ + (ptx::shared_address(block) - ptx::shared_address(rope_block(0)));
+  [[nodiscard]] __device__ uint32_t lane_address(const QueryBlock& block) const {
+    return kept(ptx::shared_address(block) + 16 * (worker_.lane ^ 8 * worker_.crew));
+  }
+
+  __device__ static QueryOperands read(uint32_t from) {
     QueryOperands operands;
     ptx::ldmatrix(operands.steps[0], from);
     ptx::ldmatrix(operands.steps[1], from + sizeof(QueryBlock) / 2);
@@ -102,7 +106,9 @@ class Query {
 
   typename T::Shared& shared_;
   Worker worker_;
-  uint32_t rope_;  // the lane's address in the rope part's first term
+  Scalar type_;
+  uint32_t latent_;  // the lane's addresses in the first blocks
+  uint32_t rope_;
   QueryOperands held_[kOctets];
 };
 

@@ -51,14 +51,16 @@ class Softmax {
     const float2 products = add_quarters();
     const float2 scores = {products.x * factor_ + bias.x, products.y * factor_ + bias.y};
     const float shrink = follow(fmaxf(scores.x, scores.y));
-    write_weights(stage, {ptx::ex2(scores.x - reference_), ptx::ex2(scores.y - reference_)});
+    write_weights(stage, {ptx::ex2(scores.x - total_.reference), ptx::ex2(scores.y - total_.reference)});
     ptx::store_shared(weights_ + sizeof(Exchange::weights), shrink);
     return shrink != 1;
   }
 
-  __device__ void write_totals(Seat seat, float2 (&totals)[kRows]) const {
-    const float sum = sum_over_lanes(sum_over_lanes(sum_, 2, 8), 16, 32);
-    if (seat.half == 0 && seat.source % 4 == 0) totals[seat.row] = {reference_, sum};
+  __device__ void write_totals(Seat seat, Total (&totals)[kRows]) const {
+    const auto over_row = [](float value) { return sum_over_lanes(sum_over_lanes(value, 2, 8), 16, 32); };
+    const Total total{total_.reference, over_row(total_.sum),
+                      over_row(T::kFloatScales ? total_.sum : total_.rounded_sum)};
+    if (seat.half == 0 && seat.source % 4 == 0) totals[seat.row] = total;
   }
 
  private:
@@ -67,7 +69,7 @@ class Softmax {
   // In powers of two. When the reference moves, the heaviest weight becomes this one, which bf16 holds exactly. It
   // moves again once a weight is kSlack heavier.
   static constexpr float kHeaviest = T::kQuantized ? kLift : T::kOperand == Element::kF16 ? 12 : 0;
-  static constexpr float kSlack = 2;
+  static constexpr float kSlack = 3;
 
   [[nodiscard]] __device__ float2 add_quarters() const {
     float2 parts[kCrewWarps];
@@ -78,11 +80,12 @@ class Softmax {
   }
 
   __device__ float follow(float peak) {
-    if (!__any_sync(kAllLanes, peak - reference_ > kHeaviest + kSlack)) return 1;
-    const float before = reference_;
-    reference_ = fmaxf(before, __fadd_ru(max_over_lanes(max_over_lanes(peak, 2, 8), 16, 32), -kHeaviest));
-    const float shrink = ptx::ex2(before - reference_);
-    sum_ *= shrink;
+    if (!__any_sync(kAllLanes, peak - total_.reference > kHeaviest + kSlack)) return 1;
+    const float before = total_.reference;
+    total_.reference = fmaxf(before, __fadd_ru(max_over_lanes(max_over_lanes(peak, 2, 8), 16, 32), -kHeaviest));
+    const float shrink = before == kNoScore ? 1 : ptx::ex2(before - total_.reference);  // no output yet
+    total_.sum *= shrink;
+    total_.rounded_sum *= shrink;
     return shrink;
   }
 
@@ -100,9 +103,10 @@ class Softmax {
     } else {
       const uint32_t rounded = pair_from_floats<T::kOperand>(weights.x, weights.y);
       ptx::store_shared(weights_, rounded);
-      weights = floats_from_pair<T::kOperand>(rounded);  // summing them as they were rounded cancels most of that
+      const float2 terms = floats_from_pair<T::kOperand>(rounded);
+      total_.rounded_sum += terms.x + terms.y;
     }
-    sum_ += weights.x + weights.y;
+    total_.sum += weights.x + weights.y;
   }
 
   float factor_;
@@ -110,8 +114,7 @@ class Softmax {
   uint32_t bias_;  // addresses
   uint32_t scores_;
   uint32_t weights_;
-  float reference_ = kNoScore;
-  float sum_ = 0;
+  Total total_{kNoScore, 0, 0};
 };
 
 }  // namespace lkv::cuda::portable

@@ -8,7 +8,6 @@
 namespace lkv::cuda::portable {
 
 constexpr int kLift = 64;
-constexpr uint32_t kNanMarks = 0x80808080U;
 
 // Each turns an octet into four pairs, and says which of its values is half `side` of pair `pair`.
 template <class Codes>
@@ -42,6 +41,7 @@ struct Widen<E4m3Codes> {
 
   // NaN widens to a number, so it is looked for apart: it is the one code whose successor has another sign.
   __device__ static uint32_t nan_marks(uint32_t codes) { return (codes + 0x01010101U) ^ codes; }
+  static constexpr uint32_t kNanMarks = 0x80808080U;
 };
 
 template <>
