@@ -15,7 +15,7 @@ from latentkv.integrations.transformers import disable, enable
 PROMPT_TOKENS, WARM_UP_STEPS = 32, 2
 
 
-def build_model(heads: int) -> PreTrainedModel:
+def build_model(heads: int, dtype: torch.dtype) -> PreTrainedModel:
     config = DeepseekV2Config(
         vocab_size=256,
         hidden_size=2048,
@@ -26,7 +26,7 @@ def build_model(heads: int) -> PreTrainedModel:
         num_key_value_heads=heads,
         q_lora_rank=None,
     )
-    return DeepseekV2ForCausalLM(config).to("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16).eval()
+    return DeepseekV2ForCausalLM(config).to("cuda" if torch.cuda.is_available() else "cpu", dtype).eval()
 
 
 def long_cache(model: PreTrainedModel, batch: int, context: int) -> DynamicCache:
@@ -63,9 +63,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("context", 8192), ("batch", 1), ("heads", 16), ("steps", 9)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--float32", action="store_true", help="for a CPU where PyTorch multiplies bf16 slowly")
     options = parser.parse_args()
     torch.manual_seed(0)
-    model, shape = build_model(options.heads), (options.batch, options.context, options.steps)
+    model = build_model(options.heads, torch.float32 if options.float32 else torch.bfloat16)
+    shape = (options.batch, options.context, options.steps)
 
     stock_seconds, stock_logits = time_attention(model, *shape)
     print(f"{'stock':8}{stock_seconds * 1e3:9.2f} ms")
