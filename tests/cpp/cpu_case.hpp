@@ -167,7 +167,7 @@ class Case {
         const Attention wanted = attend(rows, problem.q_latent.row(request, token, head), head);
         const float found_lse = get(Scalar::kFp32, problem.lse.row(request, token, head), 0);
         if (found_lse != wanted.lse) {
-          ASSERT_NEAR(found_lse, wanted.lse, fp32 ? 1e-5 : 1e-2) << "request " << request << ", head " << head;
+          ASSERT_NEAR(found_lse, wanted.lse, fp32 ? 1e-5 : 2e-4) << "request " << request << ", head " << head;
         }
         for (int32_t j = 0; j < cache.view.latent_dim; ++j) {
           error += std::pow(get(problem.out_type, problem.out.row(request, token, head), j) - wanted.out[j], 2);

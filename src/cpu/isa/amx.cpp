@@ -83,8 +83,8 @@ class AmxKernel : public Bf16Kernel<Amx> {
     const TileRegister<6> queries;
     const TileRegister<7> next_queries;
     const auto stage = [&](int64_t index, int i) {
-      if (group == 0 && !in_place_[i] && index < span_count_)
-        stage_keys(spans_[index], rows_ + first + i * kTileRows, keys_at(index, i));
+      if (group > 0 || in_place_[i] || index == span_count_) return;
+      stage_keys(spans_[index], rows_ + first + i * kTileRows, keys_at(index, i));
     };
     each_sum([&](int i, auto sums, auto /*keys*/) {
       sums.zero();
@@ -116,18 +116,20 @@ class AmxKernel : public Bf16Kernel<Amx> {
   void accumulate(const float* weights, int count, int /*rows*/, const Sums& sums, Prefetcher& ahead) {
     const int chunks = ceil_div(count, int{kChunk});
     const auto stage = [&](int64_t index, int chunk) {
-      if (!values_are_staged_ && index < latent_spans_)
-        stage_values(spans_[index], rows_ + chunk * kChunk, values_at(index, chunk, chunks));
+      if (values_are_staged_ || index == latent_spans_) return;
+      stage_values(spans_[index], rows_ + chunk * kChunk, values_at(index, chunk, chunks));
     };
     stage(0, 0);
-    for (int i = 0; i < chunks; ++i)
+    for (int i = 0; i < chunks; ++i) {
       pair_weights(weights + i * kChunk * kGroup, count - i * kChunk, weights_ + i * kTilePairs);
+    }
     for (int64_t index = 0; index < latent_spans_; ++index) {
       const int used = 2 * spans_[index].blocks;
       float* columns = sums.values + spans_[index].block * kBlock;
       const auto stride = static_cast<int64_t>(sums.stride * sizeof(float));
       const auto add_chunk = [&](int chunk, auto left) __attribute__((always_inline)) {
-        chunk + 1 < chunks ? stage(index, chunk + 1) : stage(index + 1, 0);
+        const bool last = chunk + 1 == chunks;
+        stage(last ? index + 1 : index, last ? 0 : chunk + 1);
         left.load(weights_ + chunk * kTilePairs);
         each_sum([&](int i, auto total, auto values) __attribute__((always_inline)) {
           if (i >= used) return;

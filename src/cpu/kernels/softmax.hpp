@@ -10,7 +10,7 @@ namespace lkv::cpu {
 // A tile's scores are [token][kGroup] floats, and their weights take their place.
 enum class ScoreKind : uint8_t {
   kPlain,
-  kBf16Weights,  // weights are rounded to bf16 before they are summed, as the second product will see them
+  kBf16Weights,  // weights are rounded to bf16 for the second product
   kTwoPart,      // a second array holds what rounding each score to float32 left over
 };
 
@@ -24,13 +24,14 @@ struct GroupSoftmax {
 
   float reference[kGroup];
   float sum[kGroup];
-  float rescale[kGroup];  // what the last tile asks the outputs so far to be multiplied by
-  int32_t seen[kGroup];   // a row sees the tokens before this one
+  float rounded_sum[kGroup];  // of the weights as the second product sees them
+  float rescale[kGroup];      // what the last tile asks the outputs so far to be multiplied by
+  int32_t seen[kGroup];       // a row sees the tokens before this one
 
   LKV_SHARED void reset() {
     for (int row = 0; row < kGroup; ++row) {
       reference[row] = -FLT_MAX;  // finite, so that a masked score less this is not NaN
-      sum[row] = 0;
+      sum[row] = rounded_sum[row] = 0;
       seen[row] = INT32_MAX;
     }
   }
@@ -43,22 +44,36 @@ struct GroupSoftmax {
       const Floats after = top > before + kSlack ? top : before;
       const Floats factor = exponential<Isa>(before - after);
       Floats added{};
+      Floats rounded_added{};
       for (int token = 0; token < count; ++token) {
         const int index = token * kGroup + lane;
         Floats excess = load<Floats>(scores + index) - after;
         if constexpr (Kind == ScoreKind::kTwoPart) excess += load<Floats>(leftovers + index);
         Floats weight = exponential<Isa>(excess);
-        if constexpr (Kind == ScoreKind::kBf16Weights) weight = Isa::round_to_bf16(weight);
-        store(scores + index, weight);
         added += weight;
+        if constexpr (kRounds) {
+          weight = Isa::round_to_bf16(weight);
+          rounded_added += weight;
+        }
+        store(scores + index, weight);
       }
       store(reference + lane, after);
       store(rescale + lane, factor);
       store(sum + lane, Isa::multiply_add(load<Floats>(sum + lane), factor, added));
+      if (kRounds)
+        store(rounded_sum + lane, Isa::multiply_add(load<Floats>(rounded_sum + lane), factor, rounded_added));
     }
   }
 
+  // An output divided by the sum of its rounded weights loses most of their error, while `lse` wants the true sum. This
+  // factor lets the true sum serve both.
+  [[nodiscard]] LKV_SHARED float output_factor(int row) const {
+    return kRounds && sum[row] != 0 ? sum[row] / rounded_sum[row] : 1;
+  }
+
  private:
+  static constexpr bool kRounds = Kind == ScoreKind::kBf16Weights;
+
   // Returns each row's largest score. NaN is passed over here, and spreads through its weight.
   LKV_SHARED static Floats scale_and_mask(float* scores, int count, float scale, Ints remaining) {
     const auto hidden = splat<Floats>(-INFINITY);

@@ -132,7 +132,8 @@ class TileLoop {
     for (int row = 0; row < rows_; ++row) {
       const Softmax& softmax = softmax_[row / kGroup];
       sums.states[row] = {softmax.reference[row % kGroup], softmax.sum[row % kGroup]};
-      if (cache_.format == Format::kFp8) scale_row(sums.row(row), static_cast<float>(cache_scale()));
+      const auto factor = static_cast<float>(cache_scale() * softmax.output_factor(row % kGroup));
+      if (factor != 1) scale_row(sums.row(row), factor);
     }
   }
 
