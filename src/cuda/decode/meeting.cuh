@@ -35,8 +35,11 @@ struct Duties {
 // so long, then leaves its slice undone and says so. The last to leave sweeps up, and resets the counter.
 class Meeting {
  public:
-  __device__ Meeting(const Call& call, const Split& split)
-      : counter_(call.counters + static_cast<uint32_t>(split.first_slot) / 2 * kCounterStride), count_(split.count) {}
+  // Only thread 0 goes. Were its address known to be the same for all, ptxas would pool the warp's atomics, and wait
+  // for their result at once.
+  __device__ Meeting(const Call& call, const Split& split, uint32_t thread)
+      : counter_(call.counters + (static_cast<uint32_t>(split.first_slot) / 2 * kCounterStride + thread)),
+        count_(split.count) {}
 
   // Comes after a barrier with the threads that wrote the block's partial result.
   __device__ void arrive() const { ptx::add_release(counter_, kArrival); }
@@ -78,7 +81,7 @@ class Meeting {
 template <int Threads, class Announce>
 __device__ __forceinline__ void perform(const Call& call, PartialLayout layout, const Duty& duty, int thread,
                                         uint32_t barrier, Announce announce) {
-  const Meeting meeting(call, duty.split);
+  const Meeting meeting(call, duty.split, kept(thread));
   uint32_t before = 0;
   bool all_there = false;
   LKV_KEEP_ROLLED
@@ -104,7 +107,7 @@ __device__ __forceinline__ void merge_splits(const Call& call, PartialLayout lay
   if (count == 0) return;
   ptx::barrier_sync(barrier, Threads);
   LKV_KEEP_ROLLED
-  for (int i = 0; i < count && thread == 0; ++i) Meeting(call, duties.of[i].split).arrive();
+  for (int i = 0; i < count && thread == 0; ++i) Meeting(call, duties.of[i].split, 0).arrive();
   LKV_KEEP_ROLLED
   for (int i = 0; i < count; ++i) perform<Threads>(call, layout, duties.of[i], thread, barrier, [](const Meeting&) {});
 }

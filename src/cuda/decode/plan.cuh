@@ -13,7 +13,8 @@ constexpr uint32_t kPlanBarrier = 15;
 // A piece, and all that its warps need to know of the schedule.
 struct alignas(16) Assignment {
   Piece piece;
-  int64_t slot = 0;  // of its partial result
+  int64_t slot = 0;      // of its partial result
+  bool new_rows = true;  // not those of the piece before
 };
 
 // One warp walks the schedule ahead of the others, and queues what it finds. The queue ends with a piece that is the
@@ -122,6 +123,22 @@ __device__ __forceinline__ void plan_any_call(const Call& call, Plan<Warps>& pla
   if (owner || (threadIdx.x == 0 && walk.begin() >= line)) publish(plan, line);
 }
 
+// A second piece costs a block as much as two more tiles. So where a share up to that much larger leaves enough teams,
+// each lane's job is padded to whole shares, and no block gets two.
+__device__ __forceinline__ bool pad_to_shares(const Schedule& schedule, int& share, int& cost, int& line) {
+  LKV_KEEP_ROLLED
+  for (int size = share; size <= share + 2; ++size) {
+    const auto shares = ceil_div<uint32_t>(cost, size);
+    const auto teams = static_cast<int>(__reduce_add_sync(kAllLanes, shares));
+    if (teams > schedule.teams) continue;
+    share = size;
+    cost = static_cast<int>(shares) * size;
+    line = teams * size;
+    return true;
+  }
+  return false;
+}
+
 // The same for a plain call with a job or none for each thread. Every instruction after the wait delays the whole call.
 template <int Planners, int Warps>
 __device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& plan, uint32_t barrier) {
@@ -141,23 +158,27 @@ __device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& p
   const Job job{tokens.first_entry, index, index < schedule.jobs ? tokens.length : 0, {0, problem.q_len}};
   int line = static_cast<int>(__reduce_add_sync(kAllLanes, job.tiles()));
   if (lane == 0) plan.warp_costs[warp] = line;
-  int origin = sum_through_lane(job.tiles()) - job.tiles();
+  int origin = 0;
+  int cost = job.tiles();
   if (planners > 1) {
     ptx::barrier_sync(barrier, planners * 32);
     const int other = lane < planners ? static_cast<int>(plan.warp_costs[lane]) : 0;
     line = static_cast<int>(__reduce_add_sync(kAllLanes, other));
-    origin += static_cast<int>(__reduce_add_sync(kAllLanes, lane < warp ? other : 0));
+    origin = static_cast<int>(__reduce_add_sync(kAllLanes, lane < warp ? other : 0));
   }
-  const int share = schedule.short_share(line);
+  int share = schedule.short_share(line);
+  const bool padded = planners == 1 && share > 1 && pad_to_shares(schedule, share, cost, line);
+  origin += sum_through_lane(cost) - cost;
+
   const int begin = place.team * share;
   const int reach = smaller(begin + share, line) - origin;
   const bool owner = static_cast<uint32_t>(begin - origin) < static_cast<uint32_t>(job.tiles());
   if (owner) {
-    const Piece piece{
-        job, origin, index, first_row, rows, begin - origin, smaller(reach, job.tiles()), reach <= job.tiles()};
+    const int end_tile = smaller(reach, job.tiles());
+    const Piece piece{job, origin, index, first_row, rows, begin - origin, end_tile, reach <= cost};
     plan.queue[0] = {piece, block_slot(static_cast<int>(blockIdx.x), piece)};
   }
-  if (owner || (index == 0 && begin >= line)) publish(plan, line);
+  if (owner || (index == 0 && begin >= line)) publish(plan, padded ? share * schedule.teams : line);
 }
 
 // The block's first `Planners` warps call this once the plan is prepared. It waits for the stream's previous kernel,
@@ -205,7 +226,8 @@ __device__ __forceinline__ bool queue_next_piece(const Call& call, Plan<Warps>& 
                                                  const Cursor<Plan<Warps>::kDepth>& cursor) {
   plan.walk.advance(call.problem, call.schedule);
   wait(plan.finished[cursor.index], cursor.lap ^ 1);
-  plan.queue[cursor.index] = {plan.walk.piece, plan.walk.slot(call.problem, call.schedule)};
+  plan.queue[cursor.index] = {plan.walk.piece, plan.walk.slot(call.problem, call.schedule),
+                              plan.walk.piece.first_tile == 0};
   ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[cursor.index]));
   return note_duty(call, plan);
 }

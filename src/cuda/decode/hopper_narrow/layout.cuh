@@ -71,7 +71,7 @@ struct Traits {
   static constexpr int kRopeTerms = kQuantized && Rope::kBits == 16 ? 2 : 1;
 
   static constexpr int kLoaderRegisters = kRows > 16 && kOneSum ? 48 : 64;
-  static constexpr int kScoreRegisters = kRows > 16 ? (Latent::kBits == 8 ? 96 : 88) : (kOneSum ? 96 : 104);
+  static constexpr int kScoreRegisters = kRows > 16 ? (Latent::kBits == 8 ? 96 : 88) : (kExpands ? 104 : 96);
   static constexpr int kValueRegisters = (5 * kLaunchRegisters - kLoaderRegisters) / 2 - kScoreRegisters;
   static constexpr int kBatch = 64 / kRows;  // products started together: their operands fill registers too
   static_assert(kLoaderRegisters + 2 * (kScoreRegisters + kValueRegisters) <= kWarps / 4 * kLaunchRegisters);
@@ -108,7 +108,7 @@ struct Traits {
     alignas(16) float lifts[2][Latent::kBits == 8 ? kTileTokens : 4];
     alignas(16) uint8_t bytes[kExpands ? kLatent / 16 : 1][kExpands ? kTileTokens : 1][16];
   };
-  static constexpr int kHandoffs = 2;
+  static constexpr int kHandoffs = kQuantized && kRows == 16 ? 3 : 2;  // a third lets the roles drift apart
 
   struct Fixed {
     uint8_t query[kLatent / 64 + kRopeTerms][kSlabBytes];
@@ -124,7 +124,7 @@ struct Traits {
   static constexpr int kStages =
       smaller<int>((kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128) / sizeof(Stage), kMaxStages);
   static constexpr int kLoaders = smaller(kStages, 3);  // warps, which take tiles in turn
-  static_assert(kStages >= 2, "one tile must load while another is used");
+  static_assert(kStages >= kHandoffs, "one tile must load while another is used");
 
   struct Shared : Fixed {
     Stage stages[kStages];

@@ -93,7 +93,7 @@ class Loader {
     }
     if (first_lap_) arrive(shared_.first_asked[stage_.index]);
 
-    if ((live[0] & live[1]) != kAllLanes) zero_rows(~(uint64_t{live[1]} << 32 | live[0]));
+    if ((live[0] & live[1]) != kAllLanes) zero_masked_rows(live);
     auto& notes = shared_.stages[stage_.index].notes;
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
@@ -143,22 +143,28 @@ class Loader {
                    barrier, policy);
   }
 
+  __device__ void zero_rows(int first, int end) const {
+    const auto zero = [](uint32_t from, uint32_t to) {
+#pragma unroll 4
+      for (uint32_t at = from + 16 * lane_index(); at < to; at += 16 * 32) ptx::store_shared(at, uint4{});
+    };
+    zero(latent_of(first), latent_of(end));
+    if (!copy_.joined) zero(rope_of(first), rope_of(end));
+  }
+
   // A masked token still enters both products, where whatever the stage held before could be NaN.
-  // `tokens` has a bit for each lane's first token, then one for its second.
-  __device__ void zero_rows(uint64_t tokens) const {
+  __device__ void zero_masked_rows(const uint32_t (&live)[kLaneTokens]) const {
     if (T::kExpands && T::kRopeTerms == 1) return;  // no e2m1 code is
-    const int latent_bytes = copy_.latent_stride;
+    const int tail = larger(larger(63 - 2 * __clz(live[0]), 64 - 2 * __clz(live[1])), 0);
+    uint64_t holes = ~(uint64_t{live[1]} << 32 | live[0]);
+    holes &= ((uint64_t{1} << tail / 2) - 1) << 32 | ((uint64_t{1} << (tail + 1) / 2) - 1);
     LKV_KEEP_ROLLED
-    for (; tokens != 0; tokens &= tokens - 1) {
-      const int bit = __ffsll(static_cast<int64_t>(tokens)) - 1;
-      const int token = bit % 32 * kLaneTokens + bit / 32;
-      const uint32_t latent = latent_of(token);
-      const uint32_t rope = rope_of(token) - latent_bytes;
-#pragma unroll
-      for (int i = 0; i < ceil_div(T::kRowBytes, 512); ++i) {
-        const int byte = 512 * i + 16 * lane_index();
-        if (byte < row_bytes()) ptx::store_shared((byte < latent_bytes ? latent : rope) + byte, uint4{});
-      }
+    for (int first = tail, end = kTileTokens;; holes &= holes - 1) {
+      zero_rows(first, end);
+      if (holes == 0) break;
+      const int bit = __ffsll(static_cast<int64_t>(holes)) - 1;
+      first = bit % 32 * kLaneTokens + bit / 32;
+      end = first + 1;
     }
     ptx::async_proxy_fence();
   }

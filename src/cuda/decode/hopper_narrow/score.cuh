@@ -36,12 +36,14 @@ class Scorer {
   __device__ void run() {
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Piece& piece = assignment.piece;
-      stage_query<T>(call_, piece, shared_, half_);
-      ptx::barrier_sync(kScoreBarrier + half_, 128);
+      if (uniform(assignment.new_rows) != 0) {
+        ptx::barrier_sync(kScoreBarrier + half_, 128);  // all are done with the last query
+        stage_query<T>(call_, piece, shared_, half_);
+        ptx::barrier_sync(kScoreBarrier + half_, 128);
+      }
       if constexpr (T::kQuantized) find_reach();
       const int end = uniform(piece.end_tile);
       for (int tile = uniform(piece.first_tile); tile < end; ++tile) score_tile(piece, tile);
-      ptx::barrier_sync(kScoreBarrier + half_, 128);  // the query may now be replaced
     });
   }
 
@@ -57,7 +59,7 @@ class Scorer {
   static constexpr bool kMxScales = T::Scales::kBlock == kMxBlock;
   static constexpr bool kFloatScales = T::Scales::kBlock == kDsBlock;
   static constexpr bool kStaggers = T::kStaggers && T::kRows == 16;  // it takes registers
-  static constexpr int kBatchOctets = T::kBatch / 2;
+  static constexpr int kBatchOctets = kFloatScales ? 1 : T::kBatch / 2;
   static constexpr int kSumOctets = kFloatScales ? 4 : kOctets;  // that share a factor
 
   __device__ static int quad_lane() { return lane_index() % 4; }

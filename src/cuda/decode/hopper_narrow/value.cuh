@@ -48,11 +48,9 @@ class RowSoftmax {
 #pragma unroll
     for (int i = 0; i < kSlots; i += 2) {
       const float2 x = {scores[i] - reference_, scores[i + 1] - reference_};
-      pairs.of[i / 2] = pair_from_floats<kOperand>(ptx::ex2(x.x), ptx::ex2(x.y));
-      // Summing bf16 weights as they were rounded cancels most of that rounding.
-      const float2 terms = T::kQuantized ? float2{ptx::ex2(x.x - lifts[i]), ptx::ex2(x.y - lifts[i + 1])}
-                                         : floats_from_pair<kOperand>(pairs.of[i / 2]);
-      sum_ += terms.x + terms.y;
+      const float2 weight = {ptx::ex2(x.x), ptx::ex2(x.y)};
+      pairs.of[i / 2] = pair_from_floats<kOperand>(weight.x, weight.y);
+      sum_ += T::kQuantized ? ptx::ex2(x.x - lifts[i]) + ptx::ex2(x.y - lifts[i + 1]) : weight.x + weight.y;
     }
     *reinterpret_cast<Pairs*>(weights + slab_offset(row(), 2 * first_slot)) = pairs;
     return shrink;
