@@ -155,7 +155,7 @@ __device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& p
   if (warp >= planners) return;
 
   const TokenSpan tokens = problem.tokens_of<false>(smaller(index, schedule.jobs - 1));
-  const Job job{tokens.first_entry, index, index < schedule.jobs ? tokens.length : 0, {0, problem.q_len}};
+  Job job{tokens.first_entry, index, index < schedule.jobs ? tokens.length : 0, {0, problem.q_len}};
   int line = static_cast<int>(__reduce_add_sync(kAllLanes, job.tiles()));
   if (lane == 0) plan.warp_costs[warp] = line;
   int origin = 0;
@@ -169,6 +169,7 @@ __device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& p
   int share = schedule.short_share(line);
   const bool padded = planners == 1 && share > 1 && pad_to_shares(schedule, share, cost, line);
   origin += sum_through_lane(cost) - cost;
+  job.length = static_cast<int>(kept(job.length));  // or ptxas spills it, though registers are free
 
   const int begin = place.team * share;
   const int reach = smaller(begin + share, line) - origin;
