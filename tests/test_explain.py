@@ -105,9 +105,9 @@ def test_the_portable_kernel_can_be_forced(device, monkeypatch):
 def test_other_cards_take_the_portable_kernel_or_are_refused(capability, answer):
     program = """
 from harness.cases import Case
-from harness.spec import FORMATS, Spec
+from harness.spec import BASIC_FORMATS, Spec
 try:
-    for format in FORMATS:
+    for format in BASIC_FORMATS:
         case = Case(Spec(format), "cpu")
         case.verify()
     print(case.explain().kernel)

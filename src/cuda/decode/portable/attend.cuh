@@ -37,6 +37,7 @@ class Attention {
     ptx::mbarrier_wait(loaded_ + stage, stage_.lap);
     const float2 bias = softmax.next_bias(stage);
     products.score(query, stage);
+    if constexpr (!T::kFloatScales) ptx::barrier_arrive(drained, kDrainedThreads);
     ptx::barrier_sync(kCrewBarrier + crew, kCrewThreads);
 
     const bool row_shrinks = softmax.weigh(stage, bias);
@@ -45,7 +46,7 @@ class Attention {
     const bool some_shrink = ptx::barrier_any(kCrewBarrier + crew, kCrewThreads, row_shrinks);
 
     products.take_weights();
-    ptx::barrier_arrive(drained, kDrainedThreads);
+    if constexpr (T::kFloatScales) ptx::barrier_arrive(drained, kDrainedThreads);  // its weights took their scales
     if (some_shrink) products.shrink_output(shared_.exchanges.of[crew]);
     products.add_values();
   }
