@@ -74,8 +74,8 @@ class Loader {
       const bool is_live = (live >> token & 1U << first) != 0;
 #pragma unroll
       for (int i = 0; i < Bytes; i += 16 * kLanes) {
-        // A part is whole, half or absent.
-        const bool stored = (kLanes < 8 || Bytes == 128 ? byte : i < Bytes / 2 ? 0 : Bytes / 2) < stored_bytes;
+        // A part is whole, half or absent, so a long one needs only one comparison for each half.
+        const bool stored = (Bytes <= 128 ? byte : i - i % (Bytes / 2)) < stored_bytes;
         ptx::copy_async_or_zero(to + T::row_offset(first) + i, from + i, is_live && stored);
       }
     }
