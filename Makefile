@@ -22,7 +22,7 @@ test: $(VENV)/has-test build
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/has-lint
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
