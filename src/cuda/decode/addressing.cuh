@@ -22,6 +22,7 @@ struct TokenPlace {
 // A token's entry in the page table. Making one only starts the load, so that a thread can have several in flight.
 class Lookup {
  public:
+  Lookup() = default;
   __device__ Lookup(const Call& call, const Job& job, int token) : within_(token < job.length) {
     const int last = smaller(token, job.length - 1);
     const int entry = call.by_entry_tokens(last);

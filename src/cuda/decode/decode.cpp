@@ -54,6 +54,8 @@ std::string_view forced_kernel() {
   return name;
 }
 
+bool wants_wide(const Problem& problem) { return query_rows(problem) > 32 || forced_kernel() == "wide"; }
+
 Choice choose(const Problem& problem, const DeviceInfo& device) {
   require_supported(problem);
   if (device.capability < portable::kLeastCapability) {
@@ -62,7 +64,7 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   }
   const std::string_view forced = forced_kernel();
   if (forced == "portable" || device.capability != 90) return {Kernel::kPortable, portable::kRows};
-  if (forced == "wide" && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
+  if (wants_wide(problem) && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
   return {Kernel::kHopperNarrow,
           query_rows(problem) > 16 && problem.cache.latent_dim == 512 && narrow::takes_32_rows(problem.cache.format)
               ? 32
@@ -92,8 +94,12 @@ KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
     return {"portable",
             text(forced ? "LATENTKV_CUDA_KERNEL forces it" : device.name + " lacks wgmma", ", and ", blocks)};
   }
-  return {choice.kernel == Kernel::kHopperWide ? "hopper_wide" : "hopper_narrow",
-          text(device.name, " has wgmma, and ", blocks)};
+  const std::string reason = text(device.name, " has wgmma, and ", blocks);
+  if (choice.kernel == Kernel::kHopperWide) {
+    return {"hopper_wide", forced_kernel() == "wide" ? "LATENTKV_CUDA_KERNEL forces it, and " + blocks : reason};
+  }
+  if (!wants_wide(problem)) return {"hopper_narrow", reason};
+  return {"hopper_narrow", text(reason, "; not hopper_wide, because ", wide::obstacle(problem))};
 }
 
 size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {

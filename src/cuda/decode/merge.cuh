@@ -104,7 +104,7 @@ __device__ __forceinline__ void merge_packets(const Call& call, PartialLayout la
                                               Ready ready) {
   const Problem& problem = call.problem;
   const int warp_packets = 32 >> lane_bits;
-  const int part = lane_index() >> (5 - lane_bits);
+  const int part = (thread & 31) >> (5 - lane_bits);
   const int step = Threads >> lane_bits;
   const Sources sources(call, layout, split, part, lane_bits);
   const auto row_of = [&](uint32_t packet) {
@@ -118,7 +118,7 @@ __device__ __forceinline__ void merge_packets(const Call& call, PartialLayout la
     uint8_t* outs[Width];
 #pragma unroll
     for (int w = 0; w < Width; ++w) {
-      const int packet = base + w * step + (lane_index() & (warp_packets - 1));
+      const int packet = base + w * step + (thread & (warp_packets - 1));
       packets[w] = smaller(packet, end - 1);
       outs[w] = packet < end && part == 0 ? row_of(packet).in(problem.out) : nullptr;
     }

@@ -213,10 +213,10 @@ __device__ __forceinline__ bool note_duty(const Call& call, Plan<Warps>& plan) {
   return false;
 }
 
-// One thread walks on from the first piece with these two. Each returns whether another piece follows.
+// One thread walks on with these two: once the first piece is queued, and once the place at `cursor` is finished with.
+// Each returns whether another piece follows.
 template <int Warps>
 __device__ __forceinline__ bool begin_walk(const Call& call, Plan<Warps>& plan) {
-  wait(plan.queued[0], 0);
   plan.walk = Walk::of_block(call.schedule, static_cast<int>(blockIdx.x), plan.line);
   plan.walk.piece = plan.queue[0].piece;
   return note_duty(call, plan);
@@ -226,7 +226,6 @@ template <int Warps>
 __device__ __forceinline__ bool queue_next_piece(const Call& call, Plan<Warps>& plan,
                                                  const Cursor<Plan<Warps>::kDepth>& cursor) {
   plan.walk.advance(call.problem, call.schedule);
-  wait(plan.finished[cursor.index], cursor.lap ^ 1);
   plan.queue[cursor.index] = {plan.walk.piece, plan.walk.slot(call.problem, call.schedule),
                               plan.walk.piece.first_tile == 0};
   ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[cursor.index]));
@@ -236,8 +235,13 @@ __device__ __forceinline__ bool queue_next_piece(const Call& call, Plan<Warps>& 
 // For a warp that does nothing but walk.
 template <int Warps>
 __device__ __forceinline__ void queue_pieces(const Call& call, Plan<Warps>& plan) {
-  if (lane_index() == 0 && begin_walk(call, plan)) {
-    for (Cursor<Plan<Warps>::kDepth> cursor{1}; queue_next_piece(call, plan, cursor);) cursor.step();
+  if (lane_index() == 0) {
+    wait(plan.queued[0], 0);
+    bool more = begin_walk(call, plan);
+    for (Cursor<Plan<Warps>::kDepth> cursor{1}; more; cursor.step()) {
+      wait(plan.finished[cursor.index], cursor.lap ^ 1);
+      more = queue_next_piece(call, plan, cursor);
+    }
   }
   __syncwarp();
 }

@@ -17,6 +17,8 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ __forceinline__ void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
+
 // T is any plain type of 1, 2, 4, 8 or 16 bytes, and the address is a multiple of its size.
 template <class T>
 __device__ __forceinline__ T load_shared(uint32_t from) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/decode/hopper_wide/widen.cuh"
-#include "cuda/ptx/global.cuh"
 
 namespace lkv::cuda::wide {
 
@@ -25,6 +24,8 @@ class Filler {
     } else {
       ptx::barrier_sync(kFillBarrier, 32 * kValueWarps);
     }
+#pragma unroll
+    for (uint32_t& scale : scales_) scale = 0;  // so that they need no registers between stages
     stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
     if (left_ == 0) return;
     if (T::kResiduals && group_ == 0 && lane() == 0) shared_.notes[stage_].residual = residual;
@@ -36,11 +37,18 @@ class Filler {
     if (!residual) advance();
   }
 
-  // Waits for what refill() asked for, and hands it to the score warps. Boxes report to them directly.
+  // Waits for what refill() asked for, and hands it to the score warps. Boxes of 16-bit values report to them directly.
   __device__ void complete() {
     if (pending_ == Pending::kNothing) return;
-    ptx::copy_async_commit();
-    ptx::copy_async_wait<0>();
+    if (T::kQuantized && boxed_) {
+      wait(shared_.landed[group_], landings_);
+      landings_ ^= 1;
+      boxed_ = false;
+    } else {
+      ptx::copy_async_commit();
+      ptx::copy_async_wait<0>();
+      __syncwarp();
+    }
     if constexpr (T::kQuantized) widen();
     ptx::async_proxy_fence();
     arrive(shared_.filled[stage_]);
@@ -52,8 +60,8 @@ class Filler {
   using Rope = typename T::Rope;
 
   enum class Pending : uint8_t { kNothing, kValues, kFp8Queries, kCodes, kResiduals };
-  static constexpr int64_t kAbsent = -1;
-  static constexpr int64_t kBadIndex = -2;
+  static constexpr uint32_t kLatentLanding = landing<Latent::kBits, T::kCodedSlabs>(0);
+  static constexpr uint32_t kRopeLanding = landing<Latent::kBits, T::kCodedSlabs>(kRopeSlab);
 
   [[nodiscard]] __device__ const Piece& piece() const { return shared_.plan.queue[queue_.index].piece; }
   [[nodiscard]] __device__ int row(const RowQuarter& mine) const { return group_ * kGroupRows + mine.row(); }
@@ -62,6 +70,7 @@ class Filler {
   }
 
   __device__ void open_piece() {
+    wait(shared_.plan.queued[queue_.index], queue_.lap);
     left_ = uniform(piece().rows > 0 ? 1 + piece().end_tile - piece().first_tile : 0);
     at_queries_ = true;
   }
@@ -72,29 +81,18 @@ class Filler {
       aim();
     } else if (uniform(piece().last) == 0) {
       queue_.step();
-      wait(shared_.plan.queued[queue_.index], queue_.lap);
       open_piece();
     }
   }
 
-  // Finds the lane's next token. Rows that will be waited for in complete() have little time, so they start for L2 now.
+  // Starts looking up the lane's next token. Whether that tile needs a residual must be known before it is fetched.
   __device__ void aim() {
     const RowQuarter mine(group());
-    const CacheView& cache = call_.problem.cache;
-    const TokenPlace place = locate(call_, piece().job, (piece().end_tile - left_) * kTileTokens + row(mine));
-    page_ = place.live ? place.page : place.bad ? kBadIndex : kAbsent;
-    offset_ = place.offset;
-    if (!place.live || (!T::kQuantized && boxes_.usable)) return;
-    constexpr int kLatentBytes = kLatent * Latent::kBits / 8;
-    constexpr int kStep = 64;
-    const uint8_t* latent = cache.latent.row(page_, offset_) + kStep * mine.quarter();
-#pragma unroll
-    for (int byte = 0; byte < kLatentBytes; byte += 4 * kStep) ptx::prefetch_l2(latent + byte);
-    if (cache.rope_dim > 0) ptx::prefetch_l2(cache.rope.row(page_, offset_) + 2 * Rope::kBits * mine.quarter());
+    lookup_ = Lookup(call_, piece().job, (piece().end_tile - left_) * kTileTokens + row(mine));
     if constexpr (T::kResiduals) {
-      scale_ahead_ = reinterpret_cast<const uint32_t*>(cache.scales.row(page_, offset_))[mine.quarter()];
-    } else if constexpr (Latent::kBits == 4) {
-      ptx::prefetch_l2(cache.scales.row(page_, offset_) + 5 * mine.quarter());
+      const TokenPlace place = lookup_.place(call_);
+      const uint8_t* scales = call_.problem.cache.scales.row(place.page, place.offset);
+      if (place.live) scale_ahead_ = reinterpret_cast<const uint32_t*>(scales)[mine.quarter()];
     }
   }
 
@@ -104,12 +102,12 @@ class Filler {
     const bool there = row(mine) < piece().rows;
     const QueryRow query(call_, piece().job, piece().first_row + (there ? row(mine) : 0));
     if (T::kQuantized && problem.q_type == Scalar::kE4m3) {
-      mine.copy<8, kRopeSlab>(0, query.in(problem.q_latent), there);
-      mine.copy<8, 1>(kRopeSlab, query.in(problem.q_rope), there && problem.cache.rope_dim > 0);
+      mine.copy<8, kRopeSlab>(landing<8, kSlabs>(0), query.in(problem.q_latent), there);
+      mine.copy<8, 1>(landing<8, kSlabs>(kRopeSlab), query.in(problem.q_rope), there && problem.cache.rope_dim > 0);
       pending_ = Pending::kFp8Queries;
     } else {
       mine.copy<16, kRopeSlab>(0, query.in(problem.q_latent), there);
-      mine.copy<16, 1>(kRopeSlab, query.in(problem.q_rope), there && problem.cache.rope_dim > 0);
+      mine.copy<16, 1>(kRopeSlab * kAtomBytes, query.in(problem.q_rope), there && problem.cache.rope_dim > 0);
       pending_ = Pending::kValues;
     }
   }
@@ -117,38 +115,43 @@ class Filler {
   __device__ void fetch_tile(bool residual) {
     const RowQuarter mine(group());
     const CacheView& cache = call_.problem.cache;
-    const bool live = page_ >= 0;
-    const uint32_t marks = __reduce_or_sync(kAllLanes, live ? 1U << mine.row() : page_ == kBadIndex ? 256 : 0);
+    const TokenPlace place = lookup_.place(call_);
+    const bool live = place.live;
+    const uint32_t marks = __reduce_or_sync(kAllLanes, live ? 1U << mine.row() : place.bad ? 256 : 0);
     if (lane() == 0) {
       shared_.notes[stage_].live[group_] = static_cast<uint8_t>(marks);
       shared_.notes[stage_].bad[group_] = static_cast<uint8_t>(marks >> 8);
     }
-    if (!T::kQuantized && boxes_.usable && marks == 255) {
-      if (lane() == 0) fetch_boxes();
+    const bool has_rope = cache.rope_dim > 0 && !residual;
+    const int64_t page = live ? place.page : 0;
+    if (boxes_.usable && marks == 255) {
+      if (lane() == 0) fetch_boxes(place, has_rope);
       __syncwarp();
-      return;
+      if constexpr (!T::kQuantized) return;
+      boxed_ = true;
+    } else {
+      mine.copy<Latent::kBits, kRopeSlab>(kLatentLanding, cache.latent.row(page, place.offset), live);
+      mine.copy<Rope::kBits, 1>(kRopeLanding, cache.rope.row(page, place.offset), live && has_rope);
     }
-    const int64_t page = live ? page_ : 0;
-    mine.copy<Latent::kBits, kRopeSlab>(0, cache.latent.row(page, offset_), live);
-    mine.copy<Rope::kBits, 1>(kRopeSlab, cache.rope.row(page, offset_), live && cache.rope_dim > 0 && !residual);
-    if constexpr (T::Scales::kBlock > 0) fetch_scales(mine, cache.scales.row(page, offset_), live);
+    if constexpr (T::Scales::kBlock > 0) fetch_scales(mine, cache.scales.row(page, place.offset), live);
     pending_ = residual ? Pending::kResiduals : Pending::kCodes;
   }
 
-  __device__ void fetch_boxes() const {
-    const CacheView& cache = call_.problem.cache;
-    const uint32_t filled = ptx::shared_address(&shared_.filled[stage_]);
-    const auto page = static_cast<int32_t>(page_);
-    int32_t corner[4] = {0, cache.page_size > 1 ? offset_ : page, 0, cache.page_size > 1 ? page : 0};
-    ptx::mbarrier_arrive_expect(filled, kGroupBytes);
+  __device__ void fetch_boxes(const TokenPlace& place, bool has_rope) const {
+    constexpr int kBytes = kGroupRows * (kLatent * Latent::kBits + kSlabColumns * Rope::kBits) / 8;
+    const bool paged = call_.problem.cache.page_size > 1;
+    const uint32_t barrier = ptx::shared_address(T::kQuantized ? &shared_.landed[group_] : &shared_.filled[stage_]);
+    const auto page = static_cast<int32_t>(place.page);
+    int32_t corner[4] = {0, paged ? place.offset : page, 0, paged ? page : 0};
+    ptx::mbarrier_arrive_expect(barrier, kBytes);
     if (call_.schedule.team_size == 1) {
-      ptx::tensor_copy(group(), &boxes_.latent, corner, filled, ptx::evict_first_policy());
+      ptx::tensor_copy(group() + kLatentLanding, &boxes_.latent, corner, barrier, ptx::evict_first_policy());
     } else {
-      ptx::tensor_copy(group(), &boxes_.latent, corner, filled);
+      ptx::tensor_copy(group() + kLatentLanding, &boxes_.latent, corner, barrier);
     }
     if (boxes_.joined) return;
-    corner[2] = cache.rope_dim > 0 ? 0 : 1;
-    ptx::tensor_copy(group() + kRopeSlab * kAtomBytes, &boxes_.rope, corner, filled);
+    corner[2] = has_rope ? 0 : 1;
+    ptx::tensor_copy(group() + kRopeLanding, &boxes_.rope, corner, barrier);
   }
 
   __device__ void fetch_scales(const RowQuarter& mine, const uint8_t* scales, bool live) {
@@ -174,8 +177,7 @@ class Filler {
     if (pending_ == Pending::kFp8Queries || T::Scales::kBlock == 0) {
       mine.widen_bytes<kSlabs>([](int /*slab*/, float2 codes) { return round_to_bf16(codes); });
     } else if constexpr (Latent::kBits == 4) {
-      mine.widen_latent_nibbles(scales_);
-      if constexpr (Rope::kBits == 4) mine.widen_rope_nibbles(scales_[4]);
+      mine.widen_nibbles<T::kCodedSlabs>(scales_);
     } else if (pending_ == Pending::kCodes) {
       mine.widen_bytes<kRopeSlab>([&](int slab, float2 codes) { return round_to_bf16(scaled(slab, codes)); });
     } else {
@@ -196,13 +198,15 @@ class Filler {
   Cursor<Plan<kWarps>::kDepth> queue_;
   int left_ = 0;  // stages of its piece
   bool at_queries_ = true;
-  int64_t page_ = kAbsent;
-  int32_t offset_ = 0;
+
+  Lookup lookup_{};
   uint32_t scale_ahead_ = 0;
 
   // What was last fetched.
   int stage_ = -1;
   Pending pending_ = Pending::kNothing;
+  bool boxed_ = false;
+  uint32_t landings_ = 0;  // modulo 2
   uint32_t scales_[5] = {};
 };
 

@@ -16,6 +16,7 @@ __device__ __forceinline__ void prepare(Shared& shared, const Boxes& boxes) {
     ptx::mbarrier_init(ptx::shared_address(&shared.started[i]), kScoreWarps);
     ptx::mbarrier_init(ptx::shared_address(&shared.scored[i]), kScoreWarps);
   }
+  for (uint64_t& barrier : shared.landed) ptx::mbarrier_init(ptx::shared_address(&barrier), 1);
   shared.plan.prepare(kWarps);
   ptx::async_proxy_fence();
   if (boxes.usable) ptx::prefetch_tensor_map(&boxes.latent);
@@ -24,11 +25,15 @@ __device__ __forceinline__ void prepare(Shared& shared, const Boxes& boxes) {
 template <class T>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ Boxes boxes) {
-  auto& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+  // The compiler may first work this address out where lanes diverge. Then nothing that follows from it would be in a
+  // uniform register, and the others would not suffice.
+  const int base = uniform(static_cast<int>(ptx::shared_address(ptx::dynamic_shared())));
+  auto& shared = *static_cast<Shared*>(ptx::shared_pointer(base));
   const int warp = warp_index();
   prepare(shared, boxes);
   ptx::launch_dependents();
   find_first_piece(call, shared.plan);
+  __syncthreads();  // tells the compiler that the lanes are together again
 
   if (warp < kValueWarps) {
     ptx::lower_registers<kValueRegisters>();
@@ -38,7 +43,8 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
     ptx::raise_registers<kScoreRegisters>();
     Scorer<T>(call, shared, warp - kValueWarps).run();
   }
-  merge_splits<32 * kWarps>(call, partial_layout(), shared.plan.duties, static_cast<int>(threadIdx.x), kMergeBarrier);
+  merge_splits<32 * kWarps>(call, partial_layout(), shared.plan.duties, static_cast<int>(thread_number()),
+                            kMergeBarrier);
 }
 
 template <class CacheFormat>

@@ -30,13 +30,14 @@ constexpr int kStageBytes = kRows / kGroupRows * kGroupBytes;
 constexpr int kStages = 3;
 static_assert(kRows == kTileTokens, "a stage holds either a block of queries or a tile");
 
-// The lane's number, worked out anew at each use. Left alone, the compiler would keep whatever follows from it across
+// The thread's number, worked out anew at each use. Left alone, the compiler would keep whatever follows from it across
 // the main loop, where the products leave few registers.
-__device__ __forceinline__ uint32_t lane() {
+__device__ __forceinline__ uint32_t thread_number() {
   uint32_t thread = threadIdx.x;
   ptx::pin(thread);
-  return thread % 32;
+  return thread;
 }
+__device__ __forceinline__ uint32_t lane() { return thread_number() % 32; }
 
 // Where a row's octet number `octet` of the first slab lies. Further slabs are kAtomBytes apart.
 __device__ __forceinline__ uint32_t octet_offset(uint32_t row, uint32_t octet) {
@@ -68,6 +69,7 @@ struct Traits {
 
   static constexpr bool kQuantized = Latent::kBits < 16;
   static constexpr bool kResiduals = Scales::kBlock == kDsBlock;
+  static constexpr int kCodedSlabs = Rope::kBits == Latent::kBits ? kSlabs : kRopeSlab;  // in the latent part's codes
   static constexpr Element kOperand = kQuantized ? Element::kBf16 : Latent::kOperand;
 };
 
@@ -75,7 +77,9 @@ struct Shared {
   uint8_t stages[kStages][kStageBytes];
   uint8_t rope_queries[kRows / kGroupRows][kAtomBytes];  // the latent part is in registers
   Notes notes[kStages];
+  int32_t seen[kRows];  // tokens, by each row
   Plan<kWarps> plan;
+  uint64_t landed[kValueWarps];  // a warp's boxes of quantized codes
   uint64_t filled[kStages], started[kStages], scored[kStages];
 };
 static_assert(sizeof(Shared) <= 227 * 1024);

@@ -16,15 +16,16 @@ class Scorer {
     const Problem& problem = call_.problem;
     const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
     Cursor<Plan<kWarps>::kDepth> queue;
-    if (walks()) begin_walk(call_, shared_.plan);
-    __syncwarp();
+    walk(shared_.plan.queued[0], 0, [&] { begin_walk(call_, shared_.plan); });
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Piece& piece = assignment.piece;
       // Only between pieces has any warp the registers to walk the schedule. The filling needs it a piece ahead.
       queue.step();
-      if (walks() && !piece.last) queue_next_piece(call_, shared_.plan, queue);
-      __syncwarp();
-      Row rows[2] = {{query_row(piece, 0).seen(problem, piece.job)}, {query_row(piece, 1).seen(problem, piece.job)}};
+      if (uniform(piece.last) == 0) {
+        walk(shared_.plan.finished[queue.index], queue.lap ^ 1, [&] { queue_next_piece(call_, shared_.plan, queue); });
+      }
+      const int seen_by_all = note_seen(piece);
+      Row rows[2];
       Query query;
       take_query(query);
       const int end = uniform(piece.end_tile);
@@ -34,7 +35,7 @@ class Scorer {
         multiply(query, scores);
 #pragma unroll
         for (float& score : scores) score *= scale;
-        mask(tile, rows, scores);
+        mask(tile, seen_by_all, rows, scores);
         weigh(rows, scores);
       }
       finish(assignment, rows);
@@ -52,12 +53,19 @@ class Scorer {
   using Scores = float[kTileTokens / 2];
 
   struct Row {
-    int seen;
     float reference = kNoScore;
     float sum = 0;  // of this thread's weights
   };
 
-  __device__ static bool walks() { return threadIdx.x == 32 * kValueWarps; }
+  // The whole warp waits: after a lone lane's wait, the compiler would keep nothing in uniform registers.
+  template <class Step>
+  __device__ void walk(uint64_t& barrier, uint32_t parity, Step step) const {
+    if (warp_ != 0) return;
+    wait(barrier, parity);
+    if (lane_index() == 0) step();
+    __syncwarp();
+  }
+
   __device__ static int quad_lane() { return lane_index() % 4; }
   [[nodiscard]] __device__ int row(int side) const { return warp_ * kWarpRows + 8 * side + lane_index() / 4; }
   [[nodiscard]] __device__ uint32_t stage() const { return ptx::shared_address(shared_.stages[stage_.index]); }
@@ -71,6 +79,14 @@ class Scorer {
   [[nodiscard]] __device__ uint32_t fragment(int step) const {
     const uint32_t first = stage() + octet_offset(warp_ * kWarpRows + lane_index() % 16, lane_index() / 16);
     return (first ^ step % 4 * 32) + step / 4 * kAtomBytes;
+  }
+
+  // Returns how many tokens all of the warp's rows see.
+  [[nodiscard]] __device__ int note_seen(const Piece& piece) const {
+    const int side = quad_lane() % 2;
+    const int seen = query_row(piece, side).seen(call_.problem, piece.job);
+    if (quad_lane() < 2) shared_.seen[row(side)] = seen;
+    return __reduce_min_sync(kAllLanes, seen);
   }
 
   __device__ void hand_over() {
@@ -139,16 +155,16 @@ class Scorer {
     }
   }
 
-  __device__ void mask(int tile, Row (&rows)[2], Scores& scores) const {
+  __device__ void mask(int tile, int seen_by_all, Row (&rows)[2], Scores& scores) const {
     const auto marks = ptx::load_shared<uint4>(ptx::shared_address(&notes()));
     const int end = (tile + 1) * kTileTokens;
-    if (__all_sync(kAllLanes, (marks.x & marks.y) == ~0U && smaller(rows[0].seen, rows[1].seen) >= end)) return;
+    if (__all_sync(kAllLanes, (marks.x & marks.y) == ~0U && seen_by_all >= end)) return;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       if ((marks.z | marks.w) != 0) rows[side].sum = NAN;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int left = larger(rows[side].seen - tile * kTileTokens - 32 * half, 0);
+        const int left = larger(shared_.seen[row(side)] - tile * kTileTokens - 32 * half, 0);
         const uint32_t seen = left < 32 ? (1U << left) - 1 : ~0U;
         const uint32_t kept = ((half == 0 ? marks.x : marks.y) & seen) >> 2 * quad_lane();
 #pragma unroll
@@ -180,11 +196,10 @@ class Scorer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Row& mine = rows[i % 2];
-        weights[i] = pair_from_floats<T::kOperand>(ptx::ex2(scores[8 * step + 2 * i] - mine.reference),
-                                                   ptx::ex2(scores[8 * step + 2 * i + 1] - mine.reference));
-        // Summing the weights as they were rounded cancels most of that rounding.
-        const float2 rounded = floats_from_pair<T::kOperand>(weights[i]);
-        mine.sum += rounded.x + rounded.y;
+        const float first = ptx::ex2(scores[8 * step + 2 * i] - mine.reference);
+        const float second = ptx::ex2(scores[8 * step + 2 * i + 1] - mine.reference);
+        weights[i] = pair_from_floats<T::kOperand>(first, second);
+        mine.sum += first + second;
       }
       ptx::stmatrix(fragment(4 * kRopeSlab + step), weights);
     }

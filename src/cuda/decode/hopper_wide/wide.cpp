@@ -5,9 +5,14 @@
 namespace lkv::cuda::wide {
 namespace {
 
-constexpr int kSlabBytes = 2 * kSlabColumns;
-
-bool is_16_bit(Format format) { return format == Format::kBf16 || format == Format::kFp16; }
+// The bytes of one row of a slab, as stored.
+int latent_slab_bytes(Format format) {
+  if (format == Format::kMxfp4 || format == Format::kMxfp4Rope16) return kSlabColumns / 2;
+  return format == Format::kFp8 || format == Format::kFp8DsMla ? kSlabColumns : 2 * kSlabColumns;
+}
+int rope_slab_bytes(Format format) {
+  return format == Format::kMxfp4 || format == Format::kFp8 ? latent_slab_bytes(format) : 2 * kSlabColumns;
+}
 
 // Pages of one token that are in order count as the rows of one page.
 struct Paging {
@@ -26,18 +31,19 @@ struct Paging {
   }
 };
 
-CUtensorMap map_of(const CacheView& cache, const Plane& plane, int slabs) {
+// 16-bit values arrive as the products take them; codes are yet to be widened.
+CUtensorMap map_of(const CacheView& cache, const Plane& plane, int slab_bytes, int slabs) {
   const Paging paging(cache, plane);
   return tensor_map(plane.base, 2,
-                    {{kSlabColumns, 2, kSlabColumns}, paging.rows, {slabs, kSlabBytes, slabs}, paging.pages},
-                    ptx::Swizzle::k128);
+                    {{slab_bytes / 2, 2, slab_bytes / 2}, paging.rows, {slabs, slab_bytes, slabs}, paging.pages},
+                    slab_bytes == 2 * kSlabColumns ? ptx::Swizzle::k128 : ptx::Swizzle::kNone);
 }
 
 }  // namespace
 
 const char* obstacle(const Problem& problem) {
   if (problem.cache.latent_dim != kLatent) return "it takes only 512 latent values";
-  if (is_16_bit(problem.cache.format)) {
+  if (problem.cache.format == Format::kBf16 || problem.cache.format == Format::kFp16) {
     return problem.q_type == Scalar::kE4m3 ? "it widens an fp8 query only beside a quantized cache" : nullptr;
   }
   return problem.q_type == Scalar::kFp16 ? "it widens a quantized cache to bf16, which can't hold an fp16 query"
@@ -50,13 +56,15 @@ Boxes boxes_of(const Problem& problem) {
   const Plane& rope = cache.rope_dim > 0 ? cache.rope : cache.latent;
   const bool whole_groups = cache.page_size > 1 ? cache.page_size % kGroupRows == 0 : !problem.map.table;
   Boxes boxes{};
-  boxes.usable = is_16_bit(cache.format) && !problem.sparse && whole_groups &&
-                 Paging(cache, cache.latent).fits_a_map() && Paging(cache, rope).fits_a_map();
+  boxes.usable =
+      !problem.sparse && whole_groups && Paging(cache, cache.latent).fits_a_map() && Paging(cache, rope).fits_a_map();
   if (!boxes.usable) return boxes;
-  boxes.joined = rope.base == cache.latent.base + kRopeSlab * kSlabBytes &&
+  const int latent_bytes = latent_slab_bytes(cache.format);
+  const int rope_bytes = rope_slab_bytes(cache.format);
+  boxes.joined = rope_bytes == latent_bytes && rope.base == cache.latent.base + kRopeSlab * latent_bytes &&
                  rope.page_stride == cache.latent.page_stride && rope.row_stride == cache.latent.row_stride;
-  boxes.latent = map_of(cache, cache.latent, boxes.joined ? kSlabs : kRopeSlab);
-  if (!boxes.joined) boxes.rope = map_of(cache, rope, 1);
+  boxes.latent = map_of(cache, cache.latent, latent_bytes, boxes.joined ? kSlabs : kRopeSlab);
+  if (!boxes.joined) boxes.rope = map_of(cache, rope, rope_bytes, 1);
   return boxes;
 }
 

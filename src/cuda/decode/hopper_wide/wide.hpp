@@ -20,7 +20,7 @@ constexpr int kGroupRows = 8;
 // Why the kernel can't take this call, or null.
 const char* obstacle(const Problem& problem);
 
-// Tensor maps of a 16-bit cache, whose box is a group of rows.
+// Tensor maps of the cache, whose box is a group of rows.
 struct Boxes {
   CUtensorMap latent;
   CUtensorMap rope;

@@ -1,5 +1,5 @@
-// A lane's quarter of one row, on its way into a stage. Stored codes are copied to the first of the places that their
-// values will take, and are widened there to bf16, which has the range of every block scale.
+// A group of rows on its way into a stage. Quantized codes land at the group's end, slab after slab, and are widened
+// from its start to bf16, which has the range of every block scale.
 #pragma once
 
 #include "cuda/decode/hopper_wide/layout.cuh"
@@ -31,81 +31,99 @@ __device__ __forceinline__ uint4 widen_e2m1(uint32_t octet, uint32_t e8m0) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
+// Where a slab lands, in a group whose first Slabs slabs are Bits-bit codes.
+template <int Bits, int Slabs>
+LKV_SHARED constexpr uint32_t landing(int slab) {
+  return slab < Slabs ? Slabs * kAtomBytes - (Slabs - slab) * kAtomBytes * Bits / 16 : slab * kAtomBytes;
+}
+
+// A lane's part in its warp's group: a quarter of one row.
 class RowQuarter {
  public:
-  // Neighbouring quads have rows that differ in bits 0 and 2, so that no access has a bank conflict.
-  __device__ explicit RowQuarter(uint32_t group, uint32_t number = lane())
-      : row_(number / 8 ^ number / 4 % 2 * 5),
-        quarter_(number % 4),
-        first_(group + octet_offset(row_ % kGroupRows, 0)) {}
+  __device__ explicit RowQuarter(uint32_t group) : group_(group), lane_(lane()) {}
 
-  [[nodiscard]] __device__ int row() const { return static_cast<int>(row_); }
-  [[nodiscard]] __device__ uint32_t quarter() const { return quarter_; }
+  [[nodiscard]] __device__ int row() const { return static_cast<int>(lane_ / 4); }
+  [[nodiscard]] __device__ uint32_t quarter() const { return lane_ % 4; }
 
-  // Starts copying Slabs slabs of Bits-bit codes. What is not `there` becomes zeros: it still enters the products.
-  template <int Bits, int Slabs>
-  __device__ void copy(int first_slab, const uint8_t* part, bool there) const {
-    constexpr int kBytes = smaller(16, 2 * Slabs * Bits);
-    constexpr int kOctets = kBytes / Bits;
-    // Hiding where these come from leaves the copies nothing to add but constants.
-    auto address = bits_as<uint2>(part + quarter() * kBytes);
-    uint32_t wanted = there;
-    ptx::pin(address.x), ptx::pin(address.y), ptx::pin(wanted);
-    const auto* from = bits_as<const uint8_t*>(address);
+  // Starts copying Count slabs of Bits-bit codes from each lane's row, to this offset in the group. What is not `there`
+  // becomes zeros: it still enters the products. Eight lanes always write within one line of shared memory.
+  template <int Bits, int Count>
+  __device__ void copy(uint32_t offset, const uint8_t* part, bool there) const {
+    if constexpr (Bits == 16) {
 #pragma unroll
-    for (int i = 0; i < 2 * Slabs / kOctets; ++i) {
-      ptx::copy_async<kBytes>(place<kOctets>(i) + first_slab * kAtomBytes, from + 4 * kBytes * i,
-                              wanted != 0 ? kBytes : 0);
+      for (uint32_t first = 0; first < kGroupRows; first += 4) {
+        const uint32_t other = first + lane_ / 8;
+        const uint64_t source = __shfl_sync(kAllLanes, there ? bits_as<uint64_t>(part) : 0, 4 * other);
+        copy_slabs<Bits, Count>(offset + octet_offset(other, lane_ % 8), source + lane_ % 8 * 16, source != 0);
+      }
+    } else {
+      copy_slabs<Bits, Count>(offset + lane_ * 2 * Bits, bits_as<uint64_t>(part) + quarter() * 2 * Bits, there);
     }
   }
 
   // pack(slab, two codes) gives their bf16 pair.
   template <int Slabs, class Pack>
   __device__ void widen_bytes(Pack pack) const {
-    auto next = ptx::load_shared<uint4>(place<2>(0));
+    const uint32_t from = group_ + 16 * lane_;
+    const uint32_t to = group_ + octet_offset(lane_ / 4, 2 * quarter());
+    auto next = ptx::load_shared<uint4>(from + landing<8, Slabs>(0));
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
       const uint4 codes = next;
       const auto pack_here = [&](float2 pair) { return pack(slab, pair); };
-      ptx::store_shared(place<2>(slab), widen_e4m3(codes.x, codes.y, pack_here));
-      if (slab + 1 < Slabs) next = ptx::load_shared<uint4>(place<2>(slab + 1));
-      ptx::store_shared(place<2>(slab, 1), widen_e4m3(codes.z, codes.w, pack_here));
+      __syncwarp();
+      ptx::store_shared(to + slab * kAtomBytes, widen_e4m3(codes.x, codes.y, pack_here));
+      if (slab + 1 < Slabs) next = ptx::load_shared<uint4>(from + landing<8, Slabs>(slab + 1));
+      ptx::store_shared((to ^ 16) + slab * kAtomBytes, widen_e4m3(codes.z, codes.w, pack_here));
     }
   }
 
-  // The lane has blocks quarter(), quarter() + 4, and so on.
-  __device__ void widen_latent_nibbles(const uint32_t* scales) const {
-    const bool swapped = quarter() >= 2;
+  // The lane has latent blocks quarter(), quarter() + 4, and so on, and half a block of the rope part. A quad covers
+  // two slabs, and the lanes in the second take their octets in another order, against bank conflicts.
+  template <int Slabs>
+  __device__ void widen_nibbles(const uint32_t (&scales)[5]) const {
+    const uint32_t second = quarter() / 2;
+    const uint32_t from = group_ + lane_ / 4 * 32 + quarter() % 2 * 16 + second * (kAtomBytes / 4);
+    const uint32_t to = group_ + octet_offset(lane_ / 4, quarter() % 2 * 4 + 2 * second) + second * kAtomBytes;
+    auto next = ptx::load_shared<uint4>(from + landing<4, Slabs>(0));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto codes = ptx::load_shared<uint4>(place<4>(i));
-      const uint32_t octets[4] = {codes.x, codes.y, codes.z, codes.w};
+    for (int slab = 0; slab < kRopeSlab; slab += 2) {
+      const uint32_t octets[4] = {second ? next.z : next.x, second ? next.w : next.y, second ? next.x : next.z,
+                                  second ? next.y : next.w};
+      __syncwarp();
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        ptx::store_shared(place<4>(i, j), widen_e2m1(swapped ? octets[j ^ 2] : octets[j], scales[i]));
+      for (int i = 0; i < 4; ++i) {
+        if (i == 3 && slab + 2 < kRopeSlab) next = ptx::load_shared<uint4>(from + landing<4, Slabs>(slab + 2));
+        ptx::store_shared((to ^ 16 * i) + slab * kAtomBytes, widen_e2m1(octets[i], scales[slab / 2]));
       }
     }
-  }
-
-  __device__ void widen_rope_nibbles(uint32_t scale) const {
-    const auto codes = ptx::load_shared<uint2>(place<2>(kRopeSlab));
-    ptx::store_shared(place<2>(kRopeSlab), widen_e2m1(codes.x, scale));
-    ptx::store_shared(place<2>(kRopeSlab, 1), widen_e2m1(codes.y, scale));
+    if constexpr (Slabs > kRopeSlab) {
+      const auto codes = ptx::load_shared<uint2>(group_ + 8 * lane_ + landing<4, Slabs>(kRopeSlab));
+      const uint32_t rope = group_ + octet_offset(lane_ / 4, 2 * quarter()) + kRopeSlab * kAtomBytes;
+      __syncwarp();
+      ptx::store_shared(rope, widen_e2m1(codes.x, scales[4]));
+      ptx::store_shared(rope ^ 16, widen_e2m1(codes.y, scales[4]));
+    }
   }
 
  private:
-  // Of the values from the lane's copy number `i`, which has Octets octets. Where a quad covers two slabs, the lanes in
-  // the second take their octets in another order, against bank conflicts.
-  template <int Octets>
-  [[nodiscard]] __device__ uint32_t place(int i, int octet = 0) const {
-    if constexpr (Octets == 1) return (first_ ^ 16 * quarter() ^ i % 2 * 64) + i / 2 * kAtomBytes;
-    if constexpr (Octets == 2) return (first_ ^ 32 * quarter() ^ 16 * octet) + i * kAtomBytes;
-    return (first_ ^ (quarter() % 2 * 64 + quarter() / 2 * 32) ^ 16 * octet) + (2 * i + quarter() / 2) * kAtomBytes;
+  template <int Bits, int Count>
+  __device__ void copy_slabs(uint32_t offset, uint64_t source, bool there) const {
+    constexpr int kBytes = smaller(2 * Bits, 16);
+    // Hiding where these come from leaves the copies nothing to add but constants.
+    auto address = bits_as<uint2>(source);
+    uint32_t wanted = there;
+    ptx::pin(address.x), ptx::pin(address.y), ptx::pin(wanted);
+#pragma unroll
+    for (int slab = 0; slab < Count; ++slab) {
+      ptx::copy_async<kBytes>(group_ + offset + slab * kAtomBytes * Bits / 16,
+                              bits_as<const uint8_t*>(address) + slab * kSlabColumns * Bits / 8,
+                              wanted != 0 ? kBytes : 0);
+    }
   }
 
-  uint32_t row_;  // of its group
-  uint32_t quarter_;
-  uint32_t first_;  // the place of the row's first octet
+  uint32_t group_;
+  uint32_t lane_;
 };
 
 }  // namespace lkv::cuda::wide

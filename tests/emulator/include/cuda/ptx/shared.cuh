@@ -13,6 +13,10 @@ inline uint32_t shared_address(const void* pointer, emulator::Site at = {}) {
   return emulator::shared_address(pointer, at);
 }
 
+inline void* shared_pointer(uint32_t address) {
+  return dynamic_shared() + (address - shared_address(dynamic_shared()));
+}
+
 template <class T>
 T load_shared(uint32_t from, emulator::Site at = {}) {
   T value;
