@@ -117,3 +117,23 @@ except NotImplementedError as error:
     changes = {"LATENTKV_EMULATOR_CAPABILITY": str(capability), "PYTHONPATH": os.pathsep.join(sys.path)}
     environment = os.environ | changes | {"LATENTKV_CUDA_KERNEL": ""}
     assert answer in subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kernel", "reason"),
+    [
+        (dict(heads=32), "hopper_narrow", "32 query rows"),
+        (dict(heads=11, q_len=3), "hopper_wide", "33 query rows"),
+        (dict(format="mxfp4", heads=128), "hopper_wide", "teams of 2"),
+        (dict(format="fp8", heads=64, q_type="fp16"), "hopper_narrow", "fp16 query"),
+        (dict(heads=64, q_type="fp8"), "hopper_narrow", "fp8 query"),
+        (dict(heads=64, latent_dim=256), "hopper_narrow", "512 latent values"),
+    ],
+)
+def test_the_choice_between_the_hopper_kernels(device, monkeypatch, changes, kernel, reason):
+    monkeypatch.delenv("LATENTKV_CUDA_KERNEL", raising=False)
+    choice = Case(Spec(**changes), device).explain()
+    if not choice.kernel.startswith("hopper"):
+        pytest.skip("needs Hopper or its emulator")
+    assert choice.kernel == kernel
+    assert reason in choice.reason
