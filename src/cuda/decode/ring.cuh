@@ -7,6 +7,14 @@
 
 namespace lkv::cuda {
 
+// The compiler may first work this address out where lanes diverge. Then nothing that follows from it would be in a
+// uniform register, and the others would not suffice.
+template <class Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  return *static_cast<Shared*>(
+      ptx::shared_pointer(uniform(static_cast<int>(ptx::shared_address(ptx::dynamic_shared())))));
+}
+
 // A place in a ring of buffers.
 template <int Size>
 struct Cursor {

@@ -49,7 +49,7 @@ __device__ __forceinline__ void merge_share(const Call& call, Duties& duties, bo
 template <class T>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ RowCopy copy) {
-  auto& shared = *reinterpret_cast<typename T::Shared*>(ptx::dynamic_shared());
+  auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
   prepare<T>(shared);
   touch_arguments(call, shared.plan);

@@ -44,12 +44,14 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
   constexpr int kOctets = T::kHalf / 64;           // of a lane
   constexpr int kLoadOctets = 16 / Latent::kBits;  // in a lane's 16 bytes of cache
   const Problem& problem = call.problem;
-  const auto thread = static_cast<int>(kept(threadIdx.x % 128));
-  const int lane = thread % 32;
-  const int quad = lane / 4 % 2;
 
   LKV_KEEP_ROLLED
-  for (int row = thread / 8; row < T::kRows; row += 16) {
+  for (int first_row = 0; first_row < T::kRows; first_row += 16) {
+    // Kept, so that what follows from it is not worked out ahead and held in registers.
+    const auto thread = static_cast<int>(kept(threadIdx.x % 128));
+    const int lane = thread % 32;
+    const int quad = lane / 4 % 2;
+    const int row = first_row + thread / 8;
     // Rows past the piece's repeat its last, and their results are dropped.
     const QueryRow source(call, piece.job, piece.first_row + smaller(row, piece.rows - 1));
     const uint8_t* rows[2] = {source.in(problem.q_latent), source.in(problem.q_rope)};

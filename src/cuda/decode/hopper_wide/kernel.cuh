@@ -25,10 +25,7 @@ __device__ __forceinline__ void prepare(Shared& shared, const Boxes& boxes) {
 template <class T>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ Boxes boxes) {
-  // The compiler may first work this address out where lanes diverge. Then nothing that follows from it would be in a
-  // uniform register, and the others would not suffice.
-  const int base = uniform(static_cast<int>(ptx::shared_address(ptx::dynamic_shared())));
-  auto& shared = *static_cast<Shared*>(ptx::shared_pointer(base));
+  auto& shared = shared_memory<Shared>();
   const int warp = warp_index();
   prepare(shared, boxes);
   ptx::launch_dependents();
