@@ -1,6 +1,7 @@
 """What the installed package and its shared library show to the outside."""
 
 import importlib.metadata
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -66,6 +67,15 @@ out = lkv.sparse_decode(np.ones((1, 2, 576), np.float16), cache, np.array([[5]])
 print(type(cache.data).__name__, out.dtype, out.min(), out.max())
 """
     assert output_of(sys.executable, "-c", program).split() == ["ndarray", "float16", "1.5", "1.5"]
+
+
+@pytest.mark.parametrize(("page", "shape"), [("README.md", (1, 1, 16, 512)), ("docs/api.md", (2, 1, 16, 512))])
+def test_the_documented_examples_run(page, shape):
+    text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    assert names["out"].shape == shape
+    assert names["out"].isfinite().all()
 
 
 def test_one_version():

@@ -86,7 +86,9 @@ def test_the_ways_to_take_a_result_agree(device, format):
     assert case.call(out=case.out.tensor) is case.out.tensor
 
 
-def test_calls_from_several_threads(device):
+def test_calls_from_several_threads(device, request):
+    lkv.set_threads(2)  # the CPU's bits depend on the count, and OpenMP's own may differ between callers
+    request.addfinalizer(lambda: lkv.set_threads(0))
     cases = [Case(Spec(format, (1500, 3), seed=seed), device) for seed, format in enumerate(BASIC_FORMATS)]
     serial = [case.call() for case in cases]
     with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:
