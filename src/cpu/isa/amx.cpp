@@ -48,7 +48,7 @@ LKV_SHARED void each_sum(const Step& step) {
 
 class AmxKernel : public Bf16Kernel<Amx> {
  public:
-  static constexpr int kTile = 256;
+  static constexpr int kTile = 128;
   static constexpr int kStrip = 4 * kTileRows;
 
   AmxKernel(const CacheView& cache, int rows, Arena& arena)
@@ -75,7 +75,6 @@ class AmxKernel : public Bf16Kernel<Amx> {
   void load(const CacheRow* rows, int first, int count, Prefetcher& ahead) {
     if (first == 0) ahead.spread_over(int64_t{groups_} * kTile / kTileRows * (blocks_ + latent_blocks_));
     for (int i = 0; i < kStrip; ++i) rows_[first + i] = i < count ? rows[i] : CacheRow{zeros_, zeros_, zeros_};
-    for (int i = 0; i < 4; ++i) in_place_[i] = count >= (i + 1) * kTileRows && is_a_bf16_matrix(rows + i * kTileRows);
     values_are_staged_ = false;
   }
 
@@ -83,7 +82,7 @@ class AmxKernel : public Bf16Kernel<Amx> {
     const TileRegister<6> queries;
     const TileRegister<7> next_queries;
     const auto stage = [&](int64_t index, int i) {
-      if (group > 0 || in_place_[i] || index == span_count_) return;
+      if (group > 0 || index == span_count_) return;
       stage_keys(spans_[index], rows_ + first + i * kTileRows, keys_at(index, i));
     };
     each_sum([&](int i, auto sums, auto /*keys*/) {
@@ -95,13 +94,7 @@ class AmxKernel : public Bf16Kernel<Amx> {
       const auto add_block = [&](int block, auto right) __attribute__((always_inline)) {
         right.load(queries_of(group, span.row_block + block));
         each_sum([&](int i, auto sums, auto keys) __attribute__((always_inline)) {
-          if (in_place_[i]) {
-            const CacheRow* rows = rows_ + first + i * kTileRows;
-            keys.load(rows[0].*span.part + (span.block + block) * kTileRowBytes,
-                      rows[1].*span.part - rows[0].*span.part);
-          } else {
-            keys.load(keys_at(index, i) + block * kTilePairs);
-          }
+          keys.load(keys_at(index, i) + block * kTilePairs);
           sums.add_product(keys, right);
           ahead.step();
           if (block == 0) stage(index + 1, i);
@@ -158,17 +151,6 @@ class AmxKernel : public Bf16Kernel<Amx> {
   static constexpr int64_t kStagedKeys = 8 * kTilePairs;    // a span of a strip
   static constexpr int64_t kStagedValues = 4 * kTilePairs;  // a span of a chunk
 
-  // Then the score product can read these 16 rows where they lie.
-  [[nodiscard]] bool is_a_bf16_matrix(const CacheRow* rows) const {
-    if (cache_.format != Format::kBf16) return false;
-    bool even = true;
-    for (int i = 1; i < kTileRows; ++i) {
-      even &= rows[i].latent - rows[i - 1].latent == cache_.latent.row_stride;
-      even &= cache_.rope_dim == 0 || rows[i].rope - rows[i - 1].rope == cache_.rope.row_stride;
-    }
-    return even;
-  }
-
   [[nodiscard]] Pair* keys_at(int64_t span, int quarter) const {
     return keys_ + (groups_ == 1 ? span % 2 : span) * kStagedKeys + quarter * 2 * kTilePairs;
   }
@@ -221,7 +203,6 @@ class AmxKernel : public Bf16Kernel<Amx> {
   Pair* weights_;
   Pair* keys_;
   Pair* values_;
-  bool in_place_[4] = {};
   bool values_are_staged_ = false;
 };
 
