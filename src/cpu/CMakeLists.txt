@@ -5,7 +5,7 @@ target_link_libraries(latentkv_cpu PUBLIC latentkv_options OpenMP::OpenMP_CXX)
 
 # Only these files see an instruction set's flags. They are optimized in every kind of build, so that nothing they share
 # with other files is left out of line, where the linker could pick the copy that the machine can't run.
-# With sanitizers -O3 is several times slower to compile, and the oldest set is linked first, so its copies win.
+# A build with sanitizers takes -O1, to compile sooner. There the oldest set is linked first, so its copies win.
 function(add_instruction_set name)
   target_sources(latentkv_cpu PRIVATE isa/${name}.cpp)
   set_property(SOURCE isa/${name}.cpp PROPERTY COMPILE_OPTIONS -O$<IF:$<BOOL:${LATENTKV_SANITIZE}>,1,3>
