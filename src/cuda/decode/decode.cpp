@@ -21,8 +21,6 @@ enum class Kernel : uint8_t { kHopperNarrow, kHopperWide, kPortable };
 struct Choice {
   Kernel kernel;
   int32_t block_rows;
-  int32_t blocks_an_sm = 1;
-  int32_t least_share = 1;
 };
 
 void require_supported(const Problem& problem) {
@@ -54,7 +52,9 @@ std::string_view forced_kernel() {
   return name;
 }
 
-bool wants_wide(const Problem& problem) { return query_rows(problem) > 32 || forced_kernel() == "wide"; }
+bool wants_wide(const Problem& problem, std::string_view forced) {
+  return query_rows(problem) > 32 || forced == "wide";
+}
 
 Choice choose(const Problem& problem, const DeviceInfo& device) {
   require_supported(problem);
@@ -64,7 +64,7 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   }
   const std::string_view forced = forced_kernel();
   if (forced == "portable" || device.capability != 90) return {Kernel::kPortable, portable::kRows};
-  if (wants_wide(problem) && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
+  if (wants_wide(problem, forced) && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
   return {Kernel::kHopperNarrow,
           query_rows(problem) > 16 && problem.cache.latent_dim == 512 && narrow::takes_32_rows(problem.cache.format)
               ? 32
@@ -73,7 +73,7 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
 
 Schedule schedule_of(const Problem& problem, const Choice& choice, const DeviceInfo& device) {
   constexpr int kMaxBlocks = kCounterBytes / (kCounterStride * sizeof(uint32_t));
-  return {problem, choice.block_rows, smaller(device.sm_count * choice.blocks_an_sm, kMaxBlocks), choice.least_share};
+  return {problem, choice.block_rows, smaller(device.sm_count, kMaxBlocks)};
 }
 
 const uint8_t* scales_end(const CacheView& cache) {
@@ -87,18 +87,18 @@ const uint8_t* scales_end(const CacheView& cache) {
 KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
   const Choice choice = choose(problem, device);
   const Schedule schedule = schedule_of(problem, choice, device);
+  const std::string_view forced = forced_kernel();
   const std::string blocks = text("a request has about ", query_rows(problem), " query rows: blocks of ",
                                   choice.block_rows, " rows, in ", schedule.teams, " teams of ", schedule.team_size);
   if (choice.kernel == Kernel::kPortable) {
-    const bool forced = forced_kernel() == "portable";
-    return {"portable",
-            text(forced ? "LATENTKV_CUDA_KERNEL forces it" : device.name + " lacks wgmma", ", and ", blocks)};
+    return {"portable", text(forced == "portable" ? "LATENTKV_CUDA_KERNEL forces it" : device.name + " lacks wgmma",
+                             ", and ", blocks)};
   }
   const std::string reason = text(device.name, " has wgmma, and ", blocks);
   if (choice.kernel == Kernel::kHopperWide) {
-    return {"hopper_wide", forced_kernel() == "wide" ? "LATENTKV_CUDA_KERNEL forces it, and " + blocks : reason};
+    return {"hopper_wide", forced == "wide" ? "LATENTKV_CUDA_KERNEL forces it, and " + blocks : reason};
   }
-  if (!wants_wide(problem)) return {"hopper_narrow", reason};
+  if (!wants_wide(problem, forced)) return {"hopper_narrow", reason};
   return {"hopper_narrow", text(reason, "; not hopper_wide, because ", wide::obstacle(problem))};
 }
 

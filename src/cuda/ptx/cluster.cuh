@@ -21,9 +21,6 @@ __device__ __forceinline__ uint32_t cluster_size() {
 
 // Every thread of the cluster arrives (releasing its writes), then waits (acquiring the others').
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-__device__ __forceinline__ void cluster_arrive_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The same place in the shared memory of the block of this rank.

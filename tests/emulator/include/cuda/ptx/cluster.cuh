@@ -12,7 +12,6 @@ using emulator::cluster_rank;
 using emulator::cluster_size;
 
 inline void cluster_arrive(emulator::Site at = {}) { emulator::cluster_arrive(at); }
-inline void cluster_arrive_relaxed(emulator::Site at = {}) { emulator::cluster_arrive(at); }
 inline void cluster_wait(emulator::Site at = {}) { emulator::cluster_wait(at); }
 
 inline uint32_t remote_address(uint32_t address, uint32_t rank, emulator::Site at = {}) {
