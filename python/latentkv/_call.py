@@ -8,14 +8,14 @@ from typing import Any
 from latentkv._frameworks import TORCH, Array, find_framework, not_an_array
 
 # Types that tvm-ffi passes by itself. PyTorch's join as they are met.
-_DIRECT: set[type] = {type(None), float, int}
+DIRECT: set[type] = {type(None), float, int}
 _SEQUENCES = (tuple, list)
 
 
 def call(function: Callable[..., Any], arrays: tuple[Any, ...], scalars: tuple[Any, ...] = ()) -> Any:
     """Calls a function of the binding."""
     for value in arrays:  # a plain loop is the quickest way to ask this
-        if value is not None and type(value) not in _DIRECT:
+        if value is not None and type(value) not in DIRECT:
             return _export_and_call(function, arrays, scalars)
     return function(*(arrays + scalars))
 
@@ -33,7 +33,7 @@ def _export_and_call(function: Callable[..., Any], arrays: tuple[Any, ...], scal
             exported.append(value if is_direct else not_an_array(value))
             continue
         if framework is TORCH:
-            _DIRECT.add(type(value))
+            DIRECT.add(type(value))
         if not framework.orders_by_stream:
             wait = True
         elif not streams:
@@ -43,7 +43,7 @@ def _export_and_call(function: Callable[..., Any], arrays: tuple[Any, ...], scal
 
 
 def require_writable(name: str, array: Array) -> None:
-    if type(array) in _DIRECT:
+    if type(array) in DIRECT:
         return
     framework = find_framework(array)
     if framework is not None and not framework.is_writable(array):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from latentkv import _native
 from latentkv._cache import Cache, not_a_cache
-from latentkv._call import call, is_traced, require_writable, split_pair
+from latentkv._call import DIRECT, call, is_traced, require_writable, split_pair
 from latentkv._frameworks import Array, framework_of
 from latentkv._workspace import Workspace
 
@@ -133,7 +133,7 @@ def _attend(
     return_lse: bool,
     workspace: Workspace | None,
 ) -> Any:
-    """`inputs` and `numbers` are in the binding's order."""
+    """`inputs` and `numbers` are in the binding's order. Every Python call made here shows in an eager step's time."""
     if not isinstance(cache, Cache):
         raise not_a_cache(cache)
     if workspace is not None and not isinstance(workspace, Workspace):
@@ -144,21 +144,21 @@ def _attend(
         framework = framework_of("q", q)
         dtype = "bfloat16" if q.dtype.itemsize == 1 else None
         out = framework.empty_beside(q, (*q.shape[:-1], cache.latent_dim), dtype)
-    elif not traced:
+    elif not traced and type(out) not in DIRECT:
         require_writable("out", out)
     if lse is not None and not traced:
         require_writable("lse", lse)
     elif lse is None and return_lse:
         lse = framework_of("q", q).empty_beside(q, q.shape[:-1], "float32")
 
-    own = (q, q_rope, out, lse, None if workspace is None else workspace.data)
-    arrays = own + cache._arrays + inputs
+    data, scale, rope = cache._arrays
+    arrays = (q, q_rope, out, lse, None if workspace is None else workspace.data, data, scale, rope)
     if traced:
         from latentkv._torch_ops import trace_decode
 
-        trace_decode(*arrays, *cache._numbers, *numbers)
+        trace_decode(*arrays, *inputs, *cache._numbers, *numbers)
     else:
-        call(_native.decode, arrays, cache._numbers + numbers)
+        call(_native.decode, arrays + inputs, cache._numbers + numbers)
     return (out, lse) if return_lse else out
 
 

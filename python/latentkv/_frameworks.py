@@ -110,9 +110,10 @@ class Torch(Framework):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=cuda if device.cuda else "cpu")
 
     def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+        # PyTorch parses a size a microsecond sooner by name.
         if dtype is None:
-            return array.new_empty(shape)
-        return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+            return array.new_empty(size=shape)
+        return array.new_empty(size=shape, dtype=getattr(sys.modules["torch"], dtype))
 
     def address(self, array: Array) -> int:
         return int(array.data_ptr())

@@ -16,12 +16,10 @@ Struct blank() {
   return fields;
 }
 
-lkv_cache read_cache_tensors(PackedCall& call) {
-  auto cache = blank<lkv_cache>();
+void read_cache_tensors(PackedCall& call, lkv_cache& cache) {
   call.read("cache.data", cache.data);
   call.scale("cache.scale", cache.scale, cache.scale_value);
   call.read("cache.rope", cache.rope);
-  return cache;
 }
 
 void read_cache_numbers(PackedCall& call, lkv_cache& cache) {
@@ -58,7 +56,7 @@ void use_workspace(const lkv_tensor& workspace, lkv_decode_args& args) {
 // Not copyable, since `args` points at `cache`.
 struct DecodeCall {
   lkv_decode_args args = blank<lkv_decode_args>();
-  lkv_cache cache{};
+  lkv_cache cache = blank<lkv_cache>();
 
   explicit DecodeCall(PackedCall& call) {
     call.read("q", args.q);
@@ -66,7 +64,7 @@ struct DecodeCall {
     call.read("out", args.out);
     call.read("lse", args.lse);
     const lkv_tensor workspace = call.tensor("workspace");
-    cache = read_cache_tensors(call);
+    read_cache_tensors(call, cache);
     args.cache = &cache;
     call.scale("q_scale", args.q_scale, args.q_scale_value);
     call.read("block_table", args.block_table);
@@ -117,7 +115,8 @@ void workspace_init(PackedCall& call) {
 }
 
 void cache_describe(PackedCall& call) {
-  lkv_cache cache = read_cache_tensors(call);
+  auto cache = blank<lkv_cache>();
+  read_cache_tensors(call, cache);
   read_cache_numbers(call, cache);
   auto info = blank<lkv_cache_info>();
   check(lkv_cache_describe(&cache, &info));
@@ -129,7 +128,8 @@ void append(PackedCall& call) {
   call.read("kv", args.kv);
   call.read("kv_rope", args.kv_rope);
   call.read("slots", args.slots);
-  lkv_cache cache = read_cache_tensors(call);
+  auto cache = blank<lkv_cache>();
+  read_cache_tensors(call, cache);
   read_cache_numbers(call, cache);
   args.cache = &cache;
   run_on_stream(call, cache.data.device, [&](void* stream) {
@@ -145,7 +145,8 @@ void fp8_scale(PackedCall& call) {
 }
 
 void dequantize(PackedCall& call) {
-  lkv_cache cache = read_cache_tensors(call);
+  auto cache = blank<lkv_cache>();
+  read_cache_tensors(call, cache);
   const lkv_tensor out = call.tensor("out");
   read_cache_numbers(call, cache);
   run_on_stream(call, out.device, [&](void* stream) { return lkv_dequantize(&cache, &out, stream); });

@@ -9,8 +9,6 @@
 #include <limits>
 #include <utility>
 
-#include "core/error.hpp"
-
 namespace lkv::python {
 namespace {
 
@@ -59,8 +57,7 @@ lkv_device device_of(const char* name, DLDevice device) {
 }
 
 // A tensor of too many axes keeps their number, for the C ABI to refuse.
-lkv_tensor tensor_of(const char* name, const DLTensor& source) {
-  lkv_tensor tensor{};
+void describe(const char* name, const DLTensor& source, lkv_tensor& tensor) {
   tensor.data = static_cast<char*>(source.data) + source.byte_offset;
   tensor.device = device_of(name, source.device);
   tensor.dtype = dtype_of(source.dtype);
@@ -71,7 +68,6 @@ lkv_tensor tensor_of(const char* name, const DLTensor& source) {
     tensor.strides[axis] = source.strides != nullptr ? source.strides[axis] : packed;
     packed *= source.shape[axis];
   }
-  return tensor;
 }
 
 std::string_view contents_of(const TVMFFIAny& string_or_bytes) {
@@ -102,36 +98,21 @@ int raise(const char* exception, const char* message) {
 
 }  // namespace
 
-const TVMFFIAny& PackedCall::peek() const {
-  if (rest_.empty()) fail(LKV_ERROR_TYPE, "the binding got too few arguments; reinstall latentkv");
-  return rest_.front();
-}
-
-const TVMFFIAny& PackedCall::next() {
-  const TVMFFIAny& value = peek();
-  rest_ = rest_.subspan(1);
-  return value;
+void PackedCall::convert(const char* name, const TVMFFIAny& value, lkv_tensor& field) {
+  if (value.type_index == kTVMFFITensor) {
+    describe(name, *TVMFFITensorGetDLTensorPtr(value.v_obj), field);
+  } else if (value.type_index == kTVMFFIBytes && contents_of(value).size() == sizeof field) {
+    std::memcpy(&field, contents_of(value).data(), sizeof field);
+  } else {
+    fail(LKV_ERROR_TYPE, name, " ",
+         value.type_index == kTVMFFIStr ? contents_of(value) : "is a number; it must be an array");
+  }
 }
 
 lkv_tensor PackedCall::tensor(const char* name) {
-  const TVMFFIAny& value = next();
   lkv_tensor tensor{};
-  if (value.type_index == kTVMFFINone) return tensor;
-  if (value.type_index == kTVMFFITensor) return tensor_of(name, *TVMFFITensorGetDLTensorPtr(value.v_obj));
-  if (value.type_index == kTVMFFIBytes && contents_of(value).size() == sizeof tensor) {
-    std::memcpy(&tensor, contents_of(value).data(), sizeof tensor);
-    return tensor;
-  }
-  fail(LKV_ERROR_TYPE, name, " ",
-       value.type_index == kTVMFFIStr ? contents_of(value) : "is a number; it must be an array");
-}
-
-void PackedCall::read(const char* name, lkv_tensor& field) {
-  if (peek().type_index == kTVMFFINone) {
-    next();
-  } else {
-    field = tensor(name);
-  }
+  read(name, tensor);
+  return tensor;
 }
 
 void PackedCall::scale(const char* name, lkv_tensor& as_tensor, float& as_value) {

@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/error.hpp"
 #include "latentkv/latentkv.h"
 
 namespace lkv::python {
@@ -19,7 +20,9 @@ class PackedCall {
   lkv_tensor tensor(const char* name);
 
   // Into a zeroed field, which None leaves alone: most of a decode's tensors are None.
-  void read(const char* name, lkv_tensor& field);
+  void read(const char* name, lkv_tensor& field) {
+    if (const TVMFFIAny& value = next(); value.type_index != kTVMFFINone) convert(name, value, field);
+  }
 
   // None, a tensor or a number.
   void scale(const char* name, lkv_tensor& as_tensor, float& as_value);
@@ -38,8 +41,18 @@ class PackedCall {
   void give_bytes(std::string_view bytes);
 
  private:
-  [[nodiscard]] const TVMFFIAny& peek() const;
-  const TVMFFIAny& next();
+  static void convert(const char* name, const TVMFFIAny& value, lkv_tensor& field);
+
+  [[nodiscard]] const TVMFFIAny& peek() const {
+    if (done()) fail(LKV_ERROR_TYPE, "the binding got too few arguments; reinstall latentkv");
+    return rest_.front();
+  }
+
+  const TVMFFIAny& next() {
+    const TVMFFIAny& value = peek();
+    rest_ = rest_.subspan(1);
+    return value;
+  }
 
   std::span<const TVMFFIAny> rest_;
   TVMFFIAny* result_;
