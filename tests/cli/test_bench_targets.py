@@ -62,6 +62,17 @@ def test_ragged_batches_are_held_against_the_same_tokens():
     assert sum(log_normal_lengths(7, 3)) == 21
 
 
+@pytest.mark.parametrize(("power", "value", "outcome"), [(1, 1, "met"), (4 / 3, 2, "missed")])
+def test_only_time_that_grows_linearly_meets_the_linear_suite(power, value, outcome):
+    (suite,) = named_suites(["linear"], "cuda", "H100")
+    largest = {(case.format, case.batch, case.lengths[0]) for target in suite.targets for case in target.cases}
+    assert largest == {(f, *shape) for f in ("bf16", "fp8", "mxfp4") for shape in ((1, 2**20), (4096, 1024))}
+    results = {c: Result(c.name, c.format, c.batch, sum(c.lengths), us=sum(c.lengths) ** power) for c in suite.cases}
+    for target in suite.targets:
+        verdict = target.judge(results)
+        assert (verdict.value, verdict.outcome) == (pytest.approx(value), outcome)
+
+
 def test_the_work_of_a_case():
     assert Case((1,)).flops == 34_816
     sparse = Case((8192, 100), "fp8_ds_mla", heads=128, q_len=2, topk=2048)

@@ -27,6 +27,10 @@ def _time_a_byte(result: Result) -> float | None:
     return 1 / result.gbps if result.gbps else None
 
 
+def _time_a_token(result: Result) -> float | None:
+    return result.us / result.tokens if result.us else None
+
+
 def _case(batch: int, length: int, format: str = "bf16", **options: Any) -> Case:
     return Case(equal_lengths(batch, length), format, **options)
 
@@ -93,6 +97,14 @@ def _pages(_h200: bool) -> Iterator[Target]:
 def _long(h200: bool) -> Iterator[Target]:
     yield Target("bf16 1x131072, us", [_case(1, 131072)], 45 if h200 else 60)
     yield Target("bf16 ThunderMLA's lengths, us", [Case((4641, 45118, 1730, 1696), q_len=4)], 38)
+
+
+def _linear(_h200: bool) -> Iterator[Target]:
+    for format in HEADLINE_FORMATS:
+        for shapes in (((1, 1 << 20), (1, 1 << 17)), ((4096, 1024), (512, 1024))):
+            large, eighth = _cases(shapes, format)
+            name = f"{format} {large.name}, time a token over {eighth.name}"
+            yield Target(name, [large], 1.15, [eighth], _time_a_token)
 
 
 def _wide(h200: bool) -> Iterator[Target]:
@@ -197,6 +209,7 @@ SUITES: dict[str, dict[str, tuple[str, Callable[[bool], Iterator[Target]]]]] = {
         "odd": ("Batches and lengths that are not round", _odd),
         "pages": ("Pages of 16 and of 1", _pages),
         "long": ("Long requests", _long),
+        "linear": ("The largest calls against an eighth of their size", _linear),
         "wide": ("32 to 256 query rows", _wide),
         "host": ("Host time of an eager call", _host),
         "append": ("Writing new tokens", _append),
