@@ -67,6 +67,13 @@ def test_a_workspace_size_never_falls_as_a_shape_grows(device, format, batch_inv
         assert not falls, f"it falls as {name} grows from {list(axes)} = {falls[:3]}"
 
 
+@pytest.mark.small
+def test_a_workspace_for_the_largest_ragged_batch_serves_a_smaller_one(device):
+    """The smaller batch has more query rows a request, and so takes another kernel."""
+    largest = Case(Spec(lengths=(70,) * 8, q_len=(1,) * 8), device)
+    Case(Spec(lengths=(70,), q_len=(8,)), device).verify(workspace=largest.workspace)
+
+
 def test_the_cpus_workspace_is_independent_of_the_lengths():
     sizes = {Case(Spec(spare_entries=spare), "cpu").workspace_size() for spare in (0, 100, 100_000)}
     assert len(sizes) == 1

@@ -137,7 +137,9 @@ lkv_status lkv_explain(const lkv_decode_args* args, const char** kernel, const c
 lkv_status lkv_workspace_size(const lkv_decode_args* args, size_t* bytes) {
   return guarded([&] {
     size_t& result = checked_pointer("bytes", bytes);
-    const auto [problem, device] = check_decode(checked_struct("args", args), Purpose::kAsk);
+    auto [problem, device] = check_decode(checked_struct("args", args), Purpose::kAsk);
+    // Without max_q_len a call's kernel follows its mean query length, which a smaller batch can raise.
+    if (problem.qo_indptr && args->max_q_len == 0) problem.q_len = problem.q_tokens;
     result = is_empty(problem) ? 0 : backend_for(device).workspace_size(problem, {device.index, args->stream});
   });
 }
