@@ -48,19 +48,6 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << ']';
 }
 
-bool runs_on_cuda(lkv_device device) {
-#ifdef LATENTKV_WITH_EMULATOR
-  static const char* const emulate = std::getenv("LATENTKV_EMULATE");
-  if (emulate != nullptr && *emulate == '1') return true;
-#endif
-  return device.type == LKV_DEVICE_CUDA;
-}
-
-std::string device_name(lkv_device device) {
-  if (device.type == LKV_DEVICE_CPU) return "cpu";
-  return device.type == LKV_DEVICE_CUDA ? text("cuda:", device.index) : text("a device of unknown type ", device.type);
-}
-
 void check_device(const Name& name, lkv_device device) {
   if (device.type == LKV_DEVICE_CPU || (device.type == LKV_DEVICE_CUDA && device.index >= 0)) return;
   fail(LKV_ERROR_VALUE, name, " is on ", device_name(device), "; it must be on the CPU or a CUDA device");

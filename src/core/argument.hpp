@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <initializer_list>
 #include <iosfwd>
-#include <string>
 
+#include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/error.hpp"
 #include "core/views.hpp"
@@ -41,9 +41,6 @@ struct Shape {
 std::ostream& operator<<(std::ostream& stream, const Name& name);
 std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 
-// Every choice between the CPU's back end and rules and CUDA's is made here.
-bool runs_on_cuda(lkv_device device);
-std::string device_name(lkv_device device);
 void check_device(const Name& name, lkv_device device);
 
 enum class LastAxis : uint8_t { kContiguous, kAnyStride };

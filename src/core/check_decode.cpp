@@ -224,8 +224,9 @@ Checked<Problem> check_decode(const lkv_decode_args& args, Purpose purpose) { re
 
 Argument check_workspace(void* memory, size_t bytes, lkv_device device) {
   if (memory == nullptr && bytes == 0) return {};
-  if (bytes > kMaxElements)
+  if (bytes > kMaxElements) {
     fail(LKV_ERROR_VALUE, "workspace has ", bytes, " bytes; it may have at most ", kMaxElements);
+  }
   if (reinterpret_cast<uintptr_t>(memory) % kVectorBytes != 0) {
     fail(LKV_ERROR_VALUE, "workspace is at address ", memory, "; it must be aligned to ", kVectorBytes, " bytes");
   }

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/device.hpp"
 #include "core/error.hpp"
 #include "python/packed_call.hpp"
 
@@ -40,9 +41,8 @@ void use_workspace(const lkv_tensor& workspace, lkv_decode_args& args) {
   if (workspace.dtype == LKV_ABSENT) return;
   const lkv_device needed = args.cache->data.device;
   if (workspace.device.type != needed.type || workspace.device.index != needed.index) {
-    const auto name = [](lkv_device on) { return on.type == LKV_DEVICE_CPU ? "cpu" : text("cuda:", on.index); };
-    fail(LKV_ERROR_VALUE, "workspace is on ", name(workspace.device), " but cache.data is on ", name(needed),
-         "; all tensors of a call must be on one device");
+    fail(LKV_ERROR_VALUE, "workspace is on ", device_name(workspace.device), " but cache.data is on ",
+         device_name(needed), "; all tensors of a call must be on one device");
   }
   if (workspace.dtype != LKV_UINT8 || workspace.ndim != 1 || (workspace.shape[0] > 1 && workspace.strides[0] != 1)) {
     fail(LKV_ERROR_VALUE, "workspace is not contiguous bytes; it must be the data of a Workspace");
