@@ -11,7 +11,7 @@ from harness.cases import Case
 from harness.checker import assert_same_bits
 from harness.memory import Pool
 from harness.sparse import SparseCase
-from harness.spec import Spec
+from harness.spec import Spec, runs_cuda_code
 
 
 @contextlib.contextmanager
@@ -54,6 +54,7 @@ DECODE = {
     "q_integer": ({}, lambda a: dict(q=a.q.int()), TypeError, "q", "int32", "bfloat16"),
     "q_other_16_bit_type": ({}, lambda a: dict(q=a.q.half(), out=None), TypeError, "q", "float16", "bfloat16"),
     "q_not_a_tensor": ({}, lambda a: dict(q="query"), TypeError, "q", "str"),
+    "q_without_memory": ({}, lambda a: dict(q=a.q.to("meta"), out=None), ValueError, "q is on meta", "CPU"),
     "q_too_narrow": ({}, lambda a: dict(q=a.q[..., :512]), ValueError, "q", "512", "576"),
     "q_two_axes": ({}, lambda a: dict(q=a.q[0, 0]), ValueError, "q", "[16, 576]", "heads"),
     "q_five_axes": ({}, lambda a: dict(q=a.q[None]), ValueError, "q", "5"),
@@ -67,7 +68,7 @@ DECODE = {
         "rope",
         "[2, 1, 16, 64]",
     ),
-    "q_in_three_parts": ({}, lambda a: dict(q=a.q.split(192, -1)), (TypeError, ValueError), "q", "3"),
+    "q_in_three_parts": ({}, lambda a: dict(q=a.q.split(192, -1)), ValueError, "q", "3"),
     "fp8_q_without_scale": (dict(q_type="fp8"), lambda a: dict(q_scale=None), ValueError, "q_scale"),
     "q_scale_nan": (dict(q_type="fp8"), lambda a: dict(q_scale=math.nan), ValueError, "q_scale", "nan", "finite"),
     "q_scale_for_each_head": (
@@ -80,7 +81,8 @@ DECODE = {
     "sm_scale_nan": ({}, lambda a: dict(sm_scale=math.nan), ValueError, "sm_scale", "nan", "finite"),
     "sm_scale_infinite": ({}, lambda a: dict(sm_scale=-math.inf), ValueError, "sm_scale", "inf", "finite"),
     "sm_scale_past_float32": ({}, lambda a: dict(sm_scale=1e60), ValueError, "sm_scale"),
-    "sm_scale_none": ({}, lambda a: dict(sm_scale=None), TypeError, "sm_scale"),
+    "sm_scale_none": ({}, lambda a: dict(sm_scale=None), TypeError, "sm_scale is None", "float"),
+    "sm_scale_tensor": ({}, lambda a: dict(sm_scale=a.lse.new_ones(())), TypeError, "sm_scale is an array", "float"),
     "cache_is_a_tensor": ({}, lambda a: dict(cache=a.cache.data), TypeError, "cache", "Cache"),
     "no_addressing": ({}, lambda a: dict(block_table=None), ValueError, "block_table", "kv_indptr"),
     "two_addressings": ({}, lambda a: dict(kv_indptr=a.seq_lens.new_zeros(4)), ValueError, "block_table", "kv_indptr"),
@@ -94,6 +96,7 @@ DECODE = {
         "float32",
         "int32",
     ),
+    "table_sparse": ({}, lambda a: dict(block_table=a.block_table.to_sparse()), TypeError, "block_table", "sparse_coo"),
     "table_one_axis": ({}, lambda a: dict(block_table=a.block_table[0]), ValueError, "block_table", "[5]"),
     "table_too_few_rows": (
         {},
@@ -135,6 +138,7 @@ DECODE = {
         "[0]",
     ),
     "max_q_len_negative": (dict(q_len=(1, 1, 1)), lambda a: dict(max_q_len=-2), ValueError, "max_q_len", "-2"),
+    "max_q_len_float": (dict(q_len=(1, 1, 1)), lambda a: dict(max_q_len=2.5), TypeError, "max_q_len", "2.5", "integer"),
     "visible_for_each_request": (dict(q_len=2), lambda a: dict(visible=a.seq_lens), ValueError, "visible", "[3]"),
     "sink_bf16": ({}, lambda a: dict(sink=a.q.new_zeros(16)), TypeError, "sink", "bfloat16", "float32"),
     "sink_too_short": ({}, lambda a: dict(sink=a.lse.new_zeros(8)), ValueError, "sink", "[8]", "[16]"),
@@ -183,12 +187,23 @@ def test_a_workspace_on_another_device(cuda):
     )
 
 
+@pytest.mark.small
+@pytest.mark.parametrize("share", [0, 0.5, 0.999999])
+def test_a_short_workspace(device, share):
+    case = Case(Spec(), device)
+    if not (needed := case.workspace_size()):
+        pytest.skip("the CPU needs none")
+    short = lkv.Workspace(int(needed * share), device)
+    assert_decode_refused(case, {"workspace": short}, ValueError, f"workspace has {short.nbytes} bytes", str(needed))
+
+
 def misaligned(tensor, how):
     if how == "address":
         return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
     return torch.nn.functional.pad(tensor, (0, 4))[..., :-4]
 
 
+@pytest.mark.small
 @pytest.mark.parametrize("how", ["address", "stride"])
 @pytest.mark.parametrize("name", ["q", "out", "cache"])
 def test_only_cuda_needs_alignment(device, name, how):
@@ -198,7 +213,7 @@ def test_only_cuda_needs_alignment(device, name, how):
     def call():
         return case.call(**{name: lkv.Cache(tensor) if name == "cache" else tensor})
 
-    if device == "cpu":
+    if not runs_cuda_code(device):
         case.check(call())
         return
     with refused(ValueError, name, "16"):
@@ -209,7 +224,7 @@ def test_only_cuda_needs_alignment(device, name, how):
 def test_no_kernel_takes_fp32_on_cuda(cuda, format):
     case = Case(Spec("fp8"), cuda)
     cache = lkv.Cache(case.pool.cache.data.float()) if format == "fp32" else case.pool.cache
-    with refused((NotImplementedError, TypeError), "32"):
+    with refused(NotImplementedError, "float32", "CPU"):
         case.call(q=case.q.float(), cache=cache)
 
 
@@ -248,6 +263,7 @@ CACHES = {
     "wrong_dtype": (lambda new: lkv.Cache(new(BF16, 2, 8, 576), "fp8", 1.0), TypeError, "data", "bfloat16", "e4m3"),
     "e5m2": (lambda new: lkv.Cache(new(torch.float8_e5m2, 2, 8, 576), "fp8", 1.0), TypeError, "data", "e5m2"),
     "fnuz": (lambda new: lkv.Cache(new(torch.float8_e4m3fnuz, 2, 8, 576), "fp8", 1.0), TypeError, "data", "fnuz"),
+    "no_memory": (lambda new: lkv.Cache(new(BF16, 2, 8, 576).to("meta")), ValueError, "cache.data is on meta"),
     "one_axis": (lambda new: lkv.Cache(new(BF16, 576)), ValueError, "data", "[576]", "page_size"),
     "two_kv_heads": (lambda new: lkv.Cache(new(BF16, 2, 8, 2, 576)), ValueError, "data", "[2, 8, 2, 576]"),
     "empty_pages": (lambda new: lkv.Cache(new(BF16, 2, 0, 576)), ValueError, "data", "page_size"),
@@ -270,7 +286,7 @@ CACHES = {
     ),
     "fp8_scale_bf16": (lambda new: lkv.Cache(new(E4M3, 2, 8, 576), scale=new(BF16, 1)), TypeError, "scale", "float32"),
     "mxfp4_without_scales": (lambda new: lkv.Cache(new(BYTE, 2, 8, 288), "mxfp4"), ValueError, "scale"),
-    "mxfp4_one_scale": (lambda new: lkv.Cache(new(BYTE, 2, 8, 288), "mxfp4", 0.5), (TypeError, ValueError), "scale"),
+    "mxfp4_one_scale": (lambda new: lkv.Cache(new(BYTE, 2, 8, 288), "mxfp4", 0.5), ValueError, "scale", "0.5"),
     "mxfp4_short_scale_rows": (
         lambda new: lkv.Cache(new(BYTE, 2, 8, 288), "mxfp4", new(BYTE, 16, 17)),
         ValueError,
@@ -307,6 +323,8 @@ CACHES = {
     "empty_unknown_format": (lambda new: lkv.Cache.empty(1, 8, "fp4"), ValueError, "format", "fp4", "mxfp4"),
     "quantize_integers": (lambda new: lkv.quantize(new(torch.int32, 4, 576), "fp8"), TypeError, "kv", "int32"),
     "quantize_one_axis": (lambda new: lkv.quantize(new(BF16, 576), "fp8"), ValueError, "kv", "576"),
+    "quantize_two_kv_heads": (lambda new: lkv.quantize(new(BF16, 4, 8, 2, 576), "fp8"), ValueError, "kv", "KV head"),
+    "quantize_empty_pages": (lambda new: lkv.quantize(new(BF16, 4, 0, 576), "fp8"), ValueError, "kv", "[4, 0, 576]"),
     "quantize_odd_width": (lambda new: lkv.quantize(new(BF16, 4, 577), "mxfp4"), ValueError, "kv", "577"),
     "quantize_bf16_with_a_scale": (lambda new: lkv.quantize(new(BF16, 4, 576), "bf16", 2.0), ValueError, "scale"),
     "quantize_scale_nan": (lambda new: lkv.quantize(new(BF16, 4, 576), "fp8", math.nan), ValueError, "scale", "nan"),
@@ -327,7 +345,7 @@ APPENDS = {
     "pair_of_two_lengths": (lambda kv, slots: ((kv[:, :512], kv[:2, 512:]), slots), ValueError, "rope", "[2, 64]"),
     "too_few_slots": (lambda kv, slots: (kv, slots[:2]), ValueError, "slots", "[2]", "[3]"),
     "float_slots": (lambda kv, slots: (kv, slots.float()), TypeError, "slots", "float32"),
-    "no_slots": (lambda kv, slots: (kv, None), (TypeError, ValueError), "slots"),
+    "no_slots": (lambda kv, slots: (kv, None), TypeError, "slots"),
 }
 
 

@@ -167,6 +167,8 @@ def quantize(kv: Array, format: str, scale: Array | float | None = None, *, late
             f"kv has shape {list(kv.shape)}; it must be [pages, page_size, width] or [tokens, width], with a width "
             f"that is a multiple of {_WIDTH_STEP} and at least latent_dim, {latent_dim}"
         )
+    if 0 in kv.shape[1:-1] or (kv.ndim == 4 and 1 not in kv.shape[1:3]):
+        raise ValueError(f"kv has shape {list(kv.shape)}; its pages must hold 1 token or more, of one KV head")
     if format == "fp8" and scale is None:
         scale = framework.empty_beside(kv, (1,), "float32")
         call(_native.fp8_scale, (kv, scale))

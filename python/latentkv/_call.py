@@ -17,7 +17,13 @@ def call(function: Callable[..., Any], arrays: tuple[Any, ...], scalars: tuple[A
     for value in arrays:  # a plain loop is the quickest way to ask this
         if value is not None and type(value) not in DIRECT:
             return _export_and_call(function, arrays, scalars)
-    return function(*(arrays + scalars))
+    try:
+        return function(*(arrays + scalars))
+    except RuntimeError:
+        # PyTorch's refusal to export a tensor names no argument. Asking first would slow every call.
+        if not any(find_framework(value) is TORCH and TORCH.export(value) is not value for value in arrays):
+            raise
+    return _export_and_call(function, arrays, scalars)
 
 
 def _export_and_call(function: Callable[..., Any], arrays: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:

@@ -70,7 +70,7 @@ class Framework:
     """False where CUDA work must be over before the call returns."""
 
     def export(self, array: Array) -> Any:
-        """What the binding takes for this array."""
+        """What the binding takes for this array, or the reason for it to give after the argument's name."""
         raise NotImplementedError
 
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
@@ -99,6 +99,10 @@ class Torch(Framework):
     array_type = "Tensor"
 
     def export(self, array: Array) -> Any:
+        if not (array.is_cpu or array.is_cuda):
+            return f"is on {array.device}; it must be on the CPU or a CUDA device"
+        if array.layout != sys.modules["torch"].strided:
+            return f"has layout {array.layout}; it must be a dense tensor"
         return array
 
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <string>
 #include <utility>
 
 namespace lkv::python {
@@ -77,6 +78,23 @@ std::string_view contents_of(const TVMFFIAny& string_or_bytes) {
 
 bool is_number(const TVMFFIAny& value) { return value.type_index == kTVMFFIFloat || value.type_index == kTVMFFIInt; }
 
+std::string words_for(const TVMFFIAny& value) {
+  switch (value.type_index) {
+    case kTVMFFINone:
+      return "None";
+    case kTVMFFIBool:
+      return value.v_int64 != 0 ? "True" : "False";
+    case kTVMFFIInt:
+      return text(value.v_int64);
+    case kTVMFFIFloat:
+      return text("the float ", value.v_float64);
+    case kTVMFFITensor:
+      return "an array";
+    default:
+      return "no number of 64 bits";
+  }
+}
+
 const char* exception_for(lkv_status status) {
   if (status == LKV_ERROR_TYPE) return "TypeError";
   if (status == LKV_ERROR_VALUE) return "ValueError";
@@ -103,9 +121,11 @@ void PackedCall::convert(const char* name, const TVMFFIAny& value, lkv_tensor& f
     describe(name, *TVMFFITensorGetDLTensorPtr(value.v_obj), field);
   } else if (value.type_index == kTVMFFIBytes && contents_of(value).size() == sizeof field) {
     std::memcpy(&field, contents_of(value).data(), sizeof field);
+  } else if (value.type_index == kTVMFFIStr) {
+    const bool is_about_the_device = contents_of(value).starts_with("is on ");
+    fail(is_about_the_device ? LKV_ERROR_VALUE : LKV_ERROR_TYPE, name, " ", contents_of(value));
   } else {
-    fail(LKV_ERROR_TYPE, name, " ",
-         value.type_index == kTVMFFIStr ? contents_of(value) : "is a number; it must be an array");
+    fail(LKV_ERROR_TYPE, name, " is ", words_for(value), "; it must be an array");
   }
 }
 
@@ -127,7 +147,7 @@ void PackedCall::scale(const char* name, lkv_tensor& as_tensor, float& as_value)
 
 float PackedCall::number(const char* name) {
   const TVMFFIAny& value = next();
-  if (!is_number(value)) fail(LKV_ERROR_TYPE, name, " is not a number; it must be a float");
+  if (!is_number(value)) fail(LKV_ERROR_TYPE, name, " is ", words_for(value), "; it must be a float");
   const double wide = value.type_index == kTVMFFIFloat ? value.v_float64 : static_cast<double>(value.v_int64);
   if (std::abs(wide) > std::numeric_limits<float>::max()) {
     fail(LKV_ERROR_VALUE, name, " is ", wide, "; it must be finite in float32");
@@ -137,7 +157,7 @@ float PackedCall::number(const char* name) {
 
 int64_t PackedCall::integer(const char* name) {
   const TVMFFIAny& value = next();
-  if (value.type_index != kTVMFFIInt) fail(LKV_ERROR_TYPE, name, " is not an integer of 64 bits; it must be one");
+  if (value.type_index != kTVMFFIInt) fail(LKV_ERROR_TYPE, name, " is ", words_for(value), "; it must be an integer");
   return value.v_int64;
 }
 
