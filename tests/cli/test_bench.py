@@ -114,6 +114,12 @@ def test_the_bytes_counted_are_the_bytes_in_the_cache(format):
     assert sum(plane.nbytes for plane in planes if plane is not None) == 128 * case.row_bytes
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_runs_without_a_rope_part(runner, format):
+    result = runner.run(Case((70,), format, rope_dim=0))
+    assert result.status == "ok", result.note
+
+
 def test_copies_are_distinct_and_pages_are_shuffled():
     inputs = Inputs(Case((640, 0, 130), "mxfp4"), CPU, copies=3)
     assert len({cache.data.data_ptr() for cache in inputs.caches}) == 3

@@ -96,6 +96,7 @@ def test_info_tells_why_a_call_is_refused(capsys):
         ("bench --plot floor.txt", "must end in .png"),
         ("bench --load /no/such/run.json", "No such file"),
         ("bench --load run.json --shapes 1x1", "--load measures nothing"),
+        ("info --shape 65536x1 --heads 2000000000", "Unable to allocate"),
         ("info --device tpu", "'tpu' is not cpu, cuda or cuda:N"),
         ("verify --device cuda:99", "--device is cuda:99"),
         ("verify --format int3", "invalid choice"),

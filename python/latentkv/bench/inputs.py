@@ -28,18 +28,15 @@ def _pattern(format: str, latent_dim: int, rope_dim: int, device: torch.device) 
     kv = torch.randn(_PATTERN, latent_dim + rope_dim, generator=torch.Generator().manual_seed(0))
     cache = lkv.quantize(kv if format == "fp32" else kv.bfloat16(), format, latent_dim=latent_dim)
     parts = {"data": cache.data, "rope": cache.rope, "scale": None if format == "fp8" else cache.scale}
-    planes = {name: _move(part.reshape(_PATTERN, -1), device) for name, part in parts.items() if part is not None}
+    planes = {name: part.flatten(0, -2).to(device) for name, part in parts.items() if part is not None}
     tensor_scale = torch.tensor([float(cache.scale)], device=device) if format == "fp8" else None
     return _Pattern(planes, tensor_scale, lkv.dequantize(cache).reshape(_PATTERN, -1).to(device))
 
 
-def _move(plane: torch.Tensor, device: torch.device) -> torch.Tensor:
-    # As bytes, since PyTorch can't copy every narrow dtype.
-    return plane.view(torch.uint8).to(device).view(plane.dtype)
-
-
 def _tile(rows: torch.Tensor, copies: int, slots: int, pad_to: int) -> torch.Tensor:
     """[copies, slots, row] with `rows` over and over, each padded to a multiple of `pad_to` bytes."""
+    if not rows.numel():  # a rope part of width 0, which PyTorch can't view as bytes and back
+        return rows.new_empty(copies, slots, 0)
     source = rows.view(torch.uint8)
     row_bytes = source.shape[1]
     # Whole multiples of 256 slots keep every copy as well aligned as an allocation of its own.

@@ -25,6 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         sys.stdout = None  # so that Python does not try to flush it again
         return 141
-    except (ValueError, TypeError, OSError, RuntimeError) as error:
-        print(f"latentkv {options.command}: {error}", file=sys.stderr)
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+        print(f"latentkv {options.command}: {str(error) or 'out of memory'}", file=sys.stderr)
         return 2

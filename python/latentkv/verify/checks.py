@@ -29,7 +29,7 @@ _QUANTIZATION_BOUNDS = {
 
 @dataclass(frozen=True)
 class Finding:
-    status: Literal["ok", "wrong", "failed", "unsupported", "-"]  # "-": the format has no such layout
+    status: Literal["ok", "wrong", "failed", "unsupported", "-"]  # "-": no model uses the format at that width
     error: float | None = None
     note: str = ""
     kernel: str = ""
