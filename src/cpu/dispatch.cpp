@@ -90,10 +90,10 @@ ChosenKernel choose_kernel(const InstructionSet& set, const Problem& problem) {
   if (set.bf16_kernel == nullptr) return {&set.routines->floats, "tiles are widened to float32"};
   const Format format = problem.cache.format;
   if (problem.q_type == Scalar::kFp16) return {&set.routines->floats, "an fp16 query is not exact in bf16"};
-  if (format == Format::kFp16 || format == Format::kFp32 || format == Format::kFp8DsMla) {
-    return {&set.routines->floats, "this format's values are not exact in bf16"};
+  if (format == Format::kBf16 || format == Format::kFp8 || format == Format::kMxfp4 || format == Format::kMxfp4Rope16) {
+    return {set.bf16_kernel, "the query and the cache are exact in bf16"};
   }
-  return {set.bf16_kernel, "the query and the cache are exact in bf16"};
+  return {&set.routines->floats, "this format's values are not exact in bf16"};
 }
 
 }  // namespace lkv::cpu

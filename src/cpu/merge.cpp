@@ -9,7 +9,6 @@
 namespace lkv::cpu {
 namespace {
 
-// Every part is read before the result is written, so the result may be one of the parts.
 void merge_row(const MergeJob& job, const RowRoutines& routines, int64_t index) {
   const int64_t head = index % job.heads;
   const int64_t token = index / job.heads % job.tokens;

@@ -86,7 +86,7 @@ class CudaBackend final : public Backend {
     const DeviceGuard guard(device);
     const RelaxedCapture relaxed;
     void* memory = nullptr;
-    check(cudaMalloc(&memory, larger<size_t>(bytes, 1)), text("allocate ", bytes, " bytes").c_str());
+    check(cudaMalloc(&memory, bytes), text("allocate ", bytes, " bytes").c_str());
     return memory;
   }
 
