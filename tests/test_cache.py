@@ -31,10 +31,8 @@ def rows_for(spec, count, device):
 
 def pool_for(spec, device, slots=200):
     spec.skip_unless_valid_on(device)
-    if spec.format == "fp8_ds_mla" and (spec.width != 576 or spec.separate_rope):
-        pytest.skip("fp8_ds_mla has one layout")
-    if spec.format == "mxfp4_rope16" and not spec.rope_dim:
-        pytest.skip("mxfp4_rope16 has a rope part")
+    if spec.format == "fp8_ds_mla" and spec.latent_dim == 256 and runs_cuda_code(device):
+        pytest.skip("such rows are no multiple of 16 bytes")
     return Pool(spec.but(power_of_two_scales=True), -(-slots // spec.page_size), device, scale=0.0731)
 
 

@@ -188,8 +188,9 @@ def test_small_probabilities_count(device, format, top_latent, expected, heads):
 
 
 @every_format
-def test_tiny_probabilities_count(device, format):
-    length, score = (128 * 1024, -14) if device == "cuda" else (8 * 1024, -14)
+@pytest.mark.parametrize("cpu_length", [8 * 1024, pytest.param(128 * 1024, marks=pytest.mark.heavy)])
+def test_tiny_probabilities_count(device, format, cpu_length):
+    length, score = 128 * 1024 if device == "cuda" else cpu_length, -14
     out, _ = dictated(format, device, length, score, 0, 16).verify()
     tail = (length - 1) * math.exp(score)
     torch.testing.assert_close(out, torch.full_like(out, tail / (1 + tail)), rtol=8e-3, atol=0)

@@ -44,10 +44,13 @@ def test_the_library_exports_the_c_abi_alone():
     assert {line.split()[-1] for line in symbols.splitlines()} == EXPORTS
 
 
-def test_the_library_needs_no_cuda_library_to_load():
-    needs = output_of("readelf", "--dynamic", LIBRARY)
-    assert "libc.so" in needs
-    assert "libcuda" not in needs
+@pytest.mark.parametrize("name", ["liblatentkv.so", "liblatentkv_binding.so"])
+def test_no_library_is_tied_to_a_cuda_driver_a_pytorch_or_a_python(name):
+    needs = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "--dynamic", LIBRARY.with_name(name)))
+    assert "libc.so.6" in needs
+    assert not [need for need in needs if re.search("cuda|torch|c10|python", need)]
+    symbols = output_of("nm", "--dynamic", "--undefined-only", "--demangle", LIBRARY.with_name(name))
+    assert not re.findall(r" (?:_?Py|cuda|cu[A-Z]|at::|c10::|torch::).*", symbols)
 
 
 def test_importing_loads_no_framework():

@@ -112,14 +112,24 @@ def test_pytorch_may_be_imported_second_and_the_first_call_be_compiled():
     program = """
 import latentkv as lkv
 import torch
-import torch._functorch.config
-import torch._inductor.config
 @torch.compile(fullgraph=True, backend="eager")
 def attend(q, kv, indptr):
     return lkv.decode(q, lkv.Cache(kv), sm_scale=0.1, kv_indptr=indptr)
 assert attend(torch.ones(1, 2, 576), torch.full((3, 576), 2.0), torch.tensor([0, 1])).eq(2).all()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program(strict):
+    class Attend(torch.nn.Module):
+        def forward(self, q, data, table, lengths):
+            return lkv.decode(q, lkv.Cache(data), sm_scale=0.1, block_table=table, seq_lens=lengths)
+
+    cache, q, _, _, table, lengths = inputs("cpu", "bf16")
+    program = torch.export.export(Attend(), (q, cache.data, table, lengths), strict=strict).module()
+    others = (-q, cache.data, table, lengths - 3)
+    assert torch.equal(program(*others), Attend()(*others))
 
 
 def test_the_example(capsys):

@@ -47,13 +47,19 @@ def test_mixed_formats_with_other_queries(device, format, q_type):
     verify(Spec(format, q_type=q_type, q_layout="pair", inputs="peaked"), device)
 
 
+@named(CALLS)
+@pytest.mark.parametrize("format", MIXED_FORMATS)
+def test_mixed_formats_without_a_rope_part(device, format, changes):
+    verify(Spec(format, rope_dim=0, **changes), device)
+
+
 @pytest.mark.parametrize("rope_dim", [32, 64])
 def test_mxfp4_rope16_at_latent_256(device, rope_dim):
     verify(Spec("mxfp4_rope16", latent_dim=256, rope_dim=rope_dim), device)
 
 
 @named(CALLS)
-@pytest.mark.parametrize("format", BASIC_FORMATS)
+@pytest.mark.parametrize("format", [*BASIC_FORMATS, "fp8_ds_mla"])
 def test_separate_rope(device, format, changes):
     verify(Spec(format, separate_rope=True, **changes), device)
 

@@ -119,6 +119,18 @@ TEST_F(AbiCache, Merge) {
   EXPECT_NEAR(lse[3], std::log(2.0), 1e-6);
 }
 
+TEST_F(AbiCache, EveryCallRefusesMixedDevices) {
+  const lkv_tensor host = tensor(floats.data(), LKV_FLOAT32, {4, 4, 96});
+  const lkv_tensor gpu = tensor(floats.data(), LKV_FLOAT32, {4, 4, 96}, latentkv::cuda());
+  const lkv_append_args append{sizeof append, &cache, gpu, {}, {}, nullptr};
+  EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "kv is on cuda:0 but cache.data is on cpu"));
+  EXPECT_TRUE(refused(lkv_dequantize(&cache, &gpu, nullptr), LKV_ERROR_VALUE, "out is on cuda:0 but cache.data"));
+  const lkv_tensor scale = tensor(lse.data(), LKV_FLOAT32, {1});
+  EXPECT_TRUE(refused(lkv_fp8_scale(&gpu, &scale, nullptr), LKV_ERROR_VALUE, "scale is on cpu but kv is on cuda:0"));
+  const lkv_merge_args merge{sizeof merge, &host, &scale, 1, gpu, {}, nullptr};
+  EXPECT_TRUE(refused(lkv_merge(&merge), LKV_ERROR_VALUE, "out is on cuda:0 but outs[0] is on cpu"));
+}
+
 TEST_F(AbiCache, TheCppHeaderThrowsTheStatusAndMessage) {
   cache.data.dtype = LKV_INT8;
   try {

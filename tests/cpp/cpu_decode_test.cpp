@@ -80,8 +80,8 @@ TEST_P(CpuDecode, SkipsTheHolesOfSparseLists) {
   for (const int threads : {1, 3}) {
     set_threads(threads);
     Case call({.lengths = {200, 200}, .format = Format::kFp8, .heads = 20, .q_len = 2});
-    std::vector<int64_t> slots(size_t{4} * kTopK,
-                               -1);  // the last list is all holes, and the one before starts with many
+    // The last list is all holes, and the one before starts with many.
+    std::vector<int64_t> slots(size_t{4} * kTopK, -1);
     for (int i = 0; i < 3 * kTopK; ++i) {
       if (i % 5 != 0 && (i < 2 * kTopK || i % kTopK > 250)) slots[i] = call.slot(i % 2, i * 37 % 200);
     }

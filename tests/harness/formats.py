@@ -103,13 +103,13 @@ def decode(planes, format, latent_dim=512, scale=1.0):
     data = planes["data"]
     if format == "mxfp4_rope16":
         return torch.cat([decode_mxfp4(data, planes["scale"]), _floats(planes["rope"], torch.bfloat16)], -1)
+    if "rope" in planes:
+        data = torch.cat([data, planes["rope"]], -1)
     if format == "fp8_ds_mla":
         rope_start = latent_dim + latent_dim // 128 * 4
         scales = _floats(data[:, latent_dim:rope_start], torch.float32)
         latent = _blocks(_look_up(E4M3, data[:, :latent_dim]), 128) * scales[..., None]
         return torch.cat([latent.flatten(-2), _floats(data[:, rope_start:], torch.bfloat16)], -1)
-    if "rope" in planes:
-        data = torch.cat([data, planes["rope"]], -1)
     if format == "fp8":
         return _look_up(E4M3, data) * scale
     if format == "mxfp4":

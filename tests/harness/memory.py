@@ -7,7 +7,7 @@ import torch
 
 import latentkv as lkv
 from harness import formats
-from harness.spec import runs_cuda_code
+from harness.spec import MIXED_FORMATS, runs_cuda_code
 
 POISON = 0xFF
 GUARD_BYTES = 1 << 17  # more than a tile of 64 output rows
@@ -71,7 +71,9 @@ class Pool:
         dtype = formats.DTYPES.get(spec.format, torch.uint8 if spec.format == "fp8_ds_mla" else torch.float4_e2m1fn_x2)
         dtype = torch.uint8 if spec.raw_bytes and dtype.itemsize == 1 else dtype
         for name in self.planes.keys() - {"scale"}:
-            plane = self.planes[name].view(torch.bfloat16 if (name, spec.format) == ("rope", "mxfp4_rope16") else dtype)
+            stored = torch.bfloat16 if name == "rope" and spec.format in MIXED_FORMATS else dtype
+            plane = self.planes[name]
+            plane = plane.view(stored) if plane.shape[-1] else plane.new_empty(plane.shape, dtype=stored)
             tensors[name] = {2: plane[:, 0], 3: plane, 4: plane[:, :, None]}[spec.cache_axes]
         if "scale" in self.planes:
             plane = self.planes["scale"]
@@ -91,7 +93,8 @@ class Pool:
         spec = self.spec
         planes = formats.encode(rows, spec.format, spec.latent_dim, self.scale, spec.power_of_two_scales)
         if spec.separate_rope and "rope" not in planes:
-            cut = planes["data"].shape[1] * spec.latent_dim // spec.width
+            size = planes["data"].shape[1]
+            cut = size - 2 * spec.rope_dim if spec.format == "fp8_ds_mla" else size * spec.latent_dim // spec.width
             planes["data"], planes["rope"] = planes["data"][:, :cut], planes["data"][:, cut:]
         return planes
 
