@@ -27,15 +27,24 @@ class Lookup {
     const int last = smaller(token, job.length - 1);
     const int entry = call.by_entry_tokens(last);
     offset_ = last - entry * call.entry_tokens;
-    entry_ = call.problem.map.page(job.first_entry + entry);
+    const Indices& table = call.problem.map.table;
+    const int64_t index = job.first_entry + entry;
+    entry_ = bits_as<int2>(index);
+    if (!table) return;
+    // Extending an int32 here would wait for it.
+    const int32_t* words = static_cast<const int32_t*>(table.data) + (index << int{table.wide});
+    entry_.x = words[0];
+    if (table.wide) entry_.y = words[1];
   }
 
   [[nodiscard]] __device__ TokenPlace place(const Call& call) const {
     const CacheView& cache = call.problem.cache;
-    TokenPlace place{entry_, offset_, within_, false};
+    const Indices& table = call.problem.map.table;
+    const int64_t entry = table && !table.wide ? entry_.x : bits_as<int64_t>(entry_);
+    TokenPlace place{entry, offset_, within_, false};
     if (call.problem.sparse) {
-      place.live &= entry_ >= 0;
-      const int64_t slot = larger<int64_t>(entry_, 0);
+      place.live &= entry >= 0;
+      const int64_t slot = larger<int64_t>(entry, 0);
       place.page = slot <= INT32_MAX ? call.by_page_size(static_cast<int32_t>(slot)) : slot / cache.page_size;
       place.offset = static_cast<int32_t>(slot - place.page * cache.page_size);
     }
@@ -45,7 +54,7 @@ class Lookup {
   }
 
  private:
-  int64_t entry_;
+  int2 entry_;
   int32_t offset_;
   bool within_;
 };

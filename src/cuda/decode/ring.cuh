@@ -11,8 +11,8 @@ namespace lkv::cuda {
 // uniform register, and the others would not suffice.
 template <class Shared>
 __device__ __forceinline__ Shared& shared_memory() {
-  return *static_cast<Shared*>(
-      ptx::shared_pointer(uniform(static_cast<int>(ptx::shared_address(ptx::dynamic_shared())))));
+  void* memory = ptx::shared_pointer(uniform(static_cast<int>(ptx::shared_address(ptx::dynamic_shared()))));
+  return *static_cast<Shared*>(__builtin_assume_aligned(memory, 1024));  // or structs are copied byte by byte
 }
 
 // A place in a ring of buffers.
