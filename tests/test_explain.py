@@ -68,6 +68,18 @@ def test_a_workspace_size_never_falls_as_a_shape_grows(device, format, batch_inv
 
 
 @pytest.mark.small
+@pytest.mark.extended
+def test_a_batch_invariant_workspace_grows_with_the_heads_within_its_bound(device):
+    sizes = []
+    for heads in (15, 16, 17, 32, 33):
+        spec = Spec(lengths=(70, 9), heads=heads, q_len=(2, 1), spare_entries=300, batch_invariant=True)
+        sizes.append(Case(spec, device).workspace_size())
+        if runs_cuda_code(device):
+            assert sizes[-1] <= 64 * 1024 + (3 * heads + 2 * 64) * 32 * 1.1 * 1024
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.small
 def test_a_workspace_for_the_largest_ragged_batch_serves_a_smaller_one(device):
     """The smaller batch has more query rows a request, and so takes another kernel."""
     largest = Case(Spec(lengths=(70,) * 8, q_len=(1,) * 8), device)

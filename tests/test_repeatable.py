@@ -141,6 +141,21 @@ def test_batch_invariant_results_are_right(device, format):
 
 
 @pytest.mark.extended
+@pytest.mark.small
+@narrow_and_wide
+def test_batch_invariance_where_a_block_holds_many_split_requests(device, heads):
+    lengths = (300, 5, 0, 260, 600) * (200 if device == "cuda" else 8)
+    batch = Spec("fp8", lengths, heads=heads, batch_invariant=True)
+    rows, q = draw_inputs(batch, device)
+    out, lse = Case(batch, device, rows, q, scale=0.0123).verify()
+    for request in (10, 13, 14):
+        mine = rows[sum(lengths[:request]) : sum(lengths[: request + 1])]
+        one = slice(request, request + 1)
+        alone = Case(batch.but(lengths=lengths[one]), device, mine, q[one], scale=0.0123).run()
+        assert_same_bits((out[one], lse[one]), alone)
+
+
+@pytest.mark.extended
 def test_batch_invariant_bits_ignore_the_thread_count():
     case = Case(Spec(lengths=(5000, 3), batch_invariant=True), "cpu")
     results = []

@@ -6,6 +6,7 @@
 // Every pass's tiles lie end to end on one line, and each team takes an equal stretch of it.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/portable.hpp"
@@ -22,8 +23,9 @@ class Divider {
  public:
   Divider() = default;
   explicit Divider(int32_t divisor) {
-    while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
-    multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, larger(divisor, 1)));
+    if (divisor <= 1) return;
+    shift_ += std::bit_width(static_cast<uint32_t>(divisor - 1));
+    multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor));
   }
 
   [[nodiscard]] LKV_SHARED int32_t operator()(int32_t value) const {
@@ -53,21 +55,19 @@ struct Schedule {
   int32_t block_rows = 0;
   int32_t team_size = 1;
   int32_t teams = 1;
-  int32_t resident = 1;     // the most blocks that any shape gets
-  int32_t least_share = 1;  // tiles below which a split costs more than it saves
+  int32_t resident = 1;  // the most blocks that any shape gets
   Divider by_pass_rows;
   Divider by_team_size;
   Divider by_teams;
   Divider by_q_len;
 
   Schedule() = default;
-  Schedule(const Problem& problem, int32_t rows_a_block, int32_t resident_blocks, int32_t least_tiles = 1)
-      : jobs(problem.sparse ? problem.q_tokens : problem.batch), block_rows(rows_a_block), least_share(least_tiles) {
+  Schedule(const Problem& problem, int32_t rows_a_block, int32_t resident_blocks)
+      : jobs(problem.sparse ? problem.q_tokens : problem.batch), block_rows(rows_a_block), resident(resident_blocks) {
     const int64_t mean_rows = int64_t{problem.heads} * ceil_div(problem.q_tokens, larger(jobs, 1));
     const int64_t row_blocks = larger<int64_t>(ceil_div<int64_t>(mean_rows, block_rows), 1);
     const int64_t passes = ceil_div<int64_t>(row_blocks, smaller(kMaxTeamSize, resident_blocks));
     team_size = static_cast<int32_t>(ceil_div(row_blocks, passes));
-    resident = resident_blocks;
     teams = resident_blocks / team_size;
     by_pass_rows = Divider(block_rows * team_size);
     by_team_size = Divider(team_size);
@@ -77,13 +77,15 @@ struct Schedule {
 
   [[nodiscard]] LKV_SHARED int32_t blocks() const { return teams * team_size; }
 
+  [[nodiscard]] LKV_SHARED Job sparse_job(const Problem& problem, int32_t index) const {
+    const int32_t request = by_q_len(index);
+    const int32_t token = index - request * problem.q_len;
+    const int64_t first = request * problem.map.table_stride + token * problem.map.token_stride;
+    return {first, request, static_cast<int32_t>(problem.map.entries), {token, 1, true}, true};
+  }
+
   [[nodiscard]] LKV_SHARED Job job(const Problem& problem, int32_t index) const {
-    if (problem.sparse) {
-      const int32_t request = by_q_len(index);
-      const int32_t token = index - request * problem.q_len;
-      const int64_t first = request * problem.map.table_stride + token * problem.map.token_stride;
-      return {first, request, static_cast<int32_t>(problem.map.entries), {token, 1, true}, true};
-    }
+    if (problem.sparse) return sparse_job(problem, index);
     const QuerySpan queries = problem.queries_of(index);
     const TokenSpan tokens = problem.tokens_of(index);
     bool valid = tokens.valid && queries.valid;
@@ -104,13 +106,17 @@ struct Schedule {
   }
 
   // How much of a line of this length each team takes.
-  [[nodiscard]] LKV_SHARED int32_t short_share(int32_t line) const {
-    return larger(by_teams(line + teams - 1), least_share);
-  }
+  [[nodiscard]] LKV_SHARED int32_t short_share(int32_t line) const { return larger(by_teams(line + teams - 1), 1); }
   [[nodiscard]] LKV_SHARED int64_t share(int64_t line) const {
     return line > kMaxLength ? ceil_div<int64_t>(line, teams) : short_share(static_cast<int32_t>(line));
   }
 };
+
+// Of the longest job that the call's shapes allow.
+LKV_SHARED int64_t most_tiles(const Problem& problem) {
+  const int64_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
+  return ceil_div<int64_t>(smaller(problem.map.entries, kMaxLength) * entry_tokens, kTileTokens);
+}
 
 // Under batch invariance, where a pass is cut depends on its own length alone.
 LKV_SHARED int32_t invariant_piece_tiles(int32_t tiles) {
@@ -131,27 +137,26 @@ struct Piece {
   [[nodiscard]] LKV_SHARED bool whole() const { return first_tile == 0 && end_tile == job.tiles(); }
 };
 
-// A block has two slots for partial results: for the pass that it continues, and for the one that it opens.
-LKV_SHARED int32_t block_slot(int32_t block, const Piece& piece) { return 2 * block + (piece.first_tile == 0 ? 1 : 0); }
+// A block has two slots for partial results: for the pass that it continues, and for the one that it opens. Those that
+// continue one pass are neighbours.
+LKV_SHARED int32_t block_slot(const Schedule& schedule, int32_t team, int32_t member, const Piece& piece) {
+  return member * schedule.teams + team + (piece.first_tile == 0 ? schedule.resident : 0);
+}
 
 // The pieces that are merged into one result. Piece i leaves its partial result in slot(i) of the workspace.
 struct Split {
   int64_t first_slot = 0;
-  int32_t slot_step = 1;
   int32_t first_offset = 0;
   int32_t count = 1;
   int32_t index = 0;
+  int32_t opener = 0;  // the block with the first piece
 
-  [[nodiscard]] LKV_SHARED int64_t slot(int32_t i) const {
-    return first_slot + int64_t{i} * slot_step + (i == 0 ? first_offset : 0);
-  }
+  [[nodiscard]] LKV_SHARED int64_t slot(int32_t i) const { return first_slot + i + (i == 0 ? first_offset : 0); }
 };
 
 // Room for the pieces of the longest request that the call's shapes allow.
 LKV_SHARED int32_t invariant_slots_a_block(const Problem& problem) {
-  const int64_t page_tokens = problem.sparse ? 1 : problem.cache.page_size;
-  const int64_t tiles = ceil_div<int64_t>(smaller(problem.map.entries, kMaxLength) * page_tokens, kTileTokens);
-  return static_cast<int32_t>(smaller<int64_t>((tiles + 3) / 4, kMaxInvariantPieces));
+  return static_cast<int32_t>(smaller<int64_t>((most_tiles(problem) + 3) / 4, kMaxInvariantPieces));
 }
 
 // An upper bound on a job's first row block, counted through the batch. Ragged jobs may each end in a partial block.
@@ -170,7 +175,7 @@ LKV_SHARED Split invariant_split(const Problem& problem, const Schedule& schedul
   const int32_t size = invariant_piece_tiles(piece.job.tiles());
   const int64_t block = row_blocks_before(problem, schedule, piece.job_index, piece.job.queries.first_token) +
                         piece.first_row / schedule.block_rows;
-  return {block * invariant_slots_a_block(problem), 1, 0, ceil_div(piece.job.tiles(), size), piece.first_tile / size};
+  return {block * invariant_slots_a_block(problem), 0, ceil_div(piece.job.tiles(), size), piece.first_tile / size};
 }
 
 // One block's way through its team's stretch of the line.
@@ -181,11 +186,11 @@ struct Walk {
   int32_t team = 0;
   int32_t member = 0;
 
-  LKV_SHARED static Walk of_block(const Schedule& schedule, int32_t block, int64_t line) {
+  LKV_SHARED static Walk of_block(const Schedule& schedule, int32_t block, int64_t line, int64_t share) {
     Walk walk;
     walk.team = schedule.by_team_size(block);
     walk.member = block - walk.team * schedule.team_size;
-    walk.share = schedule.share(line);
+    walk.share = share;
     walk.end = smaller(walk.begin() + walk.share, line);
     return walk;
   }
@@ -206,16 +211,21 @@ struct Walk {
   LKV_SHARED void advance(const Problem& problem, const Schedule& schedule) { seek(problem, schedule, piece.end_tile); }
 
   [[nodiscard]] LKV_SHARED Split split(const Problem& problem, const Schedule& schedule) const {
-    if (problem.batch_invariant) return invariant_split(problem, schedule, piece);
     const auto first_team = static_cast<int32_t>(piece.origin / share);
-    const auto last_team = static_cast<int32_t>((piece.origin + piece.job.tiles() - 1) / share);
-    const int32_t first_block = first_team * schedule.team_size + member;
-    return {int64_t{2} * first_block, 2 * schedule.team_size, 1, last_team - first_team + 1, team - first_team};
+    Split result;
+    if (problem.batch_invariant) {
+      result = invariant_split(problem, schedule, piece);
+    } else {
+      const auto last_team = static_cast<int32_t>((piece.origin + piece.job.tiles() - 1) / share);
+      result = {member * schedule.teams + first_team, schedule.resident, last_team - first_team + 1, team - first_team};
+    }
+    result.opener = first_team * schedule.team_size + member;
+    return result;
   }
 
   // Where the piece's own partial result goes. It is split().slot(split().index), without the divisions.
   [[nodiscard]] LKV_SHARED int64_t slot(const Problem& problem, const Schedule& schedule) const {
-    if (!problem.batch_invariant) return block_slot(team * schedule.team_size + member, piece);
+    if (!problem.batch_invariant) return block_slot(schedule, team, member, piece);
     const Split pieces = invariant_split(problem, schedule, piece);
     return pieces.slot(pieces.index);
   }

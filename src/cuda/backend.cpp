@@ -48,12 +48,7 @@ class CudaBackend final : public Backend {
 
   void decode(const Problem& problem, Workspace workspace, Queue queue) const override {
     const DeviceGuard guard(queue.device);
-    if (workspace.memory != nullptr) {
-      launch_decode(problem, guard.device(), workspace.memory, stream_of(queue));
-    } else {
-      const OwnWorkspace own = own_workspace(workspace_size(problem, queue), guard.device(), stream_of(queue));
-      launch_decode(problem, guard.device(), own.memory, stream_of(queue));
-    }
+    launch_decode(problem, guard.device(), workspace.memory, stream_of(queue));
   }
 
   void append(const AppendJob& job, Queue queue) const override {

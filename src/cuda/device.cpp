@@ -19,7 +19,6 @@ std::vector<DeviceInfo> list_devices() {
                        .capability = 10 * found.major + found.minor,
                        .sm_count = found.multiProcessorCount,
                        .shared_per_block = found.sharedMemPerBlockOptin,
-                       .shared_per_sm = found.sharedMemPerMultiprocessor,
                        .l2_bytes = static_cast<size_t>(found.l2CacheSize),
                        .memory_bytes = found.totalGlobalMem,
                        .name = found.name});

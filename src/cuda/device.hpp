@@ -18,7 +18,6 @@ struct DeviceInfo {
   int32_t capability = 0;  // 90 for 9.0
   int32_t sm_count = 0;
   size_t shared_per_block = 0;  // the most that a kernel may ask for
-  size_t shared_per_sm = 0;
   size_t l2_bytes = 0;
   size_t memory_bytes = 0;
   std::string name;

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <tuple>
 
 namespace lkv::cuda {
@@ -63,11 +64,11 @@ void grow(Entry& entry, size_t bytes) {
 
 }  // namespace
 
-OwnWorkspace own_workspace(size_t bytes, const DeviceInfo& device, cudaStream_t stream) {
+void* own_workspace(size_t bytes, const DeviceInfo& device, cudaStream_t stream) {
   Entry& entry = entry_of(key_of(device.index, stream));
-  std::unique_lock lock(entry.mutex);
+  const std::scoped_lock lock(entry.mutex);
   if (entry.bytes < bytes) grow(entry, bytes);
-  return {std::move(lock), entry.memory};
+  return entry.memory;
 }
 
 }  // namespace lkv::cuda

@@ -10,7 +10,7 @@ namespace lkv::cuda {
 namespace {
 
 uint8_t* memory_for(cudaStream_t stream, size_t bytes = kCounterBytes) {
-  return static_cast<uint8_t*>(own_workspace(bytes, device_info(0), stream).memory);
+  return static_cast<uint8_t*>(own_workspace(bytes, device_info(0), stream));
 }
 
 cudaStream_t handle(int& unique) { return reinterpret_cast<cudaStream_t>(&unique); }

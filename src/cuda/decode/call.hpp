@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/plain_schedule.hpp"
 #include "core/problem.hpp"
 #include "core/schedule.hpp"
 
@@ -25,23 +26,18 @@ struct PartialLayout {
 // Counters lie a cache line apart, one for each block.
 constexpr int kCounterStride = 32;
 
-// What most decode steps look like. Such a call is planned in a third of the instructions.
-inline bool is_plain(const Problem& problem, const Schedule& schedule) {
-  const PageMap& map = problem.map;
-  const int64_t most_tiles = smaller(map.entries, kMaxLength) * problem.cache.page_size / kTileTokens + 1;
-  return !problem.sparse && !problem.batch_invariant && !problem.visible && !problem.qo_indptr && !map.lengths.wide &&
-         !map.indptr.wide && schedule.passes(problem, problem.q_len) == 1 &&
-         most_tiles < (INT32_MAX / 2) / larger(schedule.jobs, 1);
-}
-
+// What the planning needs first comes first.
 struct Call {
-  Problem problem;
+  const int32_t* row_lengths = nullptr;  // of a plain call with a block table
+  int32_t row_tokens = 0;                // that a row of that table has room for
+  bool plain = false;                    // see is_plain
   Schedule schedule;
+  EvenDivision even;
+  Problem problem;
   Divider by_heads;
   Divider by_page_size;
   Divider by_entry_tokens;
   int32_t entry_tokens = 1;  // that one entry of the table stands for
-  bool plain = false;        // see is_plain
   uint32_t* counters = nullptr;
   uint8_t* partials = nullptr;
   const uint8_t* scales_end = nullptr;  // just past the last block scale

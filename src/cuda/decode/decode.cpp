@@ -8,7 +8,6 @@
 #include "core/error.hpp"
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_wide/wide.hpp"
-#include "cuda/decode/merge_invariant.hpp"
 #include "cuda/decode/portable/portable.hpp"
 #include "cuda/formats/dispatch.hpp"
 #include "cuda/workspace.hpp"
@@ -76,6 +75,21 @@ Schedule schedule_of(const Problem& problem, const Choice& choice, const DeviceI
   return {problem, choice.block_rows, smaller(device.sm_count, kMaxBlocks)};
 }
 
+size_t workspace_bytes(const Problem& problem, const Schedule& schedule) {
+  // Counted in the smallest blocks, whose padding is the most, so that the size doesn't fall where blocks get larger.
+  const int32_t rows = problem.batch_invariant ? 16 : schedule.block_rows;
+  const PartialLayout partial{rows, problem.cache.latent_dim / kPacketColumns};
+  return kCounterBytes + partial_slots(problem, schedule) * (schedule.block_rows / rows) * partial.bytes();
+}
+
+// A kernel that is bound by memory, or by the card's power, loses nothing when a few SMs idle.
+int32_t spare_teams(const Problem& problem, const Choice& choice, const Schedule& schedule) {
+  const Format format = problem.cache.format;
+  const bool bound_by_decoding =
+      format == Format::kMxfp4 || format == Format::kMxfp4Rope16 || choice.kernel == Kernel::kPortable;
+  return bound_by_decoding && choice.kernel != Kernel::kHopperWide ? 0 : schedule.teams / 32;
+}
+
 const uint8_t* scales_end(const CacheView& cache) {
   if (cache.scales.base == nullptr || cache.pages == 0) return nullptr;
   const int scaled_columns = cache.latent_dim + (cache.format == Format::kMxfp4 ? cache.rope_dim : 0);
@@ -103,25 +117,29 @@ KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
 }
 
 size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {
-  const Choice choice = choose(problem, device);
-  const PartialLayout partial{choice.block_rows, problem.cache.latent_dim / kPacketColumns};
-  return kCounterBytes + partial_slots(problem, schedule_of(problem, choice, device)) * partial.bytes();
+  return workspace_bytes(problem, schedule_of(problem, choose(problem, device), device));
 }
 
 void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
   const Choice choice = choose(problem, device);
   const Schedule schedule = schedule_of(problem, choice, device);
+  if (workspace == nullptr) workspace = own_workspace(workspace_bytes(problem, schedule), device, stream);
   const int32_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
-  const Call call{.problem = problem,
-                  .schedule = schedule,
-                  .by_heads = Divider(problem.heads),
-                  .by_page_size = Divider(problem.cache.page_size),
-                  .by_entry_tokens = Divider(entry_tokens),
-                  .entry_tokens = entry_tokens,
-                  .plain = is_plain(problem, schedule),
-                  .counters = static_cast<uint32_t*>(workspace),
-                  .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
-                  .scales_end = scales_end(problem.cache)};
+  const PageMap& map = problem.map;
+  const Call call{
+      .row_lengths = map.indptr ? nullptr : static_cast<const int32_t*>(map.lengths.data),
+      .row_tokens = static_cast<int32_t>(smaller(smaller(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
+      .plain = is_plain(problem, schedule),
+      .schedule = schedule,
+      .even = EvenDivision(problem, schedule, spare_teams(problem, choice, schedule)),
+      .problem = problem,
+      .by_heads = Divider(problem.heads),
+      .by_page_size = Divider(problem.cache.page_size),
+      .by_entry_tokens = Divider(entry_tokens),
+      .entry_tokens = entry_tokens,
+      .counters = static_cast<uint32_t*>(workspace),
+      .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
+      .scales_end = scales_end(problem.cache)};
   if (choice.kernel == Kernel::kPortable) {
     portable::launch(call, device, stream);
   } else {
@@ -129,7 +147,6 @@ void launch_decode(const Problem& problem, const DeviceInfo& device, void* works
       (choice.kernel == Kernel::kHopperWide ? wide::launch<F> : narrow::launch<F>)(call, device, stream);
     });
   }
-  if (problem.batch_invariant) launch_merge_invariant(call, device, stream);
 }
 
 }  // namespace lkv::cuda

@@ -12,7 +12,7 @@ namespace lkv::cuda {
 KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device);
 size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device);
 
-// `device` is the current one.
+// `device` is the current one. Without a workspace, the call takes the library's own.
 void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream);
 
 }  // namespace lkv::cuda

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/portable.hpp"
+
 namespace lkv::cuda {
 
 constexpr uint32_t kAllLanes = ~0U;
@@ -21,6 +23,12 @@ __device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(th
 
 // Keeps a value in its register. Left alone, the compiler would work it out anew for every tile.
 __device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+template <class T>  // in global memory
+__device__ __forceinline__ T* kept(T* pointer) {
+  T* same = bits_as<T*>(__shfl_sync(kAllLanes, bits_as<uint64_t>(pointer), lane_index()));
+  __builtin_assume(__isGlobal(same));
+  return same;
+}
 
 // These two combine the lanes whose numbers differ only in the bits from `first` up to, but without, `end`.
 __device__ __forceinline__ float max_over_lanes(float value, int first, int end) {

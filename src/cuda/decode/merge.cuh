@@ -53,8 +53,9 @@ struct MergedPacket {
   __device__ void combine_lanes(int first) {
     if (first == 32) return;
     float target = reference;
-    LKV_KEEP_ROLLED
-    for (int bit = first; bit < 32; bit *= 2) target = fmaxf(target, __shfl_xor_sync(kAllLanes, target, bit));
+#pragma unroll
+    for (int bit = 16; bit > 0 && bit >= first; bit /= 2)
+      target = fmaxf(target, __shfl_xor_sync(kAllLanes, target, bit));
     raise_to(target);
     LKV_KEEP_ROLLED
     for (int bit = first; bit < 32; bit *= 2) {
@@ -65,34 +66,36 @@ struct MergedPacket {
   }
 };
 
-// A thread reads every 2^lane_bits-th piece of a split, from piece `part` on.
-struct Sources {
-  const uint8_t* slot;
-  uint32_t first_offset;
-  uint32_t stride;
-  int count;
+// Where one packet lies in each of a thread's pieces, which are neighbours in the workspace.
+class Source {
+ public:
+  Source() = default;
 
-  __device__ Sources(const Call& call, PartialLayout layout, const Split& split, int part, int lane_bits)
-      : slot(call.partials + (split.first_slot + part * split.slot_step) * layout.bytes()),
-        first_offset(part == 0 ? split.first_offset * layout.bytes() : 0),
-        stride(split.slot_step * layout.bytes() << lane_bits),
-        count((split.count - part + (1 << lane_bits) - 1) >> lane_bits) {}
+  // The addresses are kept, so that they are worked out while the block still waits for the others.
+  __device__ Source(const uint8_t* slot, PartialLayout layout, uint32_t packet)
+      : values_(kept(slot + 16 * packet)),
+        exponent_(kept(slot + (layout.exponents() + packet))),
+        log_sum_(kept(slot + (layout.log_sums() + packet / layout.row_packets * 4))) {}
 
-  // Only starts the loads.
+  // Only starts the loads, of `count` pieces at most. The first is `offset` bytes from its place in the row of slots.
   template <int Depth>
-  __device__ void load(PartialLayout layout, uint32_t packet, int first, StoredPacket (&stored)[Depth]) const {
-    const uint8_t* values = slot + 16 * packet;
-    const uint8_t* exponent = slot + (layout.exponents() + packet);
-    const uint8_t* log_sum = slot + (layout.log_sums() + packet / layout.row_packets * 4);
+  __device__ void load(PartialLayout layout, int count, uint32_t offset, StoredPacket (&stored)[Depth]) const {
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
-      const uint32_t offset = d == 0 && first == 0 ? first_offset : (first + d) * stride;
       stored[d] = {{}, 0, -INFINITY};
-      if (first + d >= count) continue;
-      stored[d] = {*reinterpret_cast<const uint4*>(values + offset), exponent[offset],
-                   *reinterpret_cast<const float*>(log_sum + offset)};
+      if (d >= count) continue;
+      const uint32_t at = d == 0 ? offset : d * layout.bytes();
+      stored[d] = {*reinterpret_cast<const uint4*>(values_ + at), exponent_[at],
+                   *reinterpret_cast<const float*>(log_sum_ + at)};
     }
   }
+
+  __device__ void skip(int bytes) { values_ += bytes, exponent_ += bytes, log_sum_ += bytes; }
+
+ private:
+  const uint8_t* values_;
+  const uint8_t* exponent_;
+  const uint8_t* log_sum_;
 };
 
 // Merges packets [begin, end). 2^lane_bits lanes share a packet, and a thread has Width packets of Depth pieces in
@@ -106,7 +109,10 @@ __device__ __forceinline__ void merge_packets(const Call& call, PartialLayout la
   const int warp_packets = 32 >> lane_bits;
   const int part = (thread & 31) >> (5 - lane_bits);
   const int step = Threads >> lane_bits;
-  const Sources sources(call, layout, split, part, lane_bits);
+  const int each = (split.count + (1 << lane_bits) - 1) >> lane_bits;
+  const int count = smaller(split.count - part * each, each);
+  const uint8_t* slot = call.partials + (split.first_slot + part * each) * layout.bytes();
+  const uint32_t first_offset = part == 0 ? split.first_offset * layout.bytes() : 0;
   const auto row_of = [&](uint32_t packet) {
     return QueryRow(call, piece.job, piece.first_row + packet / layout.row_packets);
   };
@@ -115,11 +121,13 @@ __device__ __forceinline__ void merge_packets(const Call& call, PartialLayout la
   LKV_KEEP_ROLLED
   do {
     uint32_t packets[Width];
+    Source sources[Width];
     uint8_t* outs[Width];
 #pragma unroll
     for (int w = 0; w < Width; ++w) {
       const int packet = base + w * step + (thread & (warp_packets - 1));
       packets[w] = smaller(packet, end - 1);
+      sources[w] = Source(slot, layout, packets[w]);
       outs[w] = packet < end && part == 0 ? row_of(packet).in(problem.out) : nullptr;
     }
     if ((waiting && !ready()) || base >= end) return;
@@ -127,16 +135,18 @@ __device__ __forceinline__ void merge_packets(const Call& call, PartialLayout la
 
     StoredPacket stored[Width][Depth];
 #pragma unroll
-    for (int w = 0; w < Width; ++w) sources.load(layout, packets[w], 0, stored[w]);
+    for (int w = 0; w < Width; ++w) sources[w].load(layout, count, first_offset, stored[w]);
 #pragma unroll
     for (int w = 0; w < Width; ++w) {
       MergedPacket merged;
       merged.add(stored[w]);
       if constexpr (Width == 1) {
+        sources[w].skip((Depth - 3) * layout.bytes());
         LKV_KEEP_ROLLED
-        for (int first = Depth; first < sources.count; first += 3) {
+        for (int left = count - Depth; left > 0; left -= 3) {
           StoredPacket more[3];
-          sources.load(layout, packets[w], first, more);
+          sources[w].skip(3 * layout.bytes());
+          sources[w].load(layout, left, 0, more);
           merged.add(more);
         }
         merged.combine_lanes(warp_packets);

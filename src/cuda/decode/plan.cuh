@@ -8,6 +8,8 @@
 
 namespace lkv::cuda {
 
+constexpr uint32_t kOpeningBarrier = 13;
+constexpr uint32_t kPreparedBarrier = 14;
 constexpr uint32_t kPlanBarrier = 15;
 
 // A piece, and all that its warps need to know of the schedule.
@@ -26,9 +28,11 @@ struct Plan {
   Assignment queue[kDepth];
   Walk walk;
   int64_t line;
+  int64_t share;
   uint32_t touched[Warps];
   Duties duties;
   int64_t warp_costs[Warps];
+  int2 warp_tiles[Warps];  // their sum, and the longest job's
   uint64_t queued[kDepth];
   uint64_t finished[kDepth];
 
@@ -36,7 +40,7 @@ struct Plan {
   __device__ void prepare(int followers) {
     for (int i = 0; i < kDepth; ++i) {
       ptx::mbarrier_init(ptx::shared_address(&queued[i]), 1);
-      ptx::mbarrier_init(ptx::shared_address(&finished[i]), followers);
+      ptx::mbarrier_init(ptx::shared_address(&finished[i]), 32 * followers);
     }
     queue[0].piece.rows = 0;
     duties.prepare();
@@ -51,7 +55,8 @@ __device__ __forceinline__ void touch_arguments(const Arguments& arguments, Plan
   constexpr int kWords = sizeof(Arguments) / 4;
   const auto* words = reinterpret_cast<const uint32_t*>(&arguments);
   // Loads at a fixed and at a varying place go through different caches.
-  uint32_t folded = words[smaller(static_cast<int>(threadIdx.x / 32) * kLineWords, kWords - 1)] ^ words[kWords - 1];
+  uint32_t folded = words[smaller(static_cast<int>((Warps - 2 - threadIdx.x / 32) % 16) * kLineWords, kWords - 1)] ^
+                    words[kWords - 1];
 #pragma unroll
   for (int i = 0; i < kWords; i += kLineWords) folded ^= words[i];
   if (lane_index() == 0) plan.touched[threadIdx.x / 32] = folded;
@@ -78,13 +83,14 @@ __device__ __forceinline__ Integer sum_through_lane(Integer value) {
 
 // One thread ends the planning, with or without a piece in the queue.
 template <int Warps>
-__device__ __forceinline__ void publish(Plan<Warps>& plan, int64_t line) {
+__device__ __forceinline__ void publish(Plan<Warps>& plan, int64_t line, int64_t share) {
   plan.line = line;
+  plan.share = share;
   ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[0]));
 }
 
-template <int Planners, int Warps>
-__device__ __forceinline__ void plan_any_call(const Call& call, Plan<Warps>& plan, uint32_t barrier) {
+template <int Planners, int Warps, class Prepared>
+__device__ __forceinline__ void plan_any_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
   const Problem& problem = call.problem;
   const Schedule& schedule = call.schedule;
   const int warp = warp_index();
@@ -104,11 +110,12 @@ __device__ __forceinline__ void plan_any_call(const Call& call, Plan<Warps>& pla
   }
   const int64_t through = sum_through_lane(cost);
   if (lane == 31) plan.warp_costs[warp] = through;
-  ptx::barrier_sync(barrier, Planners * 32);
+  prepared();
+  ptx::barrier_sync(kPlanBarrier, Planners * 32);
 
   const int64_t other = lane < Planners ? plan.warp_costs[lane] : 0;
   const int64_t line = warp_sum(other);
-  Walk walk = Walk::of_block(schedule, static_cast<int>(blockIdx.x), line);
+  Walk walk = Walk::of_block(schedule, static_cast<int>(blockIdx.x), line, schedule.share(line));
   int64_t origin = warp_sum(lane < warp ? other : 0) + through - cost;
   const bool owner = origin <= walk.begin() && walk.begin() < origin + cost;
   if (owner) {
@@ -120,77 +127,108 @@ __device__ __forceinline__ void plan_any_call(const Call& call, Plan<Warps>& pla
     walk.start(problem, schedule, index, job, origin);
     plan.queue[0] = {walk.piece, walk.slot(problem, schedule)};
   }
-  if (owner || (threadIdx.x == 0 && walk.begin() >= line)) publish(plan, line);
+  if (owner || (threadIdx.x == 0 && walk.begin() >= line)) publish(plan, line, walk.share);
 }
 
-// A second piece costs a block as much as two more tiles. So where a share up to that much larger leaves enough teams,
-// each lane's job is padded to whole shares, and no block gets two.
-__device__ __forceinline__ bool pad_to_shares(const Schedule& schedule, int& share, int& cost, int& line) {
-  LKV_KEEP_ROLLED
-  for (int size = share; size <= share + 2; ++size) {
-    const auto shares = ceil_div<uint32_t>(cost, size);
-    const auto teams = static_cast<int>(__reduce_add_sync(kAllLanes, shares));
-    if (teams > schedule.teams) continue;
-    share = size;
-    cost = static_cast<int>(shares) * size;
-    line = teams * size;
-    return true;
-  }
-  return false;
-}
-
-// The same for a plain call with a job or none for each thread. Every instruction after the wait delays the whole call.
-template <int Planners, int Warps>
-__device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& plan, uint32_t barrier) {
+// The same for a plain call with a job or none for each thread. Every instruction here delays the whole call, so the
+// lengths are asked for first.
+template <int Planners, int Warps, class Prepared>
+__device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
   const Problem& problem = call.problem;
   const Schedule& schedule = call.schedule;
+  const auto index = static_cast<int>(threadIdx.x);
+  ptx::wait_for_previous_kernel();
+  const int length = call.row_lengths != nullptr && index < schedule.jobs ? call.row_lengths[index] : 0;
+
   const int warp = warp_index();
   const int lane = lane_index();
-  const auto index = static_cast<int>(threadIdx.x);
-  const Walk place = Walk::of_block(schedule, static_cast<int>(blockIdx.x), 0);
-  const int first_row = place.member * schedule.block_rows;
-  const int rows = smaller(problem.q_len * problem.heads - first_row, schedule.block_rows);
-  const int planners = larger(ceil_div(schedule.jobs, 32), 1);
-  ptx::wait_for_previous_kernel();
+  const int planners = ceil_div<uint32_t>(schedule.jobs, 32);
+  const Walk place = Walk::of_block(schedule, static_cast<int>(blockIdx.x), 0, 0);
+  const int team = place.team;
+  const int even_job = call.even.first_job(team);
+  Piece piece{
+      {index * problem.map.table_stride, index, 0, {0, problem.q_len}}, 0, index, place.member * schedule.block_rows};
+  Job& job = piece.job;
+  if (call.row_lengths == nullptr && index < schedule.jobs) {
+    if (problem.sparse) {
+      job = schedule.sparse_job(problem, index);
+    } else {
+      const TokenSpan tokens = problem.tokens_of<false>(index);
+      job.first_entry = tokens.first_entry;
+      job.length = tokens.length;
+    }
+  }
+  piece.rows = smaller(job.queries.count * problem.heads - piece.first_row, schedule.block_rows);
+  prepared();
   if (warp >= planners) return;
 
-  const TokenSpan tokens = problem.tokens_of<false>(smaller(index, schedule.jobs - 1));
-  Job job{tokens.first_entry, index, index < schedule.jobs ? tokens.length : 0, {0, problem.q_len}};
-  int line = static_cast<int>(__reduce_add_sync(kAllLanes, job.tiles()));
-  if (lane == 0) plan.warp_costs[warp] = line;
-  int origin = 0;
-  int cost = job.tiles();
+  if (static_cast<uint32_t>(length) <= static_cast<uint32_t>(call.row_tokens)) job.length += length;
+  int tiles = __reduce_add_sync(kAllLanes, job.tiles());
+  int longest = __reduce_max_sync(kAllLanes, job.tiles());
+  int2 other = {0, 0};
   if (planners > 1) {
-    ptx::barrier_sync(barrier, planners * 32);
-    const int other = lane < planners ? static_cast<int>(plan.warp_costs[lane]) : 0;
-    line = static_cast<int>(__reduce_add_sync(kAllLanes, other));
-    origin = static_cast<int>(__reduce_add_sync(kAllLanes, lane < warp ? other : 0));
+    if (lane == 0) plan.warp_tiles[warp] = {tiles, longest};
+    ptx::barrier_sync(kPlanBarrier, planners * 32);
+    if (lane < planners) other = plan.warp_tiles[lane];
+    tiles = __reduce_add_sync(kAllLanes, other.x);
+    longest = __reduce_max_sync(kAllLanes, other.y);
   }
-  int share = schedule.short_share(line);
-  const bool padded = planners == 1 && share > 1 && pad_to_shares(schedule, share, cost, line);
-  origin += sum_through_lane(cost) - cost;
-  job.length = static_cast<int>(kept(job.length));  // or ptxas spills it, though registers are free
 
-  const int begin = place.team * share;
-  const int reach = smaller(begin + share, line) - origin;
-  const bool owner = static_cast<uint32_t>(begin - origin) < static_cast<uint32_t>(job.tiles());
-  if (owner) {
-    const int end_tile = smaller(reach, job.tiles());
-    const Piece piece{job, origin, index, first_row, rows, begin - origin, end_tile, reach <= cost};
-    plan.queue[0] = {piece, block_slot(static_cast<int>(blockIdx.x), piece)};
+  Placing placing;
+  bool publishes = index == smaller(even_job, schedule.jobs - 1);
+  if (!call.even.place(schedule.jobs, tiles, longest, index, placing)) {
+    placing = {tiles, schedule.short_share(tiles), 0, job.tiles()};
+    pad_to_shares(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
+    placing.origin =
+        __reduce_add_sync(kAllLanes, lane < warp ? other.x : 0) + sum_through_lane(placing.cost) - placing.cost;
+    publishes = placing.holds(job, team) || (index == 0 && team * placing.share >= placing.line);
   }
-  if (owner || (index == 0 && begin >= line)) publish(plan, padded ? share * schedule.teams : line);
+  if (!publishes) return;
+  if (placing.holds(job, team)) {
+    placing.cut(team, piece);
+    plan.queue[0] = {piece, block_slot(schedule, team, place.member, piece)};
+  }
+  publish(plan, placing.line, placing.share);
 }
 
-// The block's first `Planners` warps call this once the plan is prepared. It waits for the stream's previous kernel,
-// then queues the block's first piece.
-template <int Planners, int Warps>
-__device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& plan, uint32_t barrier) {
+// The block's first `Planners` warps wait for the stream's previous kernel, then queue the block's first piece. They
+// all call prepared() before they first use the plan's barriers.
+template <int Planners, int Warps, class Prepared>
+__device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& plan, Prepared prepared) {
   if (call.plain && call.schedule.jobs <= Planners * 32) {
-    plan_plain_call<Planners>(call, plan, barrier);
+    plan_plain_call<Planners>(call, plan, prepared);
   } else {
-    plan_any_call<Planners>(call, plan, barrier);
+    plan_any_call<Planners>(call, plan, prepared);
   }
+  __syncwarp();
+}
+
+template <int Planners, int Warps>
+__device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& plan, uint32_t /*barrier*/) {
+  plan_first_piece<Planners>(call, plan, [] {});
+}
+
+// Every thread calls this first. The first `Planners` warps wait for the stream's previous kernel and queue the block's
+// first piece. Meanwhile one thread calls prepare(), which sets up the plan and all other barriers.
+template <int Planners, int Warps, class Prepare, class... More>
+__device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, Prepare prepare,
+                                           const More&... more_arguments) {
+  constexpr int kPreparedThreads = 32 * (Planners + 1);
+  ptx::launch_dependents();
+  const int warp = warp_index();
+  if (warp < Planners) {
+    plan_first_piece<Planners>(call, plan, [] { ptx::barrier_sync(kPreparedBarrier, kPreparedThreads); });
+    return;
+  }
+  if (warp == Warps - 1) {
+    if (lane_index() == 0) prepare();
+    __syncwarp();
+    ptx::barrier_arrive(kPreparedBarrier, kPreparedThreads);
+  } else {
+    touch_arguments(call, plan);
+    (touch_arguments(more_arguments, plan), ...);
+  }
+  ptx::barrier_sync(kOpeningBarrier, 32 * (Warps - Planners));
 }
 
 // The same by all threads, barrier included.
@@ -205,9 +243,7 @@ __device__ __forceinline__ void find_first_piece(const Call& call, Plan<Warps>& 
 template <int Warps>
 __device__ __forceinline__ bool note_duty(const Call& call, Plan<Warps>& plan) {
   const Piece& piece = plan.walk.piece;
-  if (piece.rows > 0 && !piece.whole() && !call.problem.batch_invariant) {
-    plan.duties.add(piece, plan.walk.split(call.problem, call.schedule));
-  }
+  plan.duties.note(call.problem, call.schedule, plan.walk);
   if (piece.rows > 0 && !piece.last) return true;
   ptx::mbarrier_arrive(ptx::shared_address(&plan.duties.known));
   return false;
@@ -217,7 +253,7 @@ __device__ __forceinline__ bool note_duty(const Call& call, Plan<Warps>& plan) {
 // Each returns whether another piece follows.
 template <int Warps>
 __device__ __forceinline__ bool begin_walk(const Call& call, Plan<Warps>& plan) {
-  plan.walk = Walk::of_block(call.schedule, static_cast<int>(blockIdx.x), plan.line);
+  plan.walk = Walk::of_block(call.schedule, static_cast<int>(blockIdx.x), plan.line, plan.share);
   plan.walk.piece = plan.queue[0].piece;
   return note_duty(call, plan);
 }
@@ -255,7 +291,7 @@ __device__ __forceinline__ void for_each_piece(Plan<Warps>& plan, Work work) {
     if (uniform(assignment.piece.rows) <= 0) break;
     work(assignment);
     if (uniform(assignment.piece.last) != 0) break;
-    arrive(plan.finished[cursor.index]);
+    ptx::mbarrier_arrive(ptx::shared_address(&plan.finished[cursor.index]));
   }
 }
 

@@ -69,6 +69,8 @@ using std::isnan;
 
 // ---- Memory
 
+inline bool __isGlobal(const void*) { return true; }
+
 template <class T>
 T __ldg(const T* from, lkv::emulator::Site at = {}) {
   lkv::emulator::check_global(from, sizeof(T), at);

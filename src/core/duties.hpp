@@ -1,0 +1,69 @@
+// Which block merges what, once a GPU's blocks have written their partial results.
+#pragma once
+
+#include <cstdint>
+
+#include "core/schedule.hpp"
+
+namespace lkv {
+
+// A block's part in the merge of one pass: a slice of the output for each of its pieces, from split.index on.
+struct Duty {
+  Piece piece;
+  Split split;
+  int32_t slices = 1;
+  int32_t inner_passes = 0;  // that follow as duties: so many after this pass, or minus so many before it
+
+  [[nodiscard]] LKV_SHARED bool alone() const { return slices == split.count; }
+
+  // Becomes the merge of the next inner pass.
+  LKV_SHARED void move_inward(const Problem& problem, const Schedule& schedule) {
+    const int32_t step = inner_passes > 0 ? 1 : -1;
+    const int32_t pass_rows = schedule.block_rows * schedule.team_size;
+    const int32_t member_row = piece.first_row - schedule.by_pass_rows(piece.first_row) * pass_rows;
+    const auto rows = [&] { return piece.job.queries.count * problem.heads; };
+    piece.first_row += step * pass_rows;
+    LKV_KEEP_ROLLED
+    while (piece.first_row < 0 || piece.first_row >= rows() ||
+           piece.job.tiles() <= invariant_piece_tiles(piece.job.tiles())) {
+      piece.job_index += step;
+      piece.job = schedule.job(problem, piece.job_index);
+      const int32_t pass = step > 0 ? 0 : schedule.by_pass_rows(larger(rows() - 1 - member_row, 0));
+      piece.first_row = member_row + pass * pass_rows;
+    }
+    piece.rows = smaller(rows() - piece.first_row, schedule.block_rows);
+    piece.first_tile = 0;
+    split = invariant_split(problem, schedule, piece);
+    slices = split.count;
+    inner_passes -= step;
+  }
+};
+
+// A block shares at most two passes with others: its first and its last. Under batch invariance the inner ones, between
+// those, may be split too. It merges these alone, from both ends.
+struct DutyList {
+  Duty of[2];
+  int32_t count;
+
+  // Takes note of the walk's piece, if that is a part of a pass.
+  LKV_SHARED void note(const Problem& problem, const Schedule& schedule, const Walk& walk) {
+    if (walk.piece.rows <= 0 || walk.piece.whole()) return;
+    if (count > 0 && of[count - 1].piece.origin == walk.piece.origin) {
+      ++of[count - 1].slices;
+      return;
+    }
+    int32_t inner_passes = 0;
+    if (count == 2) {
+      inner_passes = of[1].inner_passes;
+      if (of[0].inner_passes + inner_passes == 0) {
+        ++of[0].inner_passes;
+      } else {
+        --inner_passes;
+      }
+      --count;
+    }
+    of[count++] = {walk.piece, walk.split(problem, schedule), 1, inner_passes};
+  }
+};
+
+}  // namespace lkv
