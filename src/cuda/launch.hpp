@@ -12,7 +12,6 @@ struct LaunchShape {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  uint32_t cluster_size = 1;  // along x, up to 8. More than 1 needs sm_90
 };
 
 enum class KernelState : uint8_t { kNew, kSerial, kDependent };
@@ -40,18 +39,11 @@ void launch(const LaunchShape& shape, const DeviceInfo& device, cudaStream_t str
     states[device.index].store(state, std::memory_order_release);
   }
 
-  cudaLaunchAttribute attributes[2];
-  cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes, stream, attributes, 0};
-  if (state == KernelState::kDependent) {
-    cudaLaunchAttribute& dependent = attributes[config.numAttrs++];
-    dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    dependent.val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (shape.cluster_size > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {shape.cluster_size, 1, 1};
-  }
+  cudaLaunchAttribute dependent{};
+  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  const unsigned attributes = state == KernelState::kDependent ? 1 : 0;
+  const cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes, stream, &dependent, attributes};
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
 }
 

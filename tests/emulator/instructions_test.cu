@@ -8,7 +8,6 @@
 #include "core/error.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/math.cuh"
@@ -168,17 +167,6 @@ __global__ void copy_by_thread(const uint32_t* in, uint32_t* out) {
   unstage(out, tile);
 }
 
-__global__ void pass_around_cluster(const uint32_t* in, uint32_t* out) {
-  const uint32_t mine = stage(in) + 16 * threadIdx.x;
-  const uint32_t next = remote_address(mine, (cluster_rank() + 1) % cluster_size());
-  cluster_arrive();
-  cluster_wait();
-  store_remote(next + 32768, load_remote<uint4>(next + 2048 * cluster_rank()));
-  cluster_arrive();
-  cluster_wait();
-  reinterpret_cast<uint4*>(out)[blockIdx.x * kThreads + threadIdx.x] = load_shared<uint4>(mine + 32768);
-}
-
 uint16_t any_bits(uint32_t random) { return static_cast<uint16_t>(random); }
 uint16_t small_f16(uint32_t random) { return to_fp16(static_cast<float>(random % 31) - 15); }
 uint16_t small_bf16(uint32_t random) { return to_bf16(static_cast<float>(random % 31) - 15); }
@@ -210,8 +198,7 @@ class Instructions : public testing::Test {
     auto* in = static_cast<uint32_t*>(memory_);
     check(cudaMemcpyAsync(in, words.data(), kBytes, cudaMemcpyHostToDevice, nullptr), "copy");
     check(cudaMemsetAsync(in + kWords, 0, kBytes, nullptr), "zero");
-    launch<Kernel>({dim3(cluster_size_), dim3(kThreads), kBytes + 16, cluster_size_}, device_info(0), nullptr, in,
-                   in + kWords, arguments...);
+    launch<Kernel>({dim3(1), dim3(kThreads), kBytes + 16}, device_info(0), nullptr, in, in + kWords, arguments...);
     check(cudaMemcpyAsync(words.data(), in + kWords, kBytes, cudaMemcpyDeviceToHost, nullptr), "copy");
     check(cudaStreamSynchronize(nullptr), "wait");
     uint64_t hash = 0;
@@ -229,7 +216,6 @@ class Instructions : public testing::Test {
 
   static constexpr Swizzle kSwizzles[] = {Swizzle::kNone, Swizzle::k32, Swizzle::k64, Swizzle::k128};
   void* memory_ = nullptr;
-  uint32_t cluster_size_ = 1;
 };
 
 using Digests = std::vector<uint64_t>;
@@ -277,11 +263,6 @@ TEST_F(Instructions, TensorCopies) {
 }
 
 TEST_F(Instructions, ThreadCopies) { EXPECT_EQ(digest<copy_by_thread>(any_bits), 6433707); }
-
-TEST_F(Instructions, Clusters) {
-  cluster_size_ = 4;
-  EXPECT_EQ(digest<pass_around_cluster>(any_bits), 509507954);
-}
 
 }  // namespace
 }  // namespace lkv::cuda

@@ -42,7 +42,6 @@ struct Descriptor {
 //   kMN, swizzled    M or N             along M or N                       along K
 LKV_SHARED constexpr Descriptor descriptor(uint32_t address, uint32_t leading, uint32_t stride,
                                            Swizzle swizzle = Swizzle::kNone) {
-  // In a cluster, the high bits of a shared address hold the block's rank.
   return {((address & 0x3ffff) >> 4) + (leading >> 4 << 16), (stride >> 4) + (static_cast<uint32_t>(swizzle) << 30)};
 }
 

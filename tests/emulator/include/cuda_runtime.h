@@ -63,22 +63,13 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 // ---- Launches
 
-enum cudaFuncAttribute {
-  cudaFuncAttributeMaxDynamicSharedMemorySize,
-  cudaFuncAttributePreferredSharedMemoryCarveout,
-  cudaFuncAttributeNonPortableClusterSizeAllowed
-};
-enum cudaLaunchAttributeID {
-  cudaLaunchAttributeCooperative,
-  cudaLaunchAttributeClusterDimension,
-  cudaLaunchAttributeProgrammaticStreamSerialization
-};
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributePreferredSharedMemoryCarveout };
+enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative, cudaLaunchAttributeProgrammaticStreamSerialization };
 
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
   union {
     int cooperative;
-    uint3 clusterDim;
     int programmaticStreamSerializationAllowed;
   } val;
 };
@@ -99,7 +90,6 @@ struct cudaFuncAttributes {
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value);
-cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* kernel, const cudaLaunchConfig_t* config);
 
 namespace lkv::emulator {
 cudaError_t check_and_launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& call);

@@ -37,12 +37,6 @@ bool try_barrier(NamedBarrier& barrier, const Block& block) {
   return true;
 }
 
-void try_cluster_barrier(Cluster& cluster) {
-  if (cluster.arrived == 0 || cluster.arrived < cluster.live) return;
-  cluster.arrived = 0;
-  ++cluster.generation;
-}
-
 void try_phase(Mbarrier& barrier) {
   ++barrier.events;
   if (barrier.pending != 0 || barrier.bytes != 0) return;
@@ -106,37 +100,15 @@ uint32_t barrier(uint32_t id, uint32_t threads, bool wait, bool vote, Site at) {
   return running->votes;
 }
 
-uint32_t cluster_rank() { return running->block->rank; }
-uint32_t cluster_size() { return static_cast<uint32_t>(running->block->cluster->blocks.size()); }
-
-void cluster_arrive(Site at) {
-  require_capability(90, at);
-  if (running->cluster_arrivals++ != running->cluster_waits)
-    fault(at, "two cluster arrivals have no wait between them");
-  Cluster& cluster = *running->block->cluster;
-  ++cluster.arrived;
-  try_cluster_barrier(cluster);
-}
-
-void cluster_wait(Site at) {
-  if (++running->cluster_waits != running->cluster_arrivals) fault(at, "a cluster wait has no arrival before it");
-  const Cluster& cluster = *running->block->cluster;
-  if (cluster.generation < running->cluster_waits) sleep_on(cluster.generation, "its cluster", at);
-}
-
 void release_waiters() {
   Warp& warp = *running->warp;
   Block& block = *running->block;
-  Cluster& cluster = *block.cluster;
   warp.live &= ~(1U << running->lane);
   --block.live;
-  --cluster.live;
   for (size_t i = 0; i < warp.lanes.size() && warp.meeting != 0; ++i) {
     if (((warp.meeting >> i) & 1) != 0) try_meeting(*warp.lanes[i]);
   }
   try_barrier(block.barriers[0], block);
-  if (running->cluster_arrivals > cluster.generation) --cluster.arrived;
-  try_cluster_barrier(cluster);
 }
 
 Mbarrier& mbarrier_at(uint32_t address, Site at) {

@@ -6,15 +6,6 @@
 namespace lkv::emulator {
 namespace {
 
-uint8_t* checked(const Block& block, uint32_t address, size_t bytes, size_t alignment, Site at) {
-  const int64_t offset = int64_t{address} - kSharedBase - (int64_t{block.rank} << kRankShift);
-  if (offset < 0 || offset + bytes > block.shared_bytes) {
-    fault(at, text(bytes, " bytes at offset ", offset, " are outside the ", block.shared_bytes, " of shared memory"));
-  }
-  if ((offset & (alignment - 1)) != 0) fault(at, text("shared offset ", offset, " is not a multiple of ", alignment));
-  return block.shared + offset;
-}
-
 Chunk start_chunk(uint32_t to, const void* from, uint32_t size, uint32_t valid, Site at) {
   Chunk chunk{shared_at(to, size, size, at), size, {}};
   if (valid > 0) std::memcpy(chunk.bytes.data(), from, valid);
@@ -39,25 +30,17 @@ uint32_t shared_address(const void* pointer, Site at) {
   const Block& block = *running->block;
   const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(block.shared);
   if (offset > block.shared_bytes) fault(at, "the pointer is not into shared memory");
-  return (block.rank << kRankShift) + kSharedBase + static_cast<uint32_t>(offset);
+  return kSharedBase + static_cast<uint32_t>(offset);
 }
 
 uint8_t* shared_at(uint32_t address, size_t bytes, size_t alignment, Site at) {
-  return checked(*running->block, address, bytes, alignment, at);
-}
-
-uint32_t remote_address(uint32_t address, uint32_t rank, Site at) {
-  if (rank >= cluster_size()) fault(at, text("a cluster of ", cluster_size(), " has no rank ", rank));
-  return address % (1 << kRankShift) + (rank << kRankShift);
-}
-
-uint8_t* remote_at(uint32_t address, size_t bytes, Site at) {
-  const Cluster& cluster = *running->block->cluster;
-  const Block& block = *cluster.blocks[remote_address(address, address >> kRankShift, at) >> kRankShift];
-  if (&block != running->block && (cluster.generation == 0 || block.live == 0)) {
-    fault(at, text("the block of rank ", block.rank, block.live == 0 ? " has exited" : " may not have started"));
+  const Block& block = *running->block;
+  const int64_t offset = int64_t{address} - kSharedBase;
+  if (offset < 0 || offset + bytes > block.shared_bytes) {
+    fault(at, text(bytes, " bytes at offset ", offset, " are outside the ", block.shared_bytes, " of shared memory"));
   }
-  return checked(block, address, bytes, bytes, at);
+  if ((offset & (alignment - 1)) != 0) fault(at, text("shared offset ", offset, " is not a multiple of ", alignment));
+  return block.shared + offset;
 }
 
 void land(const Chunk& chunk) { std::memcpy(chunk.to, chunk.bytes.data(), chunk.size); }

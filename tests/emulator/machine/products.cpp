@@ -44,7 +44,7 @@ Packed from_registers(int first, Word word) {
 }
 
 Packed from_shared(uint64_t descriptor, Major major, uint32_t index, Site at) {
-  const uint32_t start = (running->block->rank << kRankShift) + (descriptor & 0x3fff) * 16;
+  const uint32_t start = (descriptor & 0x3fff) * 16;
   const uint32_t leading = ((descriptor >> 16) & 0x3fff) * 16;
   const uint32_t stride = ((descriptor >> 32) & 0x3fff) * 16;
   const auto swizzle = static_cast<ptx::Swizzle>(descriptor >> 62);

@@ -29,7 +29,6 @@ size_t shared_limit() {
 
 struct KernelLimits {
   size_t shared_bytes = 48 << 10;
-  uint32_t cluster_size = 8;
 };
 
 std::mutex limits_mutex;
@@ -40,11 +39,10 @@ KernelLimits& limits_of(const void* kernel) {
 }
 
 lkv::emulator::Grid grid_of(const cudaLaunchConfig_t& config) {
-  lkv::emulator::Grid grid{config.gridDim, config.blockDim, 1, config.dynamicSmemBytes};
+  lkv::emulator::Grid grid{config.gridDim, config.blockDim, config.dynamicSmemBytes};
   for (unsigned i = 0; i < config.numAttrs; ++i) {
     const auto& [id, value] = config.attrs[i];
     if (id == cudaLaunchAttributeCooperative) grid.cooperative = value.cooperative != 0;
-    if (id == cudaLaunchAttributeClusterDimension) grid.cluster_size = value.clusterDim.x;
     if (id == cudaLaunchAttributeProgrammaticStreamSerialization)
       grid.dependent = value.programmaticStreamSerializationAllowed != 0;
   }
@@ -60,10 +58,7 @@ std::string objection_to(const lkv::emulator::Grid& grid, const void* kernel) {
     return text("a grid of ", x, " x ", y, " x ", z);
   if (threads == 0 || threads > 1024) return text("a block of ", threads, " threads");
   if (grid.shared_bytes > limits.shared_bytes) return text(grid.shared_bytes, " bytes of shared memory");
-  if (grid.cluster_size == 0 || grid.cluster_size > limits.cluster_size || x % grid.cluster_size != 0) {
-    return text("clusters of ", grid.cluster_size, " in a grid of ", x);
-  }
-  if (capability() < 90 && (grid.dependent || grid.cluster_size > 1)) return "an attribute that needs sm_90";
+  if (capability() < 90 && grid.dependent) return "an attribute that needs sm_90";
   return {};
 }
 
@@ -92,12 +87,6 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
       return refuse(cudaErrorInvalidValue, text(value, " bytes of shared memory"));
     limits_of(kernel).shared_bytes = value;
   }
-  if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed) limits_of(kernel).cluster_size = value != 0 ? 16 : 8;
-  return cudaSuccess;
-}
-
-cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* /*kernel*/, const cudaLaunchConfig_t* config) {
-  *clusters = sm_count() / static_cast<int>(grid_of(*config).cluster_size);
   return cudaSuccess;
 }
 

@@ -39,8 +39,8 @@ std::string state_of(const Thread& thread) {
   std::string state = text("waits for ", thread.waits_for, " at ", name_of(thread.site));
   if (thread.mbarrier == 0) return state;
   const Mbarrier& barrier = thread.block->mbarriers.at(thread.mbarrier);
-  return text(state, " (offset ", thread.mbarrier % (1 << kRankShift) - kSharedBase, ", in phase ", barrier.phase,
-              ", lacking ", barrier.pending, " arrivals and ", barrier.bytes, " bytes)");
+  return text(state, " (offset ", thread.mbarrier - kSharedBase, ", in phase ", barrier.phase, ", lacking ",
+              barrier.pending, " arrivals and ", barrier.bytes, " bytes)");
 }
 
 // What must hold once a block's last thread has exited.
@@ -67,12 +67,12 @@ class Scheduler {
 
   Scheduler(const Grid& grid, const std::function<void()>& kernel, uint32_t seed)
       : grid_(grid), kernel_(kernel), random_(seed) {
-    waiting_.resize(uint64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z / grid.cluster_size);
+    waiting_.resize(uint64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z);
     std::iota(waiting_.begin(), waiting_.end(), 0);
     std::shuffle(waiting_.begin(), waiting_.end(), random_);
-    // Other kernels may hold any number of SMs, so only a cooperative launch can count on more than one cluster.
+    // Other kernels may hold any number of SMs, so only a cooperative launch can count on more than one block.
     const int blocks = setting("LATENTKV_EMULATOR_RESIDENT", 1 + static_cast<int>(random_() % std::min(sm_count(), 8)));
-    room_ = grid.cooperative ? waiting_.size() : std::max(blocks / grid.cluster_size, 1U);
+    room_ = grid.cooperative ? waiting_.size() : static_cast<size_t>(std::max(blocks, 1));
   }
 
   std::string run() {
@@ -105,22 +105,15 @@ class Scheduler {
   }
 
   void admit() {
-    const size_t finished = std::erase_if(resident_, [](const auto& cluster) { return cluster->live == 0; });
+    const size_t finished = std::erase_if(resident_, [](const auto& block) { return block->live == 0; });
     if (finished == 0 && !resident_.empty()) return;
     for (; resident_.size() < room_ && !waiting_.empty(); waiting_.pop_back()) {
-      Cluster& cluster = *resident_.emplace_back(std::make_unique<Cluster>());
-      for (uint32_t rank = 0; rank < grid_.cluster_size; ++rank) {
-        const uint3 index = unravel(waiting_.back() * grid_.cluster_size + rank, grid_.blocks);
-        Block& block = *cluster.blocks.emplace_back(std::make_unique<Block>(cluster, rank, index, grid_));
-        for (Thread& thread : block.threads) thread.fiber.start(thread_main);
-        cluster.live += block.live;
-      }
+      Block& block = *resident_.emplace_back(std::make_unique<Block>(unravel(waiting_.back(), grid_.blocks), grid_));
+      for (Thread& thread : block.threads) thread.fiber.start(thread_main);
     }
     warps_.clear();
-    for (const auto& cluster : resident_) {
-      for (const auto& block : cluster->blocks) {
-        for (Warp& warp : block->warps) warps_.push_back(&warp);
-      }
+    for (const auto& block : resident_) {
+      for (Warp& warp : block->warps) warps_.push_back(&warp);
     }
   }
 
@@ -157,7 +150,7 @@ class Scheduler {
         if (!thread->exited) ++states[name_of(*warp)][state_of(*thread)];
       }
     }
-    std::string report = text("deadlock, with ", waiting_.size() * grid_.cluster_size, " blocks not yet resident");
+    std::string report = text("deadlock, with ", waiting_.size(), " blocks not yet resident");
     for (const auto& [warp, counts] : states) {
       for (const auto& [state, lanes] : counts) report += text("\n  ", warp, " (", lanes, " lanes) ", state);
     }
@@ -168,7 +161,7 @@ class Scheduler {
   const std::function<void()>& kernel_;
   std::mt19937 random_;
   std::vector<uint64_t> waiting_;
-  std::vector<std::unique_ptr<Cluster>> resident_;
+  std::vector<std::unique_ptr<Block>> resident_;
   std::vector<Warp*> warps_;
   size_t room_;
   int idle_rounds_ = 0;
@@ -179,10 +172,8 @@ class Scheduler {
 
 }  // namespace
 
-Block::Block(Cluster& owner, uint32_t cluster_rank, uint3 grid_index, const Grid& grid)
-    : cluster(&owner),
-      rank(cluster_rank),
-      index(grid_index),
+Block::Block(uint3 grid_index, const Grid& grid)
+    : index(grid_index),
       threads(size_t{grid.threads.x} * grid.threads.y * grid.threads.z),
       warps((threads.size() + kLanes - 1) / kLanes),
       live(static_cast<uint32_t>(threads.size())),

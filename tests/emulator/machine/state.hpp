@@ -1,4 +1,4 @@
-// The state of the threads, warps, blocks and clusters that are resident.
+// The state of the threads, warps and blocks that are resident.
 #pragma once
 
 #include <deque>
@@ -14,10 +14,8 @@ namespace lkv::emulator {
 
 constexpr uint8_t kPoison = 0xff;       // NaN in every float format, and -1 as an index
 constexpr uint32_t kSharedBase = 1024;  // as on Hopper, which reserves the first KiB
-constexpr int kRankShift = 24;          // a shared address holds its block's rank in the cluster
 
 struct Block;
-struct Cluster;
 struct Warp;
 
 // Part of a copy that has yet to land.
@@ -47,8 +45,6 @@ struct Thread {
   void* operands = nullptr;
   uint32_t meetings = 0;
   uint32_t votes = 0;
-  uint32_t cluster_arrivals = 0;
-  uint32_t cluster_waits = 0;
 
   // Its cp.async copies are numbered from 0. `copies` holds those from `landed` on.
   std::vector<Chunk> copies;
@@ -92,10 +88,8 @@ struct Mbarrier {
 };
 
 struct Block {
-  Block(Cluster& owner, uint32_t cluster_rank, uint3 grid_index, const Grid& grid);
+  Block(uint3 grid_index, const Grid& grid);
 
-  Cluster* cluster;
-  uint32_t rank;
   uint3 index;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
@@ -107,13 +101,6 @@ struct Block {
   size_t shared_bytes;
   std::array<NamedBarrier, 16> barriers;
   std::map<uint32_t, Mbarrier> mbarriers;
-};
-
-struct Cluster {
-  std::vector<std::unique_ptr<Block>> blocks;
-  uint32_t live = 0;
-  uint32_t arrived = 0;
-  uint32_t generation = 0;
 };
 
 inline Thread* running = nullptr;

@@ -27,7 +27,6 @@ struct Site {
 struct Grid {
   dim3 blocks;
   dim3 threads;
-  uint32_t cluster_size = 1;
   size_t shared_bytes = 0;
   bool dependent = false;    // may start before the previous kernel ends
   bool cooperative = false;  // all blocks are resident at once
@@ -56,8 +55,6 @@ void check_global(const void* address, size_t alignment, Site at);
 uint8_t* shared_memory();
 uint32_t shared_address(const void* pointer, Site at);
 uint8_t* shared_at(uint32_t address, size_t bytes, size_t alignment, Site at);
-uint8_t* remote_at(uint32_t address, size_t bytes, Site at);
-uint32_t remote_address(uint32_t address, uint32_t rank, Site at);
 
 // ---- Warps
 
@@ -87,11 +84,6 @@ void with_whole_warp(T& operands, Site at, Work /*work*/) {
 
 // `threads` of 0 means all that have not exited. Returns how many voted true.
 uint32_t barrier(uint32_t id, uint32_t threads, bool wait, bool vote, Site at);
-
-uint32_t cluster_rank();
-uint32_t cluster_size();
-void cluster_arrive(Site at);
-void cluster_wait(Site at);
 
 void mbarrier_init(uint32_t address, uint32_t arrivals, Site at);
 void mbarrier_expect(uint32_t address, uint32_t bytes, Site at);
