@@ -95,12 +95,11 @@ void launch_merge(const MergeJob& job, const DeviceInfo& device, cudaStream_t st
   MergeArguments arguments{{},        nullptr, std::ssize(job.parts), job.result, rows, job.tokens, job.heads,
                            job.width, job.type};
 
-  OwnWorkspace own{};
   if (job.parts.size() <= kListedParts) {
     fill_list(arguments.list, job, 0);
   } else {
-    own = own_workspace(kCounterBytes + job.parts.size() * sizeof(Partial), device, stream);
-    auto* table = reinterpret_cast<Partial*>(static_cast<uint8_t*>(own.memory) + kCounterBytes);
+    void* own = own_workspace(kCounterBytes + job.parts.size() * sizeof(Partial), device, stream);
+    auto* table = reinterpret_cast<Partial*>(static_cast<uint8_t*>(own) + kCounterBytes);
     for (size_t first = 0; first < job.parts.size(); first += kListedParts) {
       const uint32_t count = fill_list(arguments.list, job, first);
       launch<write_list>({dim3(1), dim3(count)}, device, stream, arguments.list, table + first);
