@@ -8,7 +8,6 @@ namespace {
 
 __global__ __launch_bounds__(32 * kMaxRowWarps) void find_largest(const __grid_constant__ SourceRows rows,
                                                                   uint32_t* largest) {
-  ptx::wait_for_previous_kernel();
   uint32_t mine = 0;
   for_each_octet(rows.count, rows.latent_dim, rows.rope_dim, [&](int64_t row, Place place) {
     const Octet octet = load_source(rows, row, place).decode(rows.type);

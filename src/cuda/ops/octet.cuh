@@ -5,6 +5,7 @@
 
 #include "core/codec.hpp"
 #include "core/views.hpp"
+#include "cuda/ptx/math.cuh"
 
 namespace lkv::cuda {
 
@@ -42,15 +43,6 @@ __device__ __forceinline__ void store_packet(uint8_t* to, const Packet<Words>& p
   }
 }
 
-// Eight codes of `Bits` bits take `Bits` bytes.
-template <int Bits, class Code>
-__device__ __forceinline__ Packet<Bits / 4> pack(Code code_of) {
-  Packet<Bits / 4> packet{};
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) packet.word[i * Bits / 32] |= uint32_t{code_of(i)} << (i * Bits % 32);
-  return packet;
-}
-
 template <int Words>
 __device__ __forceinline__ uint16_t code_at(const Packet<Words>& packet, int i) {
   constexpr int kBits = 4 * Words;
@@ -66,6 +58,15 @@ struct Octet {
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) octet.value[i] = value_of(i);
     return octet;
+  }
+
+  // Eight codes of `Bits` bits take `Bits` bytes. encode_pair(low, high) gives two of them.
+  template <int Bits, class Encode>
+  [[nodiscard]] __device__ __forceinline__ Packet<Bits / 4> pack(Encode encode_pair) const {
+    Packet<Bits / 4> packet{};
+#pragma unroll
+    for (int i = 0; i < kOctet; i += 2) packet.word[i * Bits / 32] |= encode_pair(value[i], value[i + 1]) << (i * Bits % 32);
+    return packet;
   }
 };
 
@@ -90,14 +91,14 @@ struct PlainOctet {
   }
 
   __device__ __forceinline__ static PlainOctet encode(const Octet& octet, Scalar type) {
-    if (type == Scalar::kBf16) return {pack<16>([&](int i) { return to_bf16(octet.value[i]); }), {}};
-    if (type == Scalar::kFp16) return {pack<16>([&](int i) { return to_fp16(octet.value[i]); }), {}};
+    if (type == Scalar::kBf16) return {octet.pack<16>([](float x, float y) { return ptx::bf16x2_from_floats(x, y); }), {}};
+    if (type == Scalar::kFp16) return {octet.pack<16>([](float x, float y) { return ptx::f16x2_from_floats(x, y); }), {}};
     return bits_as<PlainOctet>(octet);
   }
 
   [[nodiscard]] __device__ __forceinline__ Octet decode(Scalar type) const {
     if (type == Scalar::kBf16) return Octet::of([&](int i) { return from_bf16(code_at(first, i)); });
-    if (type == Scalar::kFp16) return Octet::of([&](int i) { return from_fp16(code_at(first, i)); });
+    if (type == Scalar::kFp16) return Octet::of([&](int i) { return ptx::floats_from_f16x2(code_at(first, i)).x; });
     return bits_as<Octet>(*this);
   }
 };

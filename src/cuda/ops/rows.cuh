@@ -6,6 +6,7 @@
 #include "core/jobs.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ops/octet.cuh"
+#include "cuda/ptx/control.cuh"
 
 namespace lkv::cuda {
 
@@ -63,11 +64,11 @@ __device__ __forceinline__ void for_each_octet(int64_t rows, int32_t latent_dim,
   }
 }
 
-// Zeros past the end of the part.
+// Zeros past the end of the part. It waits for the stream's previous kernel, but only once it has the address.
 __device__ __forceinline__ PlainOctet load_source(const SourceRows& rows, int64_t row, Place place) {
-  if (place.count <= 0) return {};
   const uint8_t* from = place.row_in(rows.latent, rows.rope, row / rows.page_size, row % rows.page_size);
-  return PlainOctet::load(from, place.column, rows.type, place.count);
+  ptx::wait_for_previous_kernel();
+  return place.count > 0 ? PlainOctet::load(from, place.column, rows.type, place.count) : PlainOctet{};
 }
 
 // The largest bits_of(value) among the `Values` that this lane shares with its neighbours.

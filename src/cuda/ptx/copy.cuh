@@ -25,10 +25,10 @@ template <int Bytes>
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
   copy_async<Bytes>(to, from, Bytes);
 }
-// 16 bytes, or as many zeros. Its predicate costs fewer instructions than a count of bytes does.
-__device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from, bool copy) {
+// 16 bytes, or as many zeros if `copy` is 0. Its predicate costs fewer instructions than a count of bytes does.
+__device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from, uint32_t copy) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
-               "l"(from), "r"(static_cast<uint32_t>(copy))
+               "l"(from), "r"(copy)
                : "memory");
 }
 __device__ __forceinline__ void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/codec.hpp"
+
 namespace lkv::ptx {
 
 // Unlike __byte_perm, this keeps bit 3 of each selector nibble, which replaces the byte by copies of its top bit.
@@ -98,16 +100,29 @@ __device__ __forceinline__ uint32_t max_bf16x2(uint32_t a, uint32_t b) {
 
 // ---- e4m3. A pair is the low 16 bits of its word.
 
-// These two saturate at 448, and need sm_89.
+// Saturates at 448.
 __device__ __forceinline__ uint32_t e4m3x2_from_floats(float low, float high) {
+#if __CUDA_ARCH__ >= 890
   uint16_t r;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
   return r;
+#else
+  return to_e4m3(low) | uint32_t{to_e4m3(high)} << 8;
+#endif
 }
 __device__ __forceinline__ uint32_t e4m3x2_from_f16x2(uint32_t x) {
   uint16_t r;
   asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(r) : "r"(x));
   return r;
+}
+
+// Whether the next two take one instruction for a pair, rather than seven.
+__device__ __forceinline__ bool converts_e4m3() {
+#if __CUDA_ARCH__ >= 890
+  return true;
+#else
+  return false;
+#endif
 }
 
 __device__ __forceinline__ uint32_t f16x2_from_e4m3x2(uint32_t x) {

@@ -1,6 +1,8 @@
 // The portable kernel's sizes and shared memory. docs/portable-kernel.md has its design.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/decode/plan.cuh"
 #include "cuda/decode/portable/portable.hpp"
 #include "cuda/decode/portable/widen.cuh"
@@ -9,62 +11,56 @@ namespace lkv::cuda::portable {
 
 constexpr int kSharedBytes = 101376;  // all that a block may have on sm_86, 89 and 120
 
-// Two crews of four warps attend to 16 tokens of every stage each. A warp has a quarter of the columns.
-constexpr int kCrews = 2;
+// A crew of score warps takes a stage at a time, and each of its warps a quarter of the columns.
 constexpr int kCrewWarps = 4;
 constexpr int kCrewThreads = 32 * kCrewWarps;
-constexpr int kCrewTokens = 16;
-constexpr int kWorkerWarps = kCrews * kCrewWarps;
-constexpr int kWorkerThreads = 32 * kWorkerWarps;
-constexpr int kStageTokens = kCrews * kCrewTokens;
-constexpr int kMaxStages = 3;                          // each has a loader warp
-constexpr int kWarps = kWorkerWarps + kMaxStages + 1;  // the last walks the schedule
+constexpr int kMaxCrews = 2;
+constexpr int kValueWarps = 8;
+constexpr int kMaxStages = 5;
+constexpr int kMaxDrains = 6;
 
 // Narrower rows are filled up with zeros.
 constexpr int kLatent = 512;
 constexpr int kRope = 64;
 constexpr int kQuarter = kLatent / kCrewWarps;
-constexpr int kOctets = kQuarter / 32;  // of one row's latent part, in one lane
 
-// Each crew has a barrier, and so does each stage, where its loader waits for the workers to drain it. On Ampere,
-// waiting at a barrier in shared memory would spin.
-enum NamedBarrier : uint8_t { kWorkerBarrier = 1, kCrewBarrier, kDrainedBarrier = kCrewBarrier + kCrews };
-constexpr int kDrainedThreads = kWorkerThreads + 32;
+constexpr int kLaneOctets = kQuarter / 32;           // of one row's latent part, in a score warp
+constexpr int kQuerySteps = 2 * (kLaneOctets + 1);  // of the score product, with the rope part's
 
-// A lane of the matrix instruction meets two query rows and two tokens, eight apart.
+// The score product takes a group of tokens at a time, and the output product a step.
+constexpr int kGroupTokens = 8;
+constexpr int kStepTokens = 2 * kGroupTokens;
+
+// All hand-overs of a stage are by named barriers. On Ampere, waiting at a barrier in shared memory would spin.
+enum NamedBarrier : uint8_t {
+  kWorkerBarrier,  // once __syncthreads is done with it
+  kScoredBarrier,  // for each crew: its quarters' scores are there, and the value warps have taken the last weights
+  kWeighedBarrier = kScoredBarrier + kMaxCrews,   // the weights are there
+  kLoadedBarrier,                                 // for each stage: from its loader to a crew
+  kDrainedBarrier = kLoadedBarrier + kMaxStages,  // and from the value warps to its next loader: see kDrains
+};
+static_assert(kDrainedBarrier + kMaxDrains <= kPlanBarrier);
+constexpr int kTurnThreads = kCrewThreads + 32 * kValueWarps;
+constexpr int kLoadedThreads = 32 + kCrewThreads;
+constexpr int kDrainedThreads = 32 * kValueWarps + 32;
+
+// A lane of the matrix instruction meets two query rows, `quad` and the one eight further.
 struct Worker {
-  int crew;
-  int quarter;
+  int part;  // which of the columns its warp has
   int lane;
 
   // Nothing derived from a new Worker is worked out ahead, where it would take registers from the main loop.
-  __device__ explicit Worker(int warp)
-      : crew(warp / kCrewWarps), quarter(warp & (kCrewWarps - 1)), lane(static_cast<int>(kept(lane_index()) % 32)) {}
+  __device__ explicit Worker(int part) : part(part), lane(static_cast<int>(kept(lane_index()) % 32)) {}
 
   [[nodiscard]] __device__ int quad() const { return lane / 4; }
   [[nodiscard]] __device__ int quad_lane() const { return lane % 4; }
-
-  // The crews number their rows in opposite order, so that each ends up writing its first.
-  [[nodiscard]] __device__ int row(int which) const { return 8 * (which ^ crew) + quad(); }
-
-  [[nodiscard]] __device__ int first_token() const { return kCrewTokens * crew; }
-
-  // Of the rope part, a warp takes 32 columns of eight tokens.
-  [[nodiscard]] __device__ int rope_half() const { return quarter % 2; }
-  [[nodiscard]] __device__ int rope_column() const { return quarter / 2 * 32; }
-
-  // The order of a sum is free, so a lane's columns are simply those of its 16-byte loads.
-  template <class Codes>
-  [[nodiscard]] __device__ int column(int octet) const {
-    constexpr int kLoadOctets = 16 / Codes::kBits;
-    return kQuarter * quarter + 8 * ((octet / kLoadOctets * 4 + quad_lane()) * kLoadOctets + octet % kLoadOctets);
-  }
+  [[nodiscard]] __device__ int row(int which) const { return 8 * which + quad(); }
 };
 
-// For the addresses that the main loop uses.
+// For the addresses that the main loops use.
 __device__ __forceinline__ uint32_t kept_address(const void* pointer) { return kept(ptx::shared_address(pointer)); }
 
-// The stages that a piece takes.
+// The tokens that a piece takes.
 struct Stretch {
   int begin;
   int end;
@@ -74,21 +70,38 @@ struct Stretch {
         end(uniform(smaller(piece.end_tile * kTileTokens, piece.job.length))) {}
 };
 
-// 32 columns of all query rows, as two operands of the matrix instruction: [pair][half of the rows][lane].
-using QueryBlock = uint32_t[4][2][32];
-
-// The output product's first operand: [half of the tokens][first or second row][lane].
-using Weights = uint32_t[2][2][32];
+__device__ __forceinline__ PartialLayout partial_layout(const Problem& problem) {
+  return {kRows, problem.cache.latent_dim / kPacketColumns};
+}
 
 // A lane's share of a 16 x 8 product: two neighbouring columns of its first row, and then of its second.
 using Sums = float[4];
-using Output = Sums[kOctets][4];  // by pair
 
-// A row's softmax in one crew. Dividing the output by the weights as they were rounded cancels most of that rounding.
-struct Total {
+// One row's softmax, over the tokens of one lane.
+struct alignas(16) RunningSums {
   float reference;
   float sum;
-  float rounded_sum;
+  float rounded_sum;  // dividing the output by the weights as they were rounded cancels most of that rounding
+  float unused;
+};
+
+// A bf16 factor for each token of a stage. A value lane finds those of all its tokens in 16 bytes.
+struct alignas(16) Multipliers {
+  uint16_t values[32];
+
+  __device__ uint16_t& at(int token) { return values[token % 8 / 2 * 8 + token / 8 * 2 + token % 2]; }
+  static constexpr int kGroupBytes = 4;
+};
+
+// A stage's scales in MXFP4, as Widen takes them.
+struct MxStageScales {
+  Multipliers of_block[(kLatent + kRope) / kMxBlock];
+};
+
+// And in fp8_ds_mla, where a block is a quarter. Scores take them as they are, and weights as two terms.
+struct FloatStageScales {
+  float of_block[kCrewWarps][32];
+  Multipliers terms[kCrewWarps][2];
 };
 
 template <class CacheFormat>
@@ -101,62 +114,79 @@ struct Traits {
   static constexpr bool kMxScales = Scales::kBlock == kMxBlock;
   static constexpr bool kFloatScales = Scales::kBlock == kDsBlock;
 
-  // What a sum of lifted factors times latent operands is multiplied by, to come out true.
-  static constexpr float kRestore = 1 / (Latent::kQueryLift * Latent::kUnit);
-
   static constexpr int kLatentBytes = kLatent * Latent::kBits / 8;
   static constexpr int kRopeBytes = kRope * Rope::kBits / 8;
-  static constexpr int kRowBytes = kLatentBytes + kRopeBytes;
-  static constexpr int kScaleWords = kMxScales ? 5 : kFloatScales ? 4 : 1;
 
-  // Two neighbouring tokens are read at once, 64 bytes of each. So the odd ones lie apart, in the other banks.
+  static constexpr int kStageTokens = kQuantized ? 32 : 16;
+  static constexpr int kStages = kFloatScales ? 3 : kQuantized && kLatentBytes + kRopeBytes > 288 ? 4 : kMaxStages;  // all that fit
+  static constexpr int kGroups = kStageTokens / kGroupTokens;
+  static constexpr int kSteps = kStageTokens / kStepTokens;
+
+  // Two crews take turns where memory is not the limit. More than 20 warps would lack registers.
+  static constexpr int kCrews = kQuantized ? 2 : 1;
+  static constexpr int kScoreWarps = kCrews * kCrewWarps;
+  static constexpr int kWorkerWarps = kScoreWarps + kValueWarps;
+  static constexpr int kLoaders = kCrews == 2 ? 3 : kStages;
+  static constexpr int kWarps = kWorkerWarps + kLoaders + 1;  // the last walks the schedule
+
+  // Stages are given back at this many barriers in turn. Each has one loader, so none can take another's signal.
+  static constexpr int kDrains = ceil_div(kStages, kLoaders) * kLoaders;
+  static_assert(kDrains <= kMaxDrains);
+
+  // A value warp reads 32 bytes of every second token at once, so those lie an odd multiple of 32 apart. A score warp
+  // reads 64 bytes of two neighbours, so the odd tokens lie by themselves, 64 bytes further.
+  static constexpr int kRowStride = (kLatentBytes + kRopeBytes) | 32;
   __device__ static constexpr int row_offset(int token) {
-    return token / 2 * kRowBytes + token % 2 * (kStageTokens / 2 * kRowBytes + 64);
+    return token / 2 * kRowStride + token % 2 * (kStageTokens / 2 * kRowStride + 64);
   }
 
   struct Stage {
-    alignas(32) uint8_t rows[kStageTokens * kRowBytes + 64];
-    uint32_t scales[kScaleWords][kStageTokens];
+    alignas(32) uint8_t rows[kStageTokens * kRowStride + (kRowStride > kLatentBytes + kRopeBytes ? 32 : 64)];
     float bias[kStageTokens];
-    uint64_t loaded;
+    std::conditional_t<kMxScales, MxStageScales, std::conditional_t<kFloatScales, FloatStageScales, NoScales>> scales;
   };
 
-  // fp8_ds_mla's scales go into the weights. They need not be powers of two, so such a weight takes two terms.
-  static constexpr int kWeightSets = kFloatScales ? kCrewWarps : 1;
-  static constexpr int kWeightTerms = kFloatScales ? 2 : 1;
-
-  // What the warps of a crew tell each other.
-  struct Exchange {
-    float4 scores[kCrewWarps][2][32];  // [quarter][half of the tokens][lane]
-    Weights weights[kWeightSets][kWeightTerms];
-    float shrinks[2][2][32];  // laid out as weights are
-  };
-
-  // Registers are short, so as many of the query's octets as fit stay in shared memory. The others pass through it, and
-  // then make way for the second term, which only quantized formats need.
-  static constexpr int kSharedOctets = Latent::kBits == 4 || kFloatScales ? kOctets : kOctets - 1;
-  static constexpr int kLastingOctets = kSharedOctets + (kQuantized ? kOctets : 0);
-
-  struct Fixed {
-    union {
-      QueryBlock query[larger(kOctets, kLastingOctets)][kCrewWarps];
-      struct {
-        QueryBlock lasting_query[kLastingOctets][kCrewWarps];
-        Exchange of[kCrews];
-      } exchanges;
-      float4 handover[kOctets][kWorkerThreads];
-    };
-    QueryBlock rope_query[kQuantized ? 2 : 1][kRope / 32];  // by term
-    Total totals[kCrews][kRows];
+  struct Shared {
+    uint4 query_terms[kMxScales ? kQuerySteps * kCrewThreads : 1];  // of an fp16 query: [step][thread]
+    Stage stages[kStages];
+    float4 scores[kCrews][kCrewWarps][kGroups][32];  // each quarter's part, as its lanes have it
+    RunningSums sums[kCrews > 1 ? kCrewThreads : 1];  // where the crews pass them on
+    uint32_t weights[kGroups][2][32];        // the output product's first operand: [first or second row][lane]
+    float row_factors[2][32];  // of the output so far. Laid out as weights are, but only for the first lane of a quad
     Plan<kWarps> plan;
   };
-
-  static constexpr int kStages = Latent::kBits == 16 || kFloatScales ? 2 : kMaxStages;
-
-  struct Shared : Fixed {
-    Stage stages[kStages];
-  };
   static_assert(sizeof(Shared) <= kSharedBytes);
+};
+
+// Each stage is one crew's turn, and so is the end of a piece. Every worker keeps count of them all.
+template <class T>
+class Turns {
+ public:
+  [[nodiscard]] __device__ uint32_t stage() const { return stage_; }
+  [[nodiscard]] __device__ uint32_t stage_offset() const { return stage_ * sizeof(typename T::Stage); }
+  [[nodiscard]] __device__ uint32_t drain() const { return drain_; }
+  [[nodiscard]] __device__ uint32_t crew() const { return crew_; }
+  [[nodiscard]] __device__ uint32_t next_crew() const { return crew_ ^ (T::kCrews - 1); }
+
+  __device__ void pass() { crew_ = next_crew(); }
+
+  // Calls work(first token) at each stage of the piece.
+  template <class Work>
+  __device__ void run_through(const Piece& piece, Work work) {
+    const Stretch stretch(piece);
+    LKV_KEEP_ROLLED
+    for (int token = stretch.begin; token < stretch.end; token += T::kStageTokens) {
+      work(token);
+      stage_ = stage_ == T::kStages - 1 ? 0 : stage_ + 1;
+      drain_ = drain_ == T::kDrains - 1 ? 0 : drain_ + 1;
+      pass();
+    }
+  }
+
+ private:
+  uint32_t stage_ = 0;
+  uint32_t drain_ = 0;
+  uint32_t crew_ = 0;
 };
 
 }  // namespace lkv::cuda::portable

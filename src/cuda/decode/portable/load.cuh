@@ -1,5 +1,4 @@
-// The loader warps. Each fills one stage, again and again: a lane finds one token, and then neighbouring lanes copy it
-// together.
+// The loader warps. They take the stages in turn: a lane finds one token, and then neighbouring lanes copy it together.
 #pragma once
 
 #include "cuda/decode/portable/layout.cuh"
@@ -7,30 +6,39 @@
 
 namespace lkv::cuda::portable {
 
-// Each lane's copies arrive, and then the warp once more for what it wrote itself.
-constexpr int kLoadArrivals = 32 + 1;
-
 template <class T>
 class Loader {
  public:
-  __device__ Loader(const Call& call, typename T::Shared& shared, int stage)
-      : call_(call), shared_(shared), stage_(stage) {}
+  __device__ Loader(const Call& call, typename T::Shared& shared, int loader)
+      : call_(call), shared_(shared), stage_(loader), drain_(loader - T::kStages) {}
 
   __device__ void run() {
     int skip = stage_;  // stages until this warp's turn
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Stretch stretch(assignment.piece);
-      int token = stretch.begin + skip * kStageTokens;
-      for (; token < stretch.end; token += T::kStages * kStageTokens) load_stage(assignment.piece.job, token);
-      skip = (token - stretch.end) / kStageTokens;
+      int token = stretch.begin + skip * T::kStageTokens;
+      const auto look_up = [&] { return Lookup(call_, assignment.piece.job, token + lanes_token()); };
+      Lookup lookup = look_up();
+      while (token < stretch.end) {
+        start_stage(lookup.place(call_));
+        token += T::kLoaders * T::kStageTokens;
+        lookup = look_up();
+        ptx::copy_async_wait<0>();
+        ptx::barrier_arrive(kLoadedBarrier + stage_, kLoadedThreads);
+        advance();
+      }
+      skip = (token - stretch.end) / T::kStageTokens;
     });
-    wait_until_drained();  // neither a copy nor an arrival may be left behind
+    // No arrival may be left behind, so the loaders go around the ring once more.
+    LKV_KEEP_ROLLED
+    for (; skip < T::kStages; skip += T::kLoaders, advance()) wait_until_drained();
   }
 
  private:
-  __device__ void load_stage(const Job& job, int first_token) {
+  __device__ static int lanes_token() { return lane_index() % T::kStageTokens; }
+
+  __device__ void start_stage(const TokenPlace& place) {
     const CacheView& cache = call_.problem.cache;
-    const TokenPlace place = locate(call_, job, first_token + lane_index());
     const uint32_t live = __ballot_sync(kAllLanes, place.live);
     typename T::Scales scales;
     if (place.live) scales.fetch(cache, cache.scales.row(place.page, place.offset), call_.scales_end);
@@ -42,16 +50,21 @@ class Loader {
     wait_until_drained();
     copy_part<T::kLatentBytes>(rows, latent, cache.latent_dim * T::Latent::kBits / 8, live);
     copy_part<T::kRopeBytes>(rows + T::kLatentBytes, rope, cache.rope_dim * T::Rope::kBits / 8, live);
-    ptx::copy_async_arrive(ptx::shared_address(&stage.loaded));
+    ptx::copy_async_commit();
 
     write_scales(scales, stage);
-    stage.bias[lane_index()] = place.bias();
-    arrive(stage.loaded);
-    filled_ = true;
+    if (lane_index() < T::kStageTokens) stage.bias[lane_index()] = place.bias();
+  }
+
+  __device__ void advance() {
+    stage_ += T::kLoaders;
+    if (stage_ >= T::kStages) stage_ -= T::kStages;
+    drain_ += T::kLoaders;
+    if (drain_ >= T::kDrains) drain_ -= T::kDrains;
   }
 
   __device__ void wait_until_drained() const {
-    if (filled_) ptx::barrier_sync(kDrainedBarrier + stage_, kDrainedThreads);
+    if (drain_ >= 0) ptx::barrier_sync(kDrainedBarrier + drain_, kDrainedThreads);
   }
 
   // A copy that reads nothing still takes an address.
@@ -67,39 +80,58 @@ class Loader {
     const int token = lane_index() / kLanes;
     const int byte = lane_index() % kLanes * 16;
     to += T::row_offset(token) + byte;
-#pragma unroll(Bytes > 256 ? 2 : kLanes)
-    for (int first = 0; first < kStageTokens; first += 32 / kLanes) {
+    // A part is whole, half or absent, so a long one needs only one comparison for each half.
+    const uint32_t wanted[2] = {(Bytes <= 128 ? byte : 0) < stored_bytes ? live >> token : 0,
+                                Bytes / 2 < stored_bytes ? live >> token : 0};
+#pragma unroll
+    for (int first = 0; first < T::kStageTokens; first += 32 / kLanes) {
       const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(lanes_row), first + token);
       const uint8_t* from = bits_as<const uint8_t*>(address) + byte;
-      const bool is_live = (live >> token & 1U << first) != 0;
 #pragma unroll
       for (int i = 0; i < Bytes; i += 16 * kLanes) {
-        // A part is whole, half or absent, so a long one needs only one comparison for each half.
-        const bool stored = (Bytes <= 128 ? byte : i - i % (Bytes / 2)) < stored_bytes;
-        ptx::copy_async_or_zero(to + T::row_offset(first) + i, from + i, is_live && stored);
+        ptx::copy_async_or_zero(to + T::row_offset(first) + i, from + i, wanted[2 * i / Bytes] & 1U << first);
       }
     }
   }
 
-  // A word for each quarter, and then the rope part's. Columns that the row lacks get zeros.
+  // Columns that the row lacks get a scale of all zero bits.
   __device__ void write_scales(const typename T::Scales& scales, typename T::Stage& stage) const {
     const CacheView& cache = call_.problem.cache;
     if constexpr (T::kMxScales || T::kFloatScales) {
 #pragma unroll
       for (int i = 0; i < kCrewWarps; ++i) {
-        stage.scales[i][lane_index()] = i * kQuarter < cache.latent_dim ? scales.word(i) : 0;
+        const uint32_t word = i * kQuarter < cache.latent_dim ? scales.word(i) : 0;
+        if constexpr (T::kMxScales) write_multipliers<4>(word, 4 * i, stage.scales);
+        if constexpr (T::kFloatScales) write_float_scale(__uint_as_float(word), i, stage.scales);
       }
     }
     if constexpr (T::Rope::kBits == 4) {
       const uint32_t word = cache.latent_dim == kLatent ? scales.word(kCrewWarps) : scales.word(kCrewWarps / 2);
-      stage.scales[kCrewWarps][lane_index()] = word & ((1U << cache.rope_dim / kMxBlock * 8) - 1);
+      write_multipliers<2>(word & ((1U << cache.rope_dim / kMxBlock * 8) - 1), kLatent / kMxBlock, stage.scales);
+    }
+  }
+
+  __device__ static void write_float_scale(float scale, int block, FloatStageScales& to) {
+    const uint32_t rounded = ptx::bf16x2_from_floats(scale, 0);
+    to.of_block[block][lane_index()] = scale;
+    to.terms[block][0].at(lane_index()) = static_cast<uint16_t>(rounded);
+    to.terms[block][1].at(lane_index()) = static_cast<uint16_t>(bf16_remainders(scale, 0, rounded));
+  }
+
+  template <int Count>
+  __device__ static void write_multipliers(uint32_t scales, int first_block, MxStageScales& to) {
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) {
+      const uint32_t pair = Widen<E2m1Codes>::multipliers(ptx::prmt(scales, 0, i == 0 ? 0x4140 : 0x4342));
+      to.of_block[first_block + i].at(lane_index()) = static_cast<uint16_t>(pair);
+      to.of_block[first_block + i + 1].at(lane_index()) = static_cast<uint16_t>(pair >> 16);
     }
   }
 
   const Call& call_;
   typename T::Shared& shared_;
   int stage_;
-  bool filled_ = false;
+  int drain_;  // negative until the stage has been filled once
 };
 
 }  // namespace lkv::cuda::portable

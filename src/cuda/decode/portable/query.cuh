@@ -1,115 +1,232 @@
-// The score product's first operand, a piece's queries: in shared memory and, where that is full, in registers.
+// The score product's first operand: a warp's columns of a piece's queries, in registers.
 #pragma once
+
+#include <cstddef>
 
 #include "cuda/decode/portable/layout.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace lkv::cuda::portable {
 
-// The two steps of the product that take one octet of every lane.
-struct QueryOperands {
-  uint32_t steps[2][4];
-};
+// The order of a sum is free, so a lane's columns are simply those of its 16-byte loads.
+template <class Codes>
+__device__ __forceinline__ int score_column(Worker worker, int octet) {
+  constexpr int kLoadOctets = 16 / Codes::kBits;
+  return kQuarter * worker.part +
+         8 * ((octet / kLoadOctets * 4 + worker.quad_lane()) * kLoadOctets + octet % kLoadOctets);
+}
 
-template <class T>
-class Query {
- public:
-  // All workers take part. Each converts its columns of its first row.
-  __device__ Query(const Call& call, typename T::Shared& shared, const Piece& piece, Worker worker)
-      : shared_(shared),
-        worker_(worker),
-        type_(call.problem.q_type),
-        latent_(lane_address(latent_block(0, 0))),
-        rope_(lane_address(rope_block(0))) {
+// Of the rope part, a warp takes 32 columns of every second group of tokens.
+__device__ __forceinline__ int rope_column(Worker worker) { return worker.part / 2 * 32 + 8 * worker.quad_lane(); }
+__device__ __forceinline__ int rope_group(Worker worker) { return worker.part % 2; }
+
+// A lane's octets as the caller stored them, the rope part's last. Rows and columns that are not there are zeros.
+struct StoredQuery {
+  uint4 octets[kLaneOctets + 1][2];  // of the first and the second row
+  Scalar type;
+
+  template <class Codes>
+  __device__ static StoredQuery load(const Call& call, const Piece& piece, Worker worker) {
     const Problem& problem = call.problem;
-    uint4 stored[kOctets + 1] = {};
-    if (worker_.row(0) < piece.rows) {
-      const QueryRow row(call, piece.job, piece.first_row + worker_.row(0));
-      if (kQuarter * worker_.quarter < problem.cache.latent_dim) {
+    StoredQuery query{{}, problem.q_type};
 #pragma unroll
-        for (int i = 0; i < kOctets; ++i) {
-          stored[i] = load_query_octet(row.in(problem.q_latent), worker_.column<Latent>(i), type_);
+    for (int which = 0; which < 2; ++which) {
+      if (worker.row(which) >= piece.rows) continue;
+      const QueryRow row(call, piece.job, piece.first_row + worker.row(which));
+      if (kQuarter * worker.part < problem.cache.latent_dim) {
+#pragma unroll
+        for (int i = 0; i < kLaneOctets; ++i) {
+          query.octets[i][which] =
+              load_query_octet(row.in(problem.q_latent), score_column<Codes>(worker, i), query.type);
         }
       }
-      if (worker_.rope_column() < problem.cache.rope_dim) {
-        const int column = worker_.rope_column() + 8 * worker_.quad_lane();
-        stored[kOctets] = load_query_octet(row.in(problem.q_rope), column, type_);
+      if (rope_column(worker) < problem.cache.rope_dim) {
+        query.octets[kLaneOctets][which] = load_query_octet(row.in(problem.q_rope), rope_column(worker), query.type);
       }
     }
-    ptx::barrier_sync(kWorkerBarrier, kWorkerThreads);  // the last piece's handover lies in the same place
+    return query;
+  }
 
-    const int rope_term = worker_.quarter % 2;
-    if (T::kQuantized || rope_term == 0) {
-      write<Rope>(stored[kOctets], type_, rope_term, rope_block(rope_term));
-    }
-    write_latent(stored, type_, 0);
+  // A power of two that makes the first `Octets` of all lanes exact in fp16, or 0 if their range is too wide for that.
+  template <int Octets>
+  [[nodiscard]] __device__ float lift_into_f16() const {
+    if (type != Scalar::kBf16) return 1;
+    uint32_t tops = 0;
+    uint32_t bottoms = ~0U;
 #pragma unroll
-    for (int i = T::kSharedOctets; i < kOctets; ++i) held_[i] = read(latent_ + i * sizeof(shared_.query[0]));
-    if (!T::kQuantized || has_second_term()) ptx::barrier_sync(kWorkerBarrier, kWorkerThreads);
-    if (has_second_term()) write_latent(stored, Scalar::kFp16, 1);
+    for (int i = 0; i < 2 * Octets; ++i) {
+      const uint4 octet = octets[i / 2][i % 2];
+      const Pairs pairs = {octet.x, octet.y, octet.z, octet.w};
+#pragma unroll
+      for (const uint32_t pair : pairs) {
+        const uint32_t magnitudes = pair & 0x7fff7fffU;
+        tops = __vmaxu2(tops, magnitudes);
+        bottoms = __vminu2(bottoms, (magnitudes + 0x7fff7fffU) ^ 0x80008000U);  // one less, so that zero wraps around
+      }
+    }
+    // The largest goes to fp16's last binade. 32 binades further down, a bf16's last bit is still fp16's least.
+    const uint32_t top = larger(__reduce_max_sync(kAllLanes, larger(tops & 0xffff, tops >> 16)) >> 7, 32U);
+    const uint32_t bottom = __reduce_min_sync(kAllLanes, smaller(bottoms & 0xffff, bottoms >> 16)) >> 7;
+    return top <= bottom + 32 ? power_of_two(15 + 127 - static_cast<int>(top)) : 0;
+  }
+};
+
+// One octet of every lane: two steps of the product.
+template <class Codes>
+struct QueryOctet {
+  uint32_t steps[2][4];
+
+  // An fp16 query takes two bf16 terms. The second is what rounding to the first leaves out.
+  __device__ void convert(const uint4 (&rows)[2], Scalar type, float lift, int term) {
+    const bool as_stored = Codes::kBits == 16 && Codes::kOperand == Element::kBf16 && type == Scalar::kBf16;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const Pairs words = {rows[which].x, rows[which].y, rows[which].z, rows[which].w};
+      float values[8];
+      decode_query_octet(rows[which], type, values);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float low = values[Codes::value_in(i, 0)] * (Codes::kBits < 16 ? lift : 1);
+        const float high = values[Codes::value_in(i, 1)] * (Codes::kBits < 16 ? lift : 1);
+        const uint32_t pair = pair_from_floats<Codes::kOperand>(low, high);
+        uint32_t& operand = steps[i / 2][i % 2 * 2 + which];
+        operand = term == 0 ? pair : bf16_remainders(low, high, pair);
+        if (as_stored) operand = term == 0 ? words[i] : 0;
+      }
+    }
   }
 
-  // An fp16 query takes two bf16 terms.
-  [[nodiscard]] __device__ bool has_second_term() const { return T::kQuantized && type_ == Scalar::kFp16; }
+  // Adds the product with an octet of eight tokens.
+  __device__ void multiply(const Pairs& pairs, Sums& sums) const {
+    ptx::mma<Codes::kOperand>(sums, steps[0], {pairs[0], pairs[1]});
+    ptx::mma<Codes::kOperand>(sums, steps[1], {pairs[2], pairs[3]});
+  }
+  template <int Groups>
+  __device__ void multiply(const Pairs (&pairs)[Groups], Sums (&sums)[Groups]) const {
+#pragma unroll
+    for (int i = 0; i < Groups; ++i) multiply(pairs[i], sums[i]);
+  }
+};
 
-  [[nodiscard]] __device__ QueryOperands latent(int term, int octet) const {
-    if (term == 0 && octet >= T::kSharedOctets) return held_[octet];
-    return read(latent_ + (term * T::kSharedOctets + octet) * sizeof(shared_.query[0]));
+// A query in registers. With `TwoRopeTerms`, a bf16 rope part takes an fp16 query.
+template <class LatentCodes, class RopeCodes, bool TwoRopeTerms = false>
+class Query {
+ public:
+  using Latent = LatentCodes;
+  using Rope = RopeCodes;
+
+  __device__ Query(const StoredQuery& stored, float lift) : restore_(1 / (lift * Latent::kUnit)) {
+    // The first branch only spares the usual type the others' instructions.
+    if (stored.type == Scalar::kBf16) {
+      convert(stored, Scalar::kBf16, lift);
+    } else {
+      convert(stored, stored.type, lift);
+    }
   }
-  [[nodiscard]] __device__ QueryOperands rope(int term) const {
-    return read(rope_ + term * sizeof(shared_.rope_query[0]));
+
+  // These two add the product with an octet of each group of tokens, or of one.
+  template <int Groups>
+  __device__ void multiply_latent(int octet, const Pairs (&pairs)[Groups], Sums (&sums)[Groups]) const {
+    latent_[octet].multiply(pairs, sums);
   }
+  __device__ void multiply_rope(const Pairs& pairs, Sums& sums) const {
+#pragma unroll
+    for (const QueryOctet<Rope>& term : rope_) term.multiply(pairs, sums);
+  }
+
+  // Times a product with the latent part gives the true one.
+  [[nodiscard]] __device__ float restore() const { return restore_; }
 
  private:
+  static constexpr int kRopeTerms = TwoRopeTerms ? 2 : 1;
+
+  __device__ void convert(const StoredQuery& stored, Scalar type, float lift) {
+#pragma unroll
+    for (int i = 0; i < kLaneOctets; ++i) latent_[i].convert(stored.octets[i], type, lift, 0);
+#pragma unroll
+    for (int term = 0; term < kRopeTerms; ++term) rope_[term].convert(stored.octets[kLaneOctets], type, lift, term);
+  }
+
+  QueryOctet<Latent> latent_[kLaneOctets];
+  QueryOctet<Rope> rope_[kRopeTerms];
+  float restore_;
+};
+
+// An fp16 query over MXFP4, as two bf16 terms. Registers hold the latent part's first, and shared memory the rest. Two
+// neighbouring warps have the same rope columns, so each writes one term of those.
+template <class T>
+class TwoTermQuery {
+ public:
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
 
-  [[nodiscard]] __device__ QueryBlock& latent_block(int term, int octet) const {
-    return shared_.query[term * T::kSharedOctets + octet][worker_.quarter];
+  // Both crews come here, and the first writes for them.
+  __device__ TwoTermQuery(const StoredQuery& stored, typename T::Shared& shared)
+      : terms_(kept_address(&shared.query_terms[threadIdx.x % kCrewThreads])) {
+    const int warp = warp_index();
+    ptx::barrier_sync(kWorkerBarrier, T::kCrews * kCrewThreads);
+    write<Rope>(stored, kLaneOctets, warp % 2, warp < kCrewWarps);
+#pragma unroll
+    for (int i = 0; i < kLaneOctets; ++i) {
+      latent_[i].convert(stored.octets[i], Scalar::kFp16, Latent::kLift, 0);
+      write<Latent>(stored, i, 1, warp < kCrewWarps);
+    }
+    ptx::barrier_sync(kWorkerBarrier, T::kCrews * kCrewThreads);
   }
-  [[nodiscard]] __device__ QueryBlock& rope_block(int term) const {
-    return shared_.rope_query[term][worker_.quarter / 2];
+
+  template <int Groups>
+  __device__ void multiply_latent(int octet, const Pairs (&pairs)[Groups], Sums (&sums)[Groups]) const {
+    latent_[octet].multiply(pairs, sums);
+    read<Latent>(terms_, octet).multiply(pairs, sums);
+  }
+  __device__ void multiply_rope(const Pairs& pairs, Sums& sums) const {
+    static_assert(offsetof(typename T::Shared, query_terms) % (2 * kWarpBytes) == 0);
+    read<Rope>(terms_, kLaneOctets).multiply(pairs, sums);
+    read<Rope>(terms_ ^ kWarpBytes, kLaneOctets).multiply(pairs, sums);
+  }
+
+ private:
+  static constexpr uint32_t kWarpBytes = 32 * sizeof(uint4);
+  static constexpr uint32_t kStepBytes = kCrewWarps * kWarpBytes;
+
+  template <class Codes>
+  __device__ void write(const StoredQuery& stored, int octet, int term, bool wanted) const {
+    QueryOctet<Codes> converted;
+    converted.convert(stored.octets[octet], Scalar::kFp16, Latent::kLift, term);
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      const Pairs& words = converted.steps[step];
+      if (wanted) ptx::store_shared(terms_ + (2 * octet + step) * kStepBytes, uint4{words[0], words[1], words[2], words[3]});
+    }
   }
 
   template <class Codes>
-  __device__ void write(uint4 stored, Scalar type, int term, QueryBlock& block) const {
-    float values[8];
-    decode_query_octet(stored, type, values);
+  __device__ static QueryOctet<Codes> read(uint32_t from, int octet) {
+    QueryOctet<Codes> term;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float low = values[Codes::value_in(i, 0)] * Codes::kQueryLift;
-      const float high = values[Codes::value_in(i, 1)] * Codes::kQueryLift;
-      uint32_t pair = pair_from_floats<T::kOperand>(low, high);
-      if (T::kQuantized && term == 1) pair = bf16_remainders(low, high, pair);
-      block[i][worker_.crew][worker_.lane] = pair;
-    }
+    for (int step = 0; step < 2; ++step) load_words(term.steps[step], from + (2 * octet + step) * kStepBytes);
+    return term;
   }
 
-  __device__ void write_latent(const uint4 (&stored)[kOctets + 1], Scalar type, int term) const {
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      write<Latent>(stored[i], type, term, latent_block(term, i));
-    }
-    ptx::barrier_sync(kWorkerBarrier, kWorkerThreads);
-  }
-
-  [[nodiscard]] __device__ uint32_t lane_address(const QueryBlock& block) const {
-    return kept(ptx::shared_address(block) + 16 * (worker_.lane ^ 8 * worker_.crew));
-  }
-
-  __device__ static QueryOperands read(uint32_t from) {
-    QueryOperands operands;
-    ptx::ldmatrix(operands.steps[0], from);
-    ptx::ldmatrix(operands.steps[1], from + sizeof(QueryBlock) / 2);
-    return operands;
-  }
-
-  typename T::Shared& shared_;
-  Worker worker_;
-  Scalar type_;
-  uint32_t latent_;  // the lane's addresses in the first blocks
-  uint32_t rope_;
-  QueryOperands held_[kOctets];
+  uint32_t terms_;
+  QueryOctet<Latent> latent_[kLaneOctets];
 };
+
+// Calls use(query) with the cheapest operands that hold the query exactly. In e4m3, warps need not agree on them.
+template <class T, class Use>
+__device__ __forceinline__ void with_query(const StoredQuery& stored, typename T::Shared& shared, Use use) {
+  using Latent = typename T::Latent;
+  using Rope = typename T::Rope;
+  if constexpr (Latent::kBits == 8) {
+    if (ptx::converts_e4m3() || stored.type == Scalar::kFp16) {
+      const float lift = stored.lift_into_f16<kLaneOctets + (Rope::kBits == 8 ? 1 : 0)>();
+      using F16Rope = std::conditional_t<Rope::kBits == 8, E4m3AsF16, Rope>;
+      if (lift != 0) return use(Query<E4m3AsF16, F16Rope, Rope::kBits == 16>(stored, lift));
+    }
+  } else if constexpr (Latent::kBits == 4) {
+    if (stored.type == Scalar::kFp16) return use(TwoTermQuery<T>(stored, shared));
+  }
+  use(Query<Latent, Rope>(stored, Latent::kLift));
+}
 
 }  // namespace lkv::cuda::portable

@@ -1,120 +1,155 @@
-// A crew's running softmax. Each warp takes four rows, and each lane two tokens of one of them.
+// The running softmax. Each score warp takes four rows, and each lane two tokens of one of them in every step.
 #pragma once
 
 #include "cuda/decode/portable/layout.cuh"
 
 namespace lkv::cuda::portable {
 
-// A lane's two scores are those that lane `source` of the product has, in this half of the tokens and this row.
+// A lane's two scores are those that lane `source` of the product has, in this group of a step and this row.
 struct Seat {
   int source;
-  int half;
+  int group;
   int which_row;
   int row;
 
   __device__ explicit Seat(Worker worker)
-      : source(8 * worker.quarter + worker.lane / 2 % 8),
-        half(worker.lane / 16),
+      : source(8 * worker.part + worker.lane / 2 % 8),
+        group(worker.lane / 16),
         which_row(worker.lane % 2),
-        row(8 * (which_row ^ worker.crew) + source / 4) {}
+        row(8 * which_row + source / 4) {}
+
+  // One of a row's eight lanes writes for them all.
+  __device__ static bool speaks() { return (lane_index() & 0b10110) == 0; }
+  __device__ static float row_max(float value) { return max_over_lanes(max_over_lanes(value, 2, 8), 16, 32); }
+  __device__ static float row_sum(float value) { return sum_over_lanes(sum_over_lanes(value, 2, 8), 16, 32); }
 };
+
+__device__ __forceinline__ RunningSums no_sums() { return {kNoScore, 0, 0, 0}; }
+
+// Where two crews keep a lane's sums between turns.
+template <class Shared>
+__device__ __forceinline__ RunningSums& passed_sums(Shared& shared) {
+  return shared.sums[threadIdx.x % kCrewThreads];
+}
 
 template <class T>
 class Softmax {
+  using Shared = typename T::Shared;
+
  public:
-  __device__ Softmax(const Call& call, typename T::Shared& shared, const Piece& piece, Worker worker) {
+  __device__ Softmax(const Call& call, Shared& shared, const Piece& piece, int crew, Worker worker, float factor, RunningSums& sums) : factor_(factor), sums_(sums) {
     const Seat seat(worker);
-    const Problem& problem = call.problem;
-    factor_ = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
-    if constexpr (!T::kFloatScales) factor_ *= T::kRestore;
-    const int token = kCrewTokens * worker.crew + 8 * seat.half + seat.source % 4 * 2;
+    const int token = kGroupTokens * seat.group + seat.source % 4 * 2;
     const QueryRow query(call, piece.job, piece.first_row + smaller(seat.row, piece.rows - 1));
-    left_ = query.seen(problem, piece.job) - piece.first_tile * kTileTokens - token;
+    seen_ = query.seen(call.problem, piece.job) - token;
 
-    const Exchange& exchange = shared.exchanges.of[worker.crew];
     bias_ = kept_address(&shared.stages[0].bias[token]);
-    scores_ = kept(ptx::shared_address(&exchange.scores[0][seat.half][seat.source]) + seat.which_row * sizeof(float2));
-    weights_ = kept_address(&exchange.weights[0][0][seat.half][seat.which_row][seat.source]);
+    scores_ = kept(ptx::shared_address(&shared.scores[crew][0][seat.group][seat.source]) + seat.which_row * sizeof(float2));
+    weights_ = kept_address(&shared.weights[seat.group][seat.which_row][seat.source]);
+    if constexpr (T::kCrews > 1) passed_sums_ = kept_address(&passed_sums(shared));
   }
 
-  // What the next stage adds to the lane's scores. `stage` is its offset from the first.
-  __device__ float2 next_bias(uint32_t stage) {
-    auto bias = ptx::load_shared<float2>(bias_ + stage);
-    if (left_ < 1) bias.x -= INFINITY;
-    if (left_ < 2) bias.y -= INFINITY;
-    left_ -= kStageTokens;
-    return bias;
-  }
-
-  // Turns the quarters' products into weights. Returns whether the row's earlier output must shrink.
-  __device__ bool weigh(uint32_t stage, float2 bias) {
-    const float2 products = add_quarters();
-    const float2 scores = {products.x * factor_ + bias.x, products.y * factor_ + bias.y};
-    const float shrink = follow(fmaxf(scores.x, scores.y));
-    write_weights(stage, {ptx::ex2(scores.x - total_.reference), ptx::ex2(scores.y - total_.reference)});
-    ptx::store_shared(weights_ + sizeof(Exchange::weights), shrink);
+  // Turns the quarters' products into weights. `stage` is an offset from the first. Returns whether the row's earlier
+  // output must shrink.
+  __device__ bool weigh(uint32_t stage, int first_token) {
+    if constexpr (T::kCrews > 1) sums_ = ptx::load_shared<RunningSums>(passed_sums_);
+    float2 scores[T::kSteps];
+    float peak = -INFINITY;
+#pragma unroll
+    for (int step = 0; step < T::kSteps; ++step) {
+      const float2 bias = bias_of(stage, step, seen_ - first_token);
+      const float2 products = add_quarters(step);
+      scores[step] = {products.x * factor_ + bias.x, products.y * factor_ + bias.y};
+      peak = fmaxf(peak, fmaxf(scores[step].x, scores[step].y));
+    }
+    const float shrink = follow(peak);
+#pragma unroll
+    for (int step = 0; step < T::kSteps; ++step) {
+      write_weights(step, {ptx::ex2(scores[step].x - sums_.reference), ptx::ex2(scores[step].y - sums_.reference)});
+    }
+    if (Seat::speaks()) ptx::store_shared(weights_ + sizeof(Shared::weights), shrink);
+    if constexpr (T::kCrews > 1) ptx::store_shared(passed_sums_, sums_);
     return shrink != 1;
   }
 
-  __device__ void write_totals(Seat seat, Total (&totals)[kRows]) const {
-    const auto over_row = [](float value) { return sum_over_lanes(sum_over_lanes(value, 2, 8), 16, 32); };
-    const Total total{total_.reference, over_row(total_.sum),
-                      over_row(T::kFloatScales ? total_.sum : total_.rounded_sum)};
-    if (seat.half == 0 && seat.source % 4 == 0) totals[seat.row] = total;
-  }
-
  private:
-  using Exchange = typename T::Exchange;
-
   // In powers of two. When the reference moves, the heaviest weight becomes this one, which bf16 holds exactly. It
   // moves again once a weight is kSlack heavier.
-  static constexpr float kHeaviest = T::kQuantized ? kLift : T::kOperand == Element::kF16 ? 12 : 0;
+  static constexpr float kHeaviest = T::kQuantized ? kLiftExponent : T::kOperand == Element::kF16 ? 12 : 0;
   static constexpr float kSlack = 3;
 
-  [[nodiscard]] __device__ float2 add_quarters() const {
+  [[nodiscard]] __device__ float2 bias_of(uint32_t stage, int step, int left) const {
+    auto bias = ptx::load_shared<float2>(bias_ + stage + step * kStepTokens * sizeof(float));
+    if (left < step * kStepTokens + 1) bias.x -= INFINITY;
+    if (left < step * kStepTokens + 2) bias.y -= INFINITY;
+    return bias;
+  }
+
+  [[nodiscard]] __device__ float2 add_quarters(int step) const {
     float2 parts[kCrewWarps];
 #pragma unroll
-    for (int i = 0; i < kCrewWarps; ++i) parts[i] = ptx::load_shared<float2>(scores_ + i * sizeof(Exchange::scores[0]));
+    for (int i = 0; i < kCrewWarps; ++i) {
+      parts[i] = ptx::load_shared<float2>(scores_ + (i * T::kGroups + 2 * step) * sizeof(Shared::scores[0][0][0]));
+    }
     return {(parts[0].x + parts[1].x) + (parts[2].x + parts[3].x),
             (parts[0].y + parts[1].y) + (parts[2].y + parts[3].y)};
   }
 
   __device__ float follow(float peak) {
-    if (!__any_sync(kAllLanes, peak - total_.reference > kHeaviest + kSlack)) return 1;
-    const float before = total_.reference;
-    total_.reference = fmaxf(before, __fadd_ru(max_over_lanes(max_over_lanes(peak, 2, 8), 16, 32), -kHeaviest));
-    const float shrink = before == kNoScore ? 1 : ptx::ex2(before - total_.reference);  // no output yet
-    total_.sum *= shrink;
-    total_.rounded_sum *= shrink;
+    if (!__any_sync(kAllLanes, peak - sums_.reference > kHeaviest + kSlack)) return 1;
+    const float before = sums_.reference;
+    sums_.reference = fmaxf(before, __fadd_ru(Seat::row_max(peak), -kHeaviest));
+    const float shrink = before == kNoScore ? 1 : ptx::ex2(before - sums_.reference);  // no output yet
+    sums_.sum *= shrink;
+    sums_.rounded_sum *= shrink;
     return shrink;
   }
 
-  __device__ void write_weights(uint32_t stage, float2 weights) {
-    if constexpr (T::kFloatScales) {
-#pragma unroll
-      for (int i = 0; i < T::kWeightSets; ++i) {
-        // The scales lie just before the bias, and are laid out as it is.
-        const auto scales = ptx::load_shared<float2>(bias_ + stage - (T::kScaleWords - i) * sizeof(T::Stage::bias));
-        const float2 scaled = {weights.x * scales.x, weights.y * scales.y};
-        const uint32_t rounded = ptx::bf16x2_from_floats(scaled.x, scaled.y);
-        ptx::store_shared(weights_ + 2 * i * sizeof(Weights), rounded);
-        ptx::store_shared(weights_ + (2 * i + 1) * sizeof(Weights), bf16_remainders(scaled.x, scaled.y, rounded));
-      }
-    } else {
-      const uint32_t rounded = pair_from_floats<T::kOperand>(weights.x, weights.y);
-      ptx::store_shared(weights_, rounded);
-      const float2 terms = floats_from_pair<T::kOperand>(rounded);
-      total_.rounded_sum += terms.x + terms.y;
-    }
-    total_.sum += weights.x + weights.y;
+  __device__ void write_weights(int step, float2 weights) {
+    const uint32_t rounded = pair_from_floats<T::kOperand>(weights.x, weights.y);
+    ptx::store_shared(weights_ + 2 * step * sizeof(Shared::weights[0]), rounded);
+    const float2 terms = floats_from_pair<T::kOperand>(rounded);
+    sums_.rounded_sum += terms.x + terms.y;
+    sums_.sum += weights.x + weights.y;
   }
 
-  float factor_;
-  int left_;       // how many tokens the row sees, from the lane's next on
+  float factor_;  // takes a product to a score, in base 2
+  RunningSums& sums_;
+  int seen_;       // how many tokens the row sees, less the lane's place in a stage
   uint32_t bias_;  // addresses
   uint32_t scores_;
   uint32_t weights_;
-  Total total_{kNoScore, 0, 0};
+  uint32_t passed_sums_ = 0;
 };
+
+// Writes the rows' log-sums, and leaves the value warps the factors that normalize the output.
+template <class T>
+__device__ __forceinline__ void finish_softmax(const Call& call, typename T::Shared& shared,
+                                               const Assignment& assignment, Worker worker, RunningSums sums) {
+  if constexpr (T::kCrews > 1) {
+    sums = passed_sums(shared);
+    passed_sums(shared) = no_sums();
+  }
+  constexpr float kLift = T::Latent::kLift;
+  const Problem& problem = call.problem;
+  const Piece& piece = assignment.piece;
+  const Seat seat(worker);
+  const float sum = Seat::row_sum(sums.sum) / kLift;
+  const float rounded_sum = Seat::row_sum(sums.rounded_sum) / kLift;
+  if (!Seat::speaks() || seat.row >= piece.rows) return;
+
+  const QueryRow row(call, piece.job, piece.first_row + seat.row);
+  const RowTotal total(problem, piece, row.head, sums.reference + (T::kQuantized ? kLiftExponent : 0), sum);
+  const float correction = rounded_sum == 0 ? 1 : sum * ptx::rcp(rounded_sum);
+  shared.row_factors[seat.which_row][seat.source] =
+      total.normalizer * correction * (1 / (kLift * T::Latent::kUnit)) * problem.cache.tensor_scale.get();
+  if (piece.whole()) {
+    write_lse(problem, row, total.log_sum * kLn2);
+  } else {
+    const PartialLayout layout = partial_layout(problem);
+    uint8_t* slot = call.partials + assignment.slot * layout.bytes();
+    reinterpret_cast<float*>(slot + layout.log_sums())[seat.row] = total.log_sum;
+  }
+}
 
 }  // namespace lkv::cuda::portable

@@ -9,8 +9,8 @@ template <int Bytes>
 void copy_async(uint32_t to, const void* from, uint32_t valid = Bytes, emulator::Site at = {}) {
   emulator::copy_async(to, from, Bytes, valid, at);
 }
-inline void copy_async_or_zero(uint32_t to, const void* from, bool copy, emulator::Site at = {}) {
-  emulator::copy_async(to, from, 16, copy ? 16 : 0, at);
+inline void copy_async_or_zero(uint32_t to, const void* from, uint32_t copy, emulator::Site at = {}) {
+  emulator::copy_async(to, from, 16, copy != 0 ? 16 : 0, at);
 }
 inline void copy_async_commit() { emulator::copy_async_commit(); }
 template <int Pending>

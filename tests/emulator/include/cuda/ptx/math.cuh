@@ -69,14 +69,13 @@ LKV_PACKED_TYPE(bf16x2, to_bf16, from_bf16, 0xbf80bf80U)
 inline uint32_t upper_f16(uint32_t x) { return (x >> 16 & 0x7fff) * 0x10001; }
 #undef LKV_PACKED_TYPE
 
-inline uint32_t e4m3x2_from_floats(float low, float high, emulator::Site at = {}) {
-  emulator::require_capability(89, at);
-  return to_e4m3(low) | uint32_t{to_e4m3(high)} << 8;
-}
-inline uint32_t e4m3x2_from_f16x2(uint32_t x, emulator::Site at = {}) {
+inline uint32_t e4m3x2_from_floats(float low, float high) { return to_e4m3(low) | uint32_t{to_e4m3(high)} << 8; }
+inline uint32_t e4m3x2_from_f16x2(uint32_t x) {
   const float2 values = floats_from_f16x2(x);
-  return e4m3x2_from_floats(values.x, values.y, at);
+  return e4m3x2_from_floats(values.x, values.y);
 }
+
+inline bool converts_e4m3() { return emulator::capability() >= 89; }
 
 inline uint32_t f16x2_from_e4m3x2(uint32_t x) {
   static const std::array<uint16_t, 256> table = [] {
