@@ -211,11 +211,10 @@ __device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& 
 // Every thread calls this first. The first `Planners` warps wait for the stream's previous kernel and queue the block's
 // first piece. Meanwhile one thread calls prepare(), which sets up the plan and all other barriers.
 template <int Planners, int Warps, class Prepare, class... More>
-__device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, Prepare prepare,
+__device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, int warp, Prepare prepare,
                                            const More&... more_arguments) {
   constexpr int kPreparedThreads = 32 * (Planners + 1);
   ptx::launch_dependents();
-  const int warp = warp_index();
   if (warp < Planners) {
     plan_first_piece<Planners>(call, plan, [] { ptx::barrier_sync(kPreparedBarrier, kPreparedThreads); });
     return;
@@ -229,6 +228,12 @@ __device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, 
     (touch_arguments(more_arguments, plan), ...);
   }
   ptx::barrier_sync(kOpeningBarrier, 32 * (Warps - Planners));
+}
+
+template <int Planners, int Warps, class Prepare, class... More>
+  requires(!std::is_same_v<Prepare, int>)
+__device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, Prepare prepare, const More&... more) {
+  open_block<Planners>(call, plan, warp_index(), prepare, more...);
 }
 
 // The same by all threads, barrier included.

@@ -80,7 +80,15 @@ class E2m1Codes {
 
   // Values come out times 2^(exponent - kUnitExponent), for exponents from 1 to kTopExponent.
   __device__ explicit E2m1Codes(uint32_t exponent)
-      : low_(exponent * 0x04040400U + 0x06040000U), high_(exponent * 0x04040404U + 0x0e0c0a08U) {}
+      : low_(exponent * kLowStep + 0x06040000U), high_(exponent * kHighStep + 0x0e0c0a08U) {}
+
+  // The table of exponent kTopExponent - drop, without the subtraction.
+  __device__ static E2m1Codes below_top(uint32_t drop) {
+    E2m1Codes table(kTopExponent);
+    table.low_ += drop * (0U - kLowStep);
+    table.high_ += drop * (0U - kHighStep);
+    return table;
+  }
 
   // Eight codes to eight bytes. The logic pipe bounds the kernels, so four of the nine instructions are
   // multiplications.
@@ -112,6 +120,9 @@ class E2m1Codes {
   }
 
  private:
+  static constexpr uint32_t kLowStep = 0x04040400U;
+  static constexpr uint32_t kHighStep = 0x04040404U;
+
   uint32_t low_;
   uint32_t high_;
 };

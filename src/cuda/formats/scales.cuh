@@ -30,22 +30,64 @@ class E8m0Scales {
   static constexpr int kRowBytes = 0;
 
   struct Fitted {
-    uint32_t exponents[4];  // a byte for each latent block: the argument of its E2m1Codes
-    float factor;           // times the operands gives the latent values
-    float rope_factors[2];
-    bool lossy;  // a block is too far below the largest for fp16
+    uint32_t drops[4];    // a byte for each latent block: how far its E2m1Codes' exponent lies below the top one
+    uint32_t rope_drops;  // likewise, relative to the rope part's largest scale
+    float factor;         // times the operands gives the latent values
+    float rope_factor;
+
+    // Nearly always, no drop is near enough to the limit to need limit().
+    [[nodiscard]] __device__ bool far_apart() const {
+      return ((drops[0] | drops[1] | drops[2] | drops[3] | rope_drops) & 0xf0f0f0f0U) != 0;
+    }
+
+    // Limits the drops to what a table can hold. Returns whether a block is too far below the largest for fp16.
+    __device__ bool limit() {
+      constexpr uint32_t kLimits = E2m1Codes::kTopExponent * 0x00010001U;
+      uint32_t reached = 0;
+      const auto limit_word = [&](uint32_t& word) {
+        word = __vminu2(word & 0x00ff00ffU, kLimits) + 256 * __vminu2(word >> 8 & 0x00ff00ffU, kLimits);
+        reached |= word + (32 - E2m1Codes::kTopExponent) * 0x01010101U;
+      };
+      limit_word(rope_drops);
+#pragma unroll
+      for (uint32_t& word : drops) limit_word(word);
+      return (reached & 0x20202020U) != 0;
+    }
   };
 
+  // Whether a page's even rows start at a word, and its odd ones start or end at one.
+  static bool pairs_are_aligned(const CacheView& cache) {
+    const Plane& plane = cache.scales;
+    const int step = ScalesRope && cache.rope_dim == 2 * kBlock ? 2 : 4;
+    return reinterpret_cast<uintptr_t>(plane.base) % 4 == 0 && plane.page_stride % 4 == 0 && plane.row_stride % step == 0;
+  }
+
+  // Starts the loads of such a row, which lies `lead` bytes into a word.
+  template <int Latent>
+  __device__ void fetch_aligned(const uint8_t* row, uint32_t lead, int rope_dim) {
+    constexpr int kLatentWords = Latent / kBlock / 4;
+    const auto* words = reinterpret_cast<const uint32_t*>(row - lead);
+    shift_ = 8 * lead;
+#pragma unroll
+    for (int i = 0; i < kLatentWords; ++i) words_[i] = words[i];
+    if (!ScalesRope) return;
+    if (lead > 0) words_[kLatentWords] = words[kLatentWords];
+    if (lead == 0 && rope_dim > kBlock) words_[kLatentWords] = *reinterpret_cast<const uint16_t*>(words + kLatentWords);
+    if (rope_dim == kBlock) words_[kLatentWords] = *reinterpret_cast<const uint8_t*>(words + kLatentWords);
+  }
+
   // Only starts the loads. `end` is just past the tensor's last scale.
+  // A caller that knows the latent part's width saves instructions by giving it.
+  template <int Latent = 0>
   __device__ void fetch(const CacheView& cache, const uint8_t* row, const uint8_t* end) {
-    const int count = (cache.latent_dim + (ScalesRope ? cache.rope_dim : 0)) / kBlock;
+    const int count = static_cast<uint32_t>((Latent > 0 ? Latent : cache.latent_dim) + (ScalesRope ? cache.rope_dim : 0)) / kBlock;
     const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(row) % 4);
     const uint8_t* first = row - lead;
     if (first >= cache.scales.base && first + sizeof(words_) <= end) {
       shift_ = 8 * lead;
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        if (4 * i < lead + count) words_[i] = reinterpret_cast<const uint32_t*>(first)[i];
+      for (int i = 0; i < (Latent > 0 ? Latent / kBlock / 4 + 2 : kWords); ++i) {
+        if (4 * i < Latent / kBlock || 4 * i < lead + count) words_[i] = reinterpret_cast<const uint32_t*>(first)[i];
       }
       return;
     }
@@ -65,40 +107,32 @@ class E8m0Scales {
   template <int Latent>
   [[nodiscard]] __device__ Fitted fit(int rope_dim) const {
     constexpr int kLatentWords = Latent / kBlock / 4;
-    uint32_t halves[2 * kLatentWords];  // the scales, two to a word
-    uint32_t tops = 0;
-    uint32_t bottoms = ~0U;
+    // A maximum of 16-bit halves is right in their upper bytes.
+    uint32_t tops = kLeastScale * 0x01010101U;
 #pragma unroll
-    for (int i = 0; i < kLatentWords; ++i) {
-      halves[2 * i] = word(i) & 0x00ff00ffU;
-      halves[2 * i + 1] = ptx::prmt(word(i), 0, 0x4341);
-      tops = __vimax3_u16x2(tops, halves[2 * i], halves[2 * i + 1]);
-      bottoms = __vimin3_u16x2(bottoms, halves[2 * i], halves[2 * i + 1]);
-    }
-    const int top = larger<int>(larger(tops & 0xffff, tops >> 16), 127 + kLeastScaleExponent);
-    const int bottom = static_cast<int>(smaller(bottoms & 0xffff, bottoms >> 16));
+    for (int i = 0; i < kLatentWords; ++i) tops = __vimax3_u16x2(tops, word(i), word(i) << 8);
+    const uint32_t top = larger(tops, tops << 16) >> 24;
 
     Fitted fitted{};
-    const uint32_t offsets = ptx::prmt(E2m1Codes::kTopExponent - top, 0, 0x1010);
-#pragma unroll
-    for (int i = 0; i < kLatentWords; ++i) {
-      fitted.exponents[i] =
-          __viaddmax_s16x2(halves[2 * i], offsets, 0) + 256 * __viaddmax_s16x2(halves[2 * i + 1], offsets, 0);
+    fitted.factor = factor_of(top);
+    if constexpr (ScalesRope) {
+      const uint32_t rope = ptx::prmt(word(kLatentWords), kLeastScale, rope_dim == 0 ? 0x5544 : 0x5500 + (rope_dim & 64) / 4);
+      const uint32_t rope_top = larger(larger(rope & 0xff, rope >> 8), uint32_t{kLeastScale});
+      fitted.rope_drops = rope_top * 0x0101U - rope;
+      fitted.rope_factor = factor_of(rope_top);
     }
-    fitted.factor = factor_of(top) * power_of_two(E2m1Codes::kUnitExponent - E2m1Codes::kTopExponent);
-    fitted.lossy = top - bottom >= E2m1Codes::kTopExponent;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const bool scaled = ScalesRope && i * kBlock < rope_dim;
-      fitted.rope_factors[i] = scaled ? factor_of(word(kLatentWords) >> 8 * i & 0xff) : 1;
-    }
+    for (int i = 0; i < kLatentWords; ++i) fitted.drops[i] = top * 0x01010101U - word(i);
     return fitted;
   }
 
  private:
   static constexpr int kWords = 6;
+  static constexpr uint32_t kLeastScale = 127 + kLeastScaleExponent;
 
-  __device__ static float factor_of(uint32_t scale) { return scale == kE8m0Nan ? NAN : __uint_as_float(scale << 23); }
+  __device__ static float factor_of(uint32_t top) {
+    return top == kE8m0Nan ? NAN : __uint_as_float((top + E2m1Codes::kUnitExponent - E2m1Codes::kTopExponent) << 23);
+  }
 
   uint32_t words_[kWords] = {};
   uint32_t shift_ = 0;
@@ -111,11 +145,10 @@ class FloatScales {
   static constexpr int kBlock = kDsBlock;
   static constexpr int kRowBytes = 16;  // between a row's latent and rope parts
 
-  struct Fitted {
-    float scales[4];
-    float ratios[4];  // times a code stays within fp16
-    float factor;     // times a ratio gives the scale
-  };
+  static constexpr float kLargestRatio = 128;  // times a code stays within fp16
+
+  FloatScales() = default;
+  __device__ explicit FloatScales(float4 stored) : stored_(stored) {}
 
   __device__ void fetch(const CacheView& /*cache*/, const uint8_t* row, const uint8_t* /*end*/) {
     stored_ = *reinterpret_cast<const float4*>(row);
@@ -126,17 +159,12 @@ class FloatScales {
     return __float_as_uint(scales[i]);
   }
 
-  template <int Latent>
-  [[nodiscard]] __device__ Fitted fit(int /*rope_dim*/) const {
-    static_assert(Latent == 4 * kBlock);
-    Fitted fitted{{stored_.x, stored_.y, stored_.z, stored_.w}, {}, 0};
+  // A power of two. A block's ratio is its scale over this.
+  [[nodiscard]] __device__ float factor() const {
     uint32_t top = magnitude_bits(power_of_two(kLeastScaleExponent));
 #pragma unroll
-    for (const float scale : fitted.scales) top = larger(top, magnitude_bits(scale));
-    fitted.factor = __uint_as_float(top & kInfinityBits) / 64;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) fitted.ratios[i] = fitted.scales[i] * ptx::rcp(fitted.factor);
-    return fitted;
+    for (int i = 0; i < 4; ++i) top = larger(top, magnitude_bits(__uint_as_float(word(i))));
+    return __uint_as_float(top & kInfinityBits) * (2 / kLargestRatio);
   }
 
  private:

@@ -12,14 +12,17 @@ namespace lkv::cuda::narrow {
 
 template <class T>
 __device__ __forceinline__ void prepare(typename T::Shared& shared) {
-  if (threadIdx.x != 0) return;
+  const auto init = [](uint64_t& barrier, int warps) { ptx::mbarrier_init(ptx::shared_address(&barrier), 32 * warps); };
   for (int i = 0; i < T::kStages; ++i) {
-    ptx::mbarrier_init(ptx::shared_address(&shared.first_asked[i]), 1);
-    ptx::mbarrier_init(ptx::shared_address(&shared.loaded[i]), 1);
-    ptx::mbarrier_init(ptx::shared_address(&shared.drained[i]), kRoleWarps);
+    init(shared.first_asked[i], 1);
+    init(shared.loaded[i], 1);
+    if (T::kExpands) init(shared.scored[i], kGroupWarps);
   }
-  for (uint64_t& barrier : shared.scores_ready) ptx::mbarrier_init(ptx::shared_address(&barrier), kRoleWarps);
-  shared.plan.prepare(2 * kRoleWarps + T::kLoaders);
+  for (int i = 0; i < T::kHandoffs; ++i) {
+    init(shared.weighed[i], kGroupWarps);
+    init(shared.used[i], T::kValueWarps);
+  }
+  shared.plan.prepare(kRoleWarps + T::kValueWarps + T::kLoaders);
   ptx::async_proxy_fence();
 }
 
@@ -38,7 +41,7 @@ __device__ __forceinline__ void merge_share(const Call& call, Duties& duties, bo
   const int thread = static_cast<int>(threadIdx.x % kRoleThreads);
   if (!scorer) ptx::barrier_arrive(kWrittenBarrier, 2 * kRoleThreads);
   if (!scorer && count == 1) return;
-  const uint32_t barrier = scorer ? kScoreBarrier + 2 : kValueBarrier;
+  const uint32_t barrier = scorer ? kScoreBarrier : kValueBarrier;
   perform<kRoleThreads>(call, T::kPartial, duties.of[scorer ? 0 : 1], thread, barrier, [&](const Meeting& meeting) {
     ptx::barrier_sync(scorer ? kWrittenBarrier : kValueBarrier, scorer ? 2 * kRoleThreads : kRoleThreads);
     if (thread == 0) meeting.arrive();
@@ -51,15 +54,12 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
                                                          const __grid_constant__ RowCopy copy) {
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
-  prepare<T>(shared);
-  touch_arguments(call, shared.plan);
-  touch_arguments(copy, shared.plan);
-  __syncthreads();
-  ptx::launch_dependents();
+  const auto open = [&] { open_block<kRoleWarps>(call, shared.plan, warp, [&] { prepare<T>(shared); }, copy); };
 
   if (warp >= 2 * kRoleWarps) {
     change_registers<kLaunchRegisters, T::kLoaderRegisters>();
     const int loader = warp - 2 * kRoleWarps;
+    open();
     ptx::wait_for_previous_kernel();
     if (loader < T::kLoaders) {
       Loader<T>(call, copy, shared, loader).run();
@@ -71,20 +71,25 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   }
   if (warp < kRoleWarps) {
     change_registers<kLaunchRegisters, T::kValueRegisters>();
-    plan_first_piece<kRoleWarps>(call, shared.plan, kPlanBarrier);
-    if (64 * warp < T::kLatent || T::kLatent == 512) {
-      Accumulator<T, true>(call, copy, shared, warp).run();
-    } else {
-      Accumulator<T, false>(call, copy, shared, warp).run();
-    }
-    change_registers<T::kValueRegisters, T::kScoreRegisters>();
+    open();
+    if (warp < T::kValueWarps) Accumulator<T>(call, copy, shared, warp).run();
+    change_registers<T::kValueRegisters, kLaunchRegisters>();
   } else {
     change_registers<kLaunchRegisters, T::kScoreRegisters>();
+    open();
     Scorer<T> scorer(call, copy, shared, warp - kRoleWarps);
     ptx::wait_for_previous_kernel();
     scorer.run();
+    change_registers<T::kScoreRegisters, kLaunchRegisters>();
   }
   merge_share<T>(call, shared.plan.duties, warp >= kRoleWarps);
+}
+
+// Two quads load together, so their rows should start 64 bytes apart in the banks. So do every second quad's in the value
+// product, where they should start 32 bytes apart.
+inline uint32_t quad_rows(int32_t row_bytes, bool staggers) {
+  if (row_bytes % 32 != 0) return 0x37156240;
+  return row_bytes % 64 != 0 || staggers ? 0x53427160 : 0x67542310;
 }
 
 template <class T>
@@ -95,12 +100,16 @@ RowCopy row_copy(const Problem& problem) {
                                           cache.rope.page_stride == cache.latent.page_stride &&
                                           cache.rope.row_stride == cache.latent.row_stride);
   const int32_t row_bytes = T::kLatentBytes + rope_bytes;
-  RowCopy copy = joined ? RowCopy{row_bytes, T::kLatentBytes, row_bytes, true, false}
-                        : RowCopy{T::kLatentBytes, kTileTokens * T::kLatentBytes, rope_bytes, false, false};
-  const bool in_order = cache.page_size > 1 || !problem.map.table;
+  RowCopy copy = joined ? RowCopy{row_bytes, rope_bytes > 0 ? T::kLatentBytes : 0, row_bytes, true, false}
+                        : RowCopy{T::kLatentBytes, T::kRingRows * T::kLatentBytes, rope_bytes, false, false};
+  const bool in_order = cache.page_size > 1 ? cache.page_size % 2 == 0 : !problem.map.table;
   copy.runs = !problem.sparse && in_order && cache.latent.row_stride == copy.latent_stride &&
               (joined || cache.rope.row_stride == copy.rope_stride);
   copy.run_limit = cache.page_size > 1 ? cache.page_size : kTileTokens;
+  copy.whole_tiles = copy.runs && cache.page_size % kTileTokens == 0 && cache.pages > 0;
+  if constexpr (T::kMxScales) copy.whole_tiles &= T::Scales::pairs_are_aligned(cache);
+  copy.row_bytes = row_bytes;
+  copy.quad_rows = quad_rows(copy.latent_stride, T::kStaggers);
   return copy;
 }
 

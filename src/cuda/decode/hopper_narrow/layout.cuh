@@ -11,43 +11,44 @@
 namespace lkv::cuda::narrow {
 
 // Two warpgroups in each of the first two roles, and one of loaders, whose last warp walks the schedule.
-constexpr int kRoleWarps = 8;
+constexpr int kGroupWarps = 4;
+constexpr int kWarpTokens = kTileTokens / kGroupWarps;
+constexpr int kGroupThreads = 32 * kGroupWarps;
+constexpr int kScoreGroups = 2;
+constexpr int kRoleWarps = kScoreGroups * kGroupWarps;
 constexpr int kRoleThreads = 32 * kRoleWarps;
-constexpr int kWarps = 2 * kRoleWarps + 4;
+constexpr int kWarps = 2 * kRoleWarps + kGroupWarps;
 
 // The loaders give up some of the registers that a block starts with.
 constexpr int kLaunchRegisters = 96;
 constexpr int kMaxStages = 6;
 
-enum NamedBarrier : uint8_t { kValueBarrier = 1, kWrittenBarrier, kScoreBarrier };  // each half has its own
+// Each score warpgroup has a barrier of its own.
+enum NamedBarrier : uint8_t { kValueBarrier = 1, kWrittenBarrier, kScoreBarrier, kGroupBarrier };
 
-// What the loader learns about each slot of a tile. A token's lift is the logarithm of the factor that its operands
-// lack.
+// Bit l of live[i] stands for token 2 l + i of a tile.
+struct alignas(16) TileSummary {
+  uint32_t live[2];
+  uint32_t bad;  // an index points outside the cache
+  float hazard;  // MXFP4: the largest factor, enlarged where small blocks lost bits
+};
+
+// What the loader learns about a tile.
 template <class Scales>
 struct Notes {
-  float bias[kTileTokens];
+  TileSummary summary;
 };
 template <bool ScalesRope>
 struct Notes<E8m0Scales<ScalesRope>> {
-  float bias[kTileTokens];
-  float factor[kTileTokens];
-  float lift[kTileTokens];
-  float hazard[kTileTokens];  // the factor, enlarged where small blocks lost bits
-  float rope_factor[2][kTileTokens];
-  uint32_t exponents[2][kTileTokens][2];  // [half of the row][slot][four blocks]
-};
-template <>
-struct Notes<FloatScales> {
-  float bias[kTileTokens];
-  float factor[kTileTokens];
-  float scale[4][kTileTokens];
-  uint16_t ratio[4][kTileTokens];  // fp16
+  TileSummary summary;
+  uint32_t drops[kTileTokens][4];
+  float2 factors[kTileTokens];  // latent, rope
+  uint16_t rope_drops[kTileTokens];
 };
 
-struct RowResult {
-  uint8_t* out;
-  float factor;
-};
+// Arrays with a number for each query row have rows r and r + 8 side by side. Then a thread of either product finds its
+// own rows in one vector.
+__device__ constexpr int place_of_row(int row) { return (row & 16) | (row & 7) << 1 | (row >> 3 & 1); }
 
 template <class CacheFormat, int Rows, int LatentDim>
 struct Traits {
@@ -57,84 +58,154 @@ struct Traits {
   using Cache = CacheFormat;
   static constexpr int kRows = Rows;
   static constexpr int kLatent = LatentDim;
-  static constexpr int kHalf = kLatent / 2;  // the columns of a score warpgroup, beside 32 of the rope part
-  static constexpr int kSums = kRows / 2;    // a thread's share of a 64-row product
+  static constexpr int kOctets = kLatent / 32;     // of one token, in one lane of a score warp
+  static constexpr int kSums = kRows / 2;          // a thread's share of a tile's scores
+  static constexpr int kScoreRows = kRows / 4;     // that those belong to
+  static constexpr int kValueWarps = kLatent / 64;  // rows of 256 leave the second warpgroup idle
   static constexpr PartialLayout kPartial{kRows, kLatent / kPacketColumns};
 
   // Quantized codes become fp16, so the query is scaled into that range, and weights carry their token's magnitude.
   static constexpr bool kQuantized = Latent::kBits < 16;
+  static constexpr bool kMxScales = Scales::kBlock == kMxBlock;
+  static constexpr bool kFloatScales = Scales::kBlock == kDsBlock;
   // The score warps leave 4-bit codes behind as bytes, so that they are decoded only once.
   static constexpr bool kExpands = Latent::kBits == 4;
-  // Without block scales, the latent and rope parts add up in the same sums.
-  static constexpr bool kOneSum = Scales::kBlock == 0;
   // A bf16 rope part may meet an fp16 query, which takes two bf16 terms.
   static constexpr int kRopeTerms = kQuantized && Rope::kBits == 16 ? 2 : 1;
-
-  static constexpr int kLoaderRegisters = kRows > 16 && kOneSum ? 48 : 64;
-  static constexpr int kScoreRegisters = kRows > 16 ? (Latent::kBits == 8 ? 96 : 88) : (kExpands ? 104 : 96);
-  static constexpr int kValueRegisters = (5 * kLaunchRegisters - kLoaderRegisters) / 2 - kScoreRegisters;
-  static constexpr int kBatch = 64 / kRows;  // products started together: their operands fill registers too
-  static_assert(kLoaderRegisters + 2 * (kScoreRegisters + kValueRegisters) <= kWarps / 4 * kLaunchRegisters);
-
-  static constexpr int kLatentBytes = kLatent * Latent::kBits / 8 + Scales::kRowBytes;
-  static constexpr int kRowBytes = kLatentBytes + 64 * Rope::kBits / 8;  // at most
-  static constexpr int kSlabBytes = kRows * 128;                         // 64 columns of a 16-bit operand
-  static constexpr int kScoreStride = kTileTokens + 4;
-
-  // The products number a tile's tokens by "slot". A thread's two slots are tokens 8 apart, and neighbouring quads' are
-  // 64 bytes apart in the banks.
-  __device__ static constexpr int spread(int quad) {
-    return kExpands ? (quad & 4) | (quad << 1 & 2) | (quad >> 1 & 1) : quad;
-  }
-  __device__ static constexpr int token_in_slot(int slot) {
-    return (slot & 48) | (slot & 1) << 3 | spread(slot >> 1 & 7);
-  }
-  __device__ static constexpr int slot_of_token(int token) {
-    return (token & 48) | (token >> 3 & 1) | spread(token & 7) << 1;
-  }
-
   // All 16-bit rows start in the same bank. So some lanes load two vectors in the opposite order, and swap them back.
   static constexpr bool kStaggers = Latent::kBits == 16;
 
-  struct Stage {
-    // Rows lie as they do in the cache: a copy that shifts them within a 128-byte line loses an eighth of its speed.
-    alignas(128) uint8_t rows[kTileTokens * kRowBytes];
-    alignas(16) Notes<Scales> notes;
-  };
+#ifndef SREG
+#define SREG (kRows > 16 ? 104 : kExpands ? 120 : 112)
+#endif
+#ifndef LREG
+#define LREG (kRows > 16 ? 48 : 64)
+#endif
+  static constexpr int kLoaderRegisters = LREG;
+  static constexpr int kScoreRegisters = SREG;
+  static constexpr int kValueRegisters = (5 * kLaunchRegisters - kLoaderRegisters) / 2 - kScoreRegisters;
 
-  // What the score warps hand to the value warps.
-  struct Scored {
-    alignas(16) float scores[2][kRows][kScoreStride];  // each half of the row adds its part
-    alignas(16) float lifts[2][Latent::kBits == 8 ? kTileTokens : 4];
-    alignas(16) uint8_t bytes[kExpands ? kLatent / 16 : 1][kExpands ? kTileTokens : 1][16];
+  static constexpr int kLatentBytes = kLatent * Latent::kBits / 8 + Scales::kRowBytes;
+  static constexpr int kRowBytes = kLatentBytes + 64 * Rope::kBits / 8;  // at most
+  static constexpr int kSlabBytes = kRows * 128;                         // 64 columns of the query
+
+  using TileNotes = Notes<Scales>;
+
+  // Four 8 x 8 matrices, as stmatrix leaves them and ldmatrix takes them.
+  using Fragment = uint4[32];
+
+  // What a score warpgroup hands to the value warps. Each of its warps has 16 tokens: one step of the second product.
+  struct Handoff {
+    Fragment weights[kGroupWarps][kRows / 16];
+    float references[kRows];
+    float totals[kRows][kGroupWarps];  // each warp's sums of weights, with its last tile of a piece
+    uint16_t ratios[kFloatScales ? 4 : 1][kFloatScales ? kTileTokens : 8];
+    // [four blocks][first or second half of each octet][first or second token][see place_of_bytes]
+    uint4 bytes[kExpands ? kOctets / 4 : 1][2][2][kExpands ? kGroupThreads : 1];
   };
-  static constexpr int kHandoffs = kQuantized && kRows == 16 ? 3 : 2;  // a third lets the roles drift apart
 
   struct Fixed {
     uint8_t query[kLatent / 64 + kRopeTerms][kSlabBytes];
-    uint8_t weights[2][kSlabBytes];
-    Scored scored[kHandoffs];
-    alignas(16) float query_factors[2][2][kRows];  // [half][latent, rope][row]
-    alignas(16) float shrinks[2][kRows];
-    RowResult results[kRows];
+    alignas(16) float query_factors[kRows];
+    int seen[kRows];
+    float peaks[kGroupWarps][kRows];
     Plan<kWarps> plan;
-    uint64_t first_asked[kMaxStages], loaded[kMaxStages], drained[kMaxStages], scores_ready[kHandoffs];
+    uint64_t first_asked[kMaxStages], loaded[kMaxStages], scored[kMaxStages], weighed[kMaxStages], used[kMaxStages];
   };
 
-  static constexpr int kStages =
-      smaller<int>((kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128) / sizeof(Stage), kMaxStages);
+  // A stage is a tile's place in a ring of rows, and its notes. Where the value warps read the rows, it is freed with its
+  // handoff. Otherwise two handoffs are written while one is read.
+  static constexpr int kFreeBytes = kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128;
+  static constexpr int kStageBytes = kTileTokens * kRowBytes + sizeof(TileNotes);
+  static constexpr int kWholeStages = smaller<int>(
+      kExpands ? (kFreeBytes - 3 * sizeof(Handoff)) / kStageBytes : kFreeBytes / (kStageBytes + sizeof(Handoff)),
+      kMaxStages);
+  // Two stages would leave memory idle. So what room remains holds the start of a third, and tiles wrap around the ring.
+#ifdef NOWRAP
+  static constexpr bool kWraps = false;
+#else
+  static constexpr bool kWraps = kWholeStages == 2;
+#endif
+  static constexpr int kStages = kWraps ? 3 : kWholeStages;
+  static constexpr int kHandoffs = kExpands ? 3 : kStages;
+  static constexpr int kRingRows =
+      kWraps ? (kFreeBytes - 3 * (sizeof(Handoff) + sizeof(TileNotes))) / (kWarpTokens * kRowBytes) * kWarpTokens
+             : kStages * kTileTokens;
   static constexpr int kLoaders = smaller(kStages, 3);  // warps, which take tiles in turn
-  static_assert(kStages >= kHandoffs, "one tile must load while another is used");
+  static_assert(kRingRows >= kScoreGroups * kTileTokens);
 
   struct Shared : Fixed {
-    Stage stages[kStages];
+    // Rows lie as they do in the cache: a copy that shifts them within a 128-byte line loses an eighth of its speed.
+    alignas(128) uint8_t rows[kRingRows * kRowBytes];
+    TileNotes notes[kStages];
+    Handoff handoffs[kHandoffs];
   };
 };
 
-// A query or weight operand: rows of 128 bytes, swizzled.
-__device__ __forceinline__ ptx::Descriptor slab_descriptor(const void* slab) {
-  return ptx::descriptor(ptx::shared_address(slab), 16, 1024, ptx::Swizzle::k128);
+// A tile's stage, and where its rows lie.
+template <class T>
+class StageCursor : public Cursor<T::kStages> {
+ public:
+  __device__ explicit StageCursor(int tile) : Cursor<T::kStages>{tile}, first_row_(tile * kTileTokens) {}
+
+  __device__ void step(int tiles = 1) {
+    Cursor<T::kStages>::step(tiles);
+    first_row_ = wrapped(first_row_ + tiles * kTileTokens % T::kRingRows);
+  }
+
+  [[nodiscard]] __device__ int row(int token) const {
+    return T::kWraps ? wrapped(first_row_ + token) : this->index * kTileTokens + token;
+  }
+
+ private:
+  __device__ static int wrapped(int row) { return row >= T::kRingRows ? row - T::kRingRows : row; }
+
+  int first_row_;
+};
+
+// The place before another. Before the first, that is a phase which counts as over.
+template <int Size>
+__device__ __forceinline__ Cursor<Size> places_before(const Cursor<Size>& cursor, int places) {
+  if (cursor.index < places) return {cursor.index + Size - places, cursor.lap ^ 1};
+  return {cursor.index - places, cursor.lap};
 }
-__device__ __forceinline__ uint32_t slab_offset(int row, int byte) { return row * 128 + (byte ^ (row % 8 * 16)); }
+
+__device__ __forceinline__ int quad_index() { return lane_index() / 4; }
+__device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
+
+// The first of a quad's two among its score warp's tokens. The other is 8 further on.
+__device__ __forceinline__ int token_of_quad(const RowCopy& copy, int quad) {
+  return static_cast<int>(copy.quad_rows >> 4 * quad & 7);
+}
+
+// Where in a handoff the lane `quad_lane` of a quad leaves its bytes. Two quads store together, and the same lane of
+// eight quads is loaded together.
+__device__ constexpr int place_of_bytes(int warp, int quad, int quad_lane) {
+  return 32 * warp + 8 * quad_lane + (quad ^ 2 * quad_lane);
+}
+
+// Every lane arrives for itself.
+__device__ __forceinline__ void signal(uint64_t& barrier) { ptx::mbarrier_arrive(ptx::shared_address(&barrier)); }
+
+// A score thread's rows of an array that is ordered by place_of_row.
+template <class Value, int Count>
+__device__ __forceinline__ void load_rows(Value (&mine)[Count], const Value* all) {
+#pragma unroll
+  for (int first = 0; first < Count; first += 4) {
+    uint32_t words[4];
+    load_words(words, ptx::shared_address(all + 4 * first) + 16 * quad_lane());
+#pragma unroll
+    for (int i = 0; i < 4; ++i) mine[first + i] = bits_as<Value>(words[i]);
+  }
+}
+
+template <int Count>
+__device__ __forceinline__ void store_rows(float* all, const float (&mine)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 4) {
+    ptx::store_shared(ptx::shared_address(all + 4 * i) + 16 * quad_lane(),
+                      float4{mine[i], mine[i + 1], mine[i + 2], mine[i + 3]});
+  }
+}
 
 }  // namespace lkv::cuda::narrow

@@ -6,44 +6,11 @@
 
 namespace lkv::cuda::narrow {
 
-template <int Latent>
-__device__ __forceinline__ void write_notes(Notes<NoScales>& /*notes*/, int /*slot*/, NoScales /*scales*/,
-                                            int /*rope_dim*/) {}
-
-template <int Latent, bool ScalesRope>
-__device__ __forceinline__ void write_notes(Notes<E8m0Scales<ScalesRope>>& notes, int slot,
-                                            const E8m0Scales<ScalesRope>& scales, int rope_dim) {
-  constexpr int kHalfWords = Latent / 256;
-  constexpr float kLossyHazard = 2048;
-  const auto fitted = scales.template fit<Latent>(rope_dim);
-  notes.factor[slot] = fitted.factor;
-  notes.lift[slot] = ptx::lg2(fitted.factor);
-  notes.hazard[slot] = fitted.lossy ? fitted.factor * kLossyHazard : fitted.factor;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    notes.rope_factor[half][slot] = fitted.rope_factors[half];
-#pragma unroll
-    for (int i = 0; i < kHalfWords; ++i) notes.exponents[half][slot][i] = fitted.exponents[half * kHalfWords + i];
-  }
-}
-
-template <int Latent>
-__device__ __forceinline__ void write_notes(Notes<FloatScales>& notes, int slot, const FloatScales& scales,
-                                            int rope_dim) {
-  const auto fitted = scales.fit<Latent>(rope_dim);
-  notes.factor[slot] = fitted.factor;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    notes.scale[i][slot] = fitted.scales[i];
-    notes.ratio[i][slot] = static_cast<uint16_t>(ptx::f16x2_from_floats(fitted.ratios[i], 0));
-  }
-}
-
 template <class T>
 class Loader {
  public:
   __device__ Loader(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
-      : call_(call), copy_(copy), shared_(shared), stage_{warp} {}
+      : call_(call), copy_(copy), shared_(shared), stage_(warp) {}
 
   __device__ void run() {
     int skip = stage_.index;  // tiles until this warp's turn
@@ -51,96 +18,192 @@ class Loader {
       const Piece& piece = assignment.piece;
       const int end = uniform(piece.end_tile);
       int tile = uniform(piece.first_tile) + skip;
-      for (; tile < end; tile += T::kLoaders) load_tile(piece.job, tile);
+      for (; tile < end; tile += T::kLoaders) {
+        const Job job = piece.job;
+        const int first = tile * kTileTokens;
+        if (copy_.whole_tiles && first + kTileTokens <= uniform(job.length)) {
+          load_whole_tile(job, first);
+        } else if (copy_.runs) {
+          load_tile<true>(job, first);
+        } else {
+          load_tile<false>(job, first);
+        }
+        signal(shared_.loaded[stage_.index]);
+        stage_.step(T::kLoaders);
+        first_lap_ &= stage_.lap == 0;
+      }
       skip = tile - end;
     });
   }
 
  private:
+  using Scales = typename T::Scales;
   static constexpr int kLaneTokens = kTileTokens / 32;
-
-  // Rows that one copy takes. The lane of the first has it.
-  struct Run {
-    const uint8_t* from;
-    int rows;
-  };
+  static constexpr int kRunTokens = T::kWraps ? kWarpTokens : kTileTokens;  // that are sure to lie together in the ring
 
   __device__ static int token_of(int i) { return kLaneTokens * lane_index() + i; }
 
-  __device__ void load_tile(const Job job, int tile) {
+  // The usual tile, which is full and lies in one page, takes half the instructions. A page outside the cache gives way
+  // to the first, since the request becomes NaN anyway.
+  __device__ void load_whole_tile(const Job& job, int first) {
     const CacheView& cache = call_.problem.cache;
-    const int first = tile * kTileTokens;
-    const Lookup lookups[kLaneTokens] = {{call_, job, first + token_of(0)}, {call_, job, first + token_of(1)}};
+    const int entry = call_.by_entry_tokens(first);
+    const int64_t named = call_.problem.map.page(job.first_entry + entry);
+    const auto offset = static_cast<uint32_t>(first - entry * call_.entry_tokens + token_of(0));
+    claim_stage(kTileTokens);
+    const bool bad = static_cast<uint64_t>(named) >= static_cast<uint64_t>(cache.pages);
+    const int64_t page = bad ? 0 : named;
+    start_copies([&](int begin, int end) {
+      const int token = token_of(0);
+      if (token % kRunTokens == 0 && token >= begin && token < end) copy(kRunTokens, page, offset, token);
+    });
+
+    TileSummary summary{{bad ? 0 : kAllLanes, bad ? 0 : kAllLanes}, bad, 0};
+    if constexpr (T::kMxScales) {
+      Scales scales[kLaneTokens];
+      const uint8_t* row = cache.scales.row(page, offset);
+      scales[0].template fetch_aligned<T::kLatent>(row, 0, cache.rope_dim);
+      scales[1].template fetch_aligned<T::kLatent>(row + cache.scales.row_stride, cache.scales.row_stride & 2, cache.rope_dim);
+      summary.hazard = note_scales(scales);
+    }
+    note(summary);
+  }
+
+  // With Runs, one copy takes several rows. It is started by the lane of the first.
+  template <bool Runs>
+  __device__ void load_tile(const Job& job, int first) {
     TokenPlace places[kLaneTokens];
-    typename T::Scales scales[kLaneTokens];
-    uint32_t live[kLaneTokens];
-    Run runs[kLaneTokens];
+    locate_tokens<Runs>(job, first + token_of(0), places);
+    const uint32_t live[kLaneTokens] = {__ballot_sync(kAllLanes, places[0].live),
+                                        __ballot_sync(kAllLanes, places[1].live)};
+    const int run = Runs ? run_from(places[0], job.length - first) : 1;
+    claim_stage(__popc(live[0]) + __popc(live[1]));
+    start_copies([&](int begin, int end) {
 #pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) {
-      places[i] = lookups[i].place(call_);
-      live[i] = __ballot_sync(kAllLanes, places[i].live);
-      runs[i] = run_from(places[i], token_of(i), job.length - first);
-      if (places[i].live) scales[i].fetch(cache, cache.scales.row(places[i].page, places[i].offset), call_.scales_end);
-    }
+      for (int i = 0; i < (Runs ? 1 : kLaneTokens); ++i) {
+        const int token = token_of(i);
+        if (places[i].live && run > 0 && token >= begin && token < end) {
+          copy(run, places[i].page, places[i].offset, token);
+        }
+      }
+    });
 
-    wait_for_stage();
-    const uint32_t loaded = ptx::shared_address(&shared_.loaded[stage_.index]);
-    if (lane_index() == 0) ptx::mbarrier_expect(loaded, (__popc(live[0]) + __popc(live[1])) * row_bytes());
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) {
-      if (runs[i].rows > 0) copy(runs[i], places[i], token_of(i), loaded);
+    Scales scales[kLaneTokens];
+    if constexpr (T::kMxScales) fetch_scales<Runs>(places, scales);
+    TileSummary summary{{live[0], live[1]}, 0, 0};
+    if ((live[0] & live[1]) != kAllLanes) {
+      summary.bad = __any_sync(kAllLanes, places[0].bad || places[1].bad);
+      zero_masked_rows(live);
     }
-    if (first_lap_) arrive(shared_.first_asked[stage_.index]);
+    if constexpr (T::kMxScales) summary.hazard = note_scales(scales);
+    note(summary);
+  }
 
-    if ((live[0] & live[1]) != kAllLanes) zero_masked_rows(live);
-    auto& notes = shared_.stages[stage_.index].notes;
+  // Runs start at even tokens, so one look-up finds both of a lane's. The second then has the first's place.
+  template <bool Runs>
+  __device__ void locate_tokens(const Job& job, int token, TokenPlace (&places)[kLaneTokens]) const {
+    if constexpr (Runs) {
+      places[0] = places[1] = locate(call_, job, token);
+      places[1].live &= token + 1 < job.length;
+    } else {
+      const Lookup lookups[kLaneTokens] = {{call_, job, token}, {call_, job, token + 1}};
 #pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) {
-      const int slot = T::slot_of_token(token_of(i));
-      notes.bias[slot] = places[i].bias();
-      write_notes<T::kLatent>(notes, slot, scales[i], cache.rope_dim);
+      for (int i = 0; i < kLaneTokens; ++i) places[i] = lookups[i].place(call_);
     }
-    arrive(shared_.loaded[stage_.index]);
-    stage_.step(T::kLoaders);
-    first_lap_ &= stage_.lap == 0;
+  }
+
+  // How many rows follow the lane's first token, if that starts a run. `left` counts the job's from the tile's first.
+  [[nodiscard]] __device__ int run_from(const TokenPlace& place, int left) const {
+    const int token = token_of(0);
+    const int offset = call_.problem.cache.page_size > 1 ? place.offset : token;
+    if (token % kRunTokens > 0 && offset > 0) return 0;
+    return smaller(smaller(left - token, kRunTokens - token % kRunTokens), copy_.run_limit - offset);
   }
 
   // The first tiles are asked for in order, so that work can start on one while the others arrive. Single rows take too
   // long to ask for to wait for that.
-  __device__ void wait_for_stage() const {
+  __device__ void claim_stage(int rows) const {
     if (!first_lap_) {
-      wait(shared_.drained[stage_.index], stage_.lap ^ 1);
+      wait((T::kExpands ? shared_.scored : shared_.used)[stage_.index], stage_.lap ^ 1);
     } else if (stage_.index > 0 && copy_.runs) {
       wait(shared_.first_asked[stage_.index - 1], 0);
     }
+    if (lane_index() == 0) ptx::mbarrier_expect(loaded(), rows * copy_.row_bytes);
+    __syncwarp();
   }
 
-  [[nodiscard]] __device__ int row_bytes() const {
-    return copy_.joined ? copy_.latent_stride : copy_.latent_stride + copy_.rope_stride;
+  // Calls copy_tokens(begin, end) once the ring has room for those.
+  template <class CopyTokens>
+  __device__ void start_copies(CopyTokens copy_tokens) const {
+    if constexpr (T::kWraps) {
+      // The tile's later rows take the place of the last but one's first.
+      constexpr int kEarlyTokens = T::kRingRows - 2 * kTileTokens;
+      const auto before = places_before<T::kStages>(stage_, 2);
+      LKV_KEEP_ROLLED
+      for (int begin = 0, end = kEarlyTokens; begin < kTileTokens; begin = end, end = kTileTokens) {
+        if (begin > 0) wait(shared_.used[before.index], before.lap);
+        copy_tokens(begin, end);
+      }
+    } else {
+      copy_tokens(0, kTileTokens);
+    }
+    if (first_lap_) signal(shared_.first_asked[stage_.index]);
   }
+
+  [[nodiscard]] __device__ uint32_t loaded() const { return ptx::shared_address(&shared_.loaded[stage_.index]); }
   [[nodiscard]] __device__ uint32_t latent_of(int token) const {
-    return ptx::shared_address(shared_.stages[stage_.index].rows) + token * copy_.latent_stride;
+    return ptx::shared_address(shared_.rows) + stage_.row(token) * copy_.latent_stride;
   }
   [[nodiscard]] __device__ uint32_t rope_of(int token) const {
-    return latent_of(0) + copy_.rope_offset + token * copy_.rope_stride;
+    return ptx::shared_address(shared_.rows) + copy_.rope_offset + stage_.row(token) * copy_.rope_stride;
   }
 
-  // `left` counts the job's tokens from the tile's first.
-  [[nodiscard]] __device__ Run run_from(const TokenPlace& place, int token, int left) const {
+  __device__ void copy(int rows, int64_t page, uint32_t offset, int token) const {
     const CacheView& cache = call_.problem.cache;
-    const int offset = cache.page_size > 1 ? place.offset : token;
-    const int rows =
-        token > 0 && offset > 0 ? 0 : smaller(smaller(left, int{kTileTokens}) - token, copy_.run_limit - offset);
-    return {cache.latent.row(place.page, place.offset), place.live ? (copy_.runs ? rows : 1) : 0};
+    const uint64_t policy = ptx::evict_first_policy();
+    ptx::bulk_copy(latent_of(token), cache.latent.row(page, offset), rows * copy_.latent_stride, loaded(), policy);
+    if (copy_.joined) return;
+    ptx::bulk_copy(rope_of(token), cache.rope.row(page, offset), rows * copy_.rope_stride, loaded(), policy);
   }
 
-  __device__ void copy(const Run& run, const TokenPlace& place, int token, uint32_t barrier) const {
-    const uint64_t policy = ptx::evict_first_policy();
-    ptx::bulk_copy(latent_of(token), run.from, run.rows * copy_.latent_stride, barrier, policy);
-    if (copy_.joined) return;
-    ptx::bulk_copy(rope_of(token), call_.problem.cache.rope.row(place.page, place.offset), run.rows * copy_.rope_stride,
-                   barrier, policy);
+  __device__ void note(const TileSummary& summary) const {
+    if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&shared_.notes[stage_.index].summary), summary);
+  }
+
+  // MXFP4's don't come with the rows.
+  template <bool Runs>
+  __device__ void fetch_scales(const TokenPlace (&places)[kLaneTokens], Scales (&scales)[kLaneTokens]) const {
+    const CacheView& cache = call_.problem.cache;
+    const int64_t step = cache.page_size > 1 ? cache.scales.row_stride : cache.scales.page_stride;
+    const uint8_t* row = nullptr;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      row = Runs && i > 0 ? row + step : cache.scales.row(places[i].page, places[i].offset);
+      if (places[i].live) scales[i].template fetch<T::kLatent>(cache, row, call_.scales_end);
+    }
+  }
+
+  // Returns the tile's hazard.
+  __device__ float note_scales(const Scales (&scales)[kLaneTokens]) const {
+    constexpr float kLossyHazard = 2048;
+    auto& notes = shared_.notes[stage_.index];
+    const int rope_dim = call_.problem.cache.rope_dim;
+    typename Scales::Fitted fitted[kLaneTokens] = {scales[0].template fit<T::kLatent>(rope_dim),
+                                                   scales[1].template fit<T::kLatent>(rope_dim)};
+    const float4 factors = {fitted[0].factor, fitted[0].rope_factor, fitted[1].factor, fitted[1].rope_factor};
+    float hazard = fmaxf(fmaxf(factors.x, factors.y), fmaxf(fmaxf(factors.z, factors.w), 0));
+    if (fitted[0].far_apart() | fitted[1].far_apart()) {
+      if (fitted[0].limit() | fitted[1].limit()) hazard *= kLossyHazard;
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const auto& [a, b, c, d] = fitted[i].drops;
+      ptx::store_shared(ptx::shared_address(notes.drops[token_of(i)]), uint4{a, b, c, d});
+    }
+    ptx::store_shared(ptx::shared_address(&notes.factors[token_of(0)]), factors);
+    ptx::store_shared(ptx::shared_address(&notes.rope_drops[token_of(0)]),
+                      ptx::prmt(fitted[0].rope_drops, fitted[1].rope_drops, 0x5410));
+    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(hazard)));
   }
 
   __device__ void zero_rows(int first, int end) const {
@@ -148,8 +211,12 @@ class Loader {
 #pragma unroll 4
       for (uint32_t at = from + 16 * lane_index(); at < to; at += 16 * 32) ptx::store_shared(at, uint4{});
     };
-    zero(latent_of(first), latent_of(end));
-    if (!copy_.joined) zero(rope_of(first), rope_of(end));
+    LKV_KEEP_ROLLED
+    for (int rows = 0; first < end; first += rows) {
+      rows = smaller(end - first, kRunTokens - first % kRunTokens);
+      zero(latent_of(first), latent_of(first) + rows * copy_.latent_stride);
+      if (!copy_.joined) zero(rope_of(first), rope_of(first) + rows * copy_.rope_stride);
+    }
   }
 
   // A masked token still enters both products, where whatever the stage held before could be NaN.
@@ -172,7 +239,7 @@ class Loader {
   const Call& call_;
   const RowCopy& copy_;
   typename T::Shared& shared_;
-  Cursor<T::kStages> stage_;
+  StageCursor<T> stage_;
   bool first_lap_ = true;
 };
 

@@ -16,6 +16,9 @@ struct RowCopy {
   bool joined;            // a row's rope part follows its latent part, so one copy takes both
   bool runs;              // a page's rows lie back to back, so one copy takes several
   int32_t run_limit = 0;  // the rows that follow one at offset 0. Pages of one token that are in order count as one
+  bool whole_tiles = false;  // a full tile is one run, whose scales can be read by words
+  int32_t row_bytes = 0;
+  uint32_t quad_rows = 0;  // a nibble for each quad of a score warp: which of eight rows it takes
 };
 
 // A block takes 16 query rows, or in the common formats 32 of 512 columns.

@@ -6,9 +6,24 @@
 
 namespace lkv::cuda::narrow {
 
+// The operand lies in slabs of 64 columns, whose rows are swizzled.
+__device__ __forceinline__ ptx::Descriptor slab_descriptor(const void* slab) {
+  return ptx::descriptor(ptx::shared_address(slab), 16, 1024, ptx::Swizzle::k128);
+}
+__device__ __forceinline__ uint32_t slab_offset(int row, int byte) { return row * 128 + (byte ^ (row % 8 * 16)); }
+
+// A score warp's lane loads `together` neighbouring octets at a time. Where in the row its octet `octet` starts.
+__device__ constexpr int column_of(int octet, int quad_lane, int together) {
+  return 8 * ((octet / together * 4 + quad_lane) * together + octet % together);
+}
+template <class Codes>
+constexpr int kLatentOctetsALoad = 16 / Codes::kBits;
+template <class Codes>
+constexpr int kRopeOctetsALoad = Codes::kBits == 16 ? 1 : 2;
+
 // Scales a row's values so that the largest is just below fp16's top. Returns the factor that undoes it.
 template <int Octets>
-__device__ __forceinline__ float normalize(float (*values)[8], int lanes) {
+__device__ __forceinline__ float normalize(float (&values)[Octets][8], int lanes) {
   float tops[Octets] = {};
 #pragma unroll
   for (int i = 0; i < 8 * Octets; ++i)
@@ -32,75 +47,68 @@ __device__ __forceinline__ void store_octet(uint32_t to, const float (&values)[8
   ptx::stmatrix(to, pairs);
 }
 
-// A score warpgroup stages the columns of its half. Two quads share a row, 16 rows at a time.
+// All score warps call this. Four quads share a row, 16 rows at a time.
 //
 // The order of a sum is free, so the query is stored in the order in which lanes load the cache: pair p of lane c's
 // octet o meets word c of the 16-byte chunk 4 o + p.
 template <class T>
-__device__ __forceinline__ void stage_query(const Call& call, const Piece& piece, typename T::Shared& shared,
-                                            int half) {
+__device__ __forceinline__ void stage_query(const Call& call, const Piece& piece, typename T::Shared& shared) {
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
-  constexpr int kOctets = T::kHalf / 64;           // of a lane
-  constexpr int kLoadOctets = 16 / Latent::kBits;  // in a lane's 16 bytes of cache
+  constexpr int kOctets = T::kOctets / 4;  // of a lane
   const Problem& problem = call.problem;
 
   LKV_KEEP_ROLLED
   for (int first_row = 0; first_row < T::kRows; first_row += 16) {
     // Kept, so that what follows from it is not worked out ahead and held in registers.
-    const auto thread = static_cast<int>(kept(threadIdx.x % 128));
+    const auto thread = static_cast<int>(kept(threadIdx.x % kRoleThreads));
     const int lane = thread % 32;
-    const int quad = lane / 4 % 2;
-    const int row = first_row + thread / 8;
+    const int quad = lane / 4 % 4;
+    const int row = first_row + thread / 16;
     // Rows past the piece's repeat its last, and their results are dropped.
     const QueryRow source(call, piece.job, piece.first_row + smaller(row, piece.rows - 1));
     const uint8_t* rows[2] = {source.in(problem.q_latent), source.in(problem.q_rope)};
-    float latent[kOctets + 1][8];
-    auto& rope = latent[kOctets];
+    float values[kOctets + 1][8];
+    auto& rope = values[kOctets];
     const auto load = [&](Scalar type) {
       uint4 stored[kOctets + 1] = {};
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
-        const uint32_t octet = quad * kOctets + i;
-        const uint32_t place = (octet / kLoadOctets * 4 + lane % 4) * kLoadOctets + octet % kLoadOctets;
-        stored[i] = load_query_octet(rows[0], half * T::kHalf + 8 * place, type);
+        stored[i] = load_query_octet(rows[0], 128 * i + column_of(quad, lane % 4, kLatentOctetsALoad<Latent>), type);
       }
-      if (32 * half < problem.cache.rope_dim)
-        stored[kOctets] = load_query_octet(rows[1], 32 * half + lane % 4 * 8, type);
+      const int column = column_of(quad % 2, lane % 4, kRopeOctetsALoad<Rope>);
+      if (column < problem.cache.rope_dim) stored[kOctets] = load_query_octet(rows[1], column, type);
 #pragma unroll
-      for (int i = 0; i <= kOctets; ++i) decode_query_octet(stored[i], type, latent[i]);
+      for (int i = 0; i <= kOctets; ++i) decode_query_octet(stored[i], type, values[i]);
     };
-    float2 factors;
-    factors.x = factors.y = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
+    float factor = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
+    const int seen = source.seen(problem, piece.job);
     if (problem.q_type == Scalar::kBf16) {
       load(Scalar::kBf16);
     } else {
       load(problem.q_type == Scalar::kFp16 ? Scalar::kFp16 : Scalar::kE4m3);
     }
-    if constexpr (T::kQuantized) factors.x *= normalize<T::kOneSum ? kOctets + 1 : kOctets>(latent, 8);
-    if constexpr (Rope::kBits == 4) factors.y *= normalize<1>(&rope, 4);
-    if (lane % 8 == 0) {
-      shared.query_factors[half][0][row] = factors.x;
-      shared.query_factors[half][1][row] = factors.y;
-    }
-
-    // This lane gives the address of pair lane / 8 of quad lane % 8.
-    const int to_row = row / 4 * 4 + lane % 8 / 2;
-    const int to_quad = lane % 2;
-    const auto chunk = [&](int slab, int octet) {
-      return ptx::shared_address(shared.query[slab]) + slab_offset(to_row, 64 * octet + lane / 8 * 16);
-    };
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      store_octet<Latent>(chunk((2 * half + to_quad) * (kOctets / 2) + i / 2, i % 2), latent[i]);
-    }
-    if (T::kRopeTerms == 2 && quad == 1) {
+    if constexpr (T::kQuantized) factor *= normalize(values, 16);
+    if (T::kRopeTerms == 2 && quad >= 2) {
 #pragma unroll
       for (float& value : rope) value -= ptx::floats_from_bf16x2(ptx::bf16x2_from_floats(value, 0)).x;
     }
-    store_octet<Rope>(chunk(T::kLatent / 64 + to_quad % T::kRopeTerms, half), rope);
+
+    if (first_row == 0) ptx::barrier_sync(kScoreBarrier, kRoleThreads);  // all are done with the last query
+    if (lane % 16 == 0) {
+      shared.query_factors[place_of_row(row)] = factor;
+      shared.seen[place_of_row(row)] = seen;
+    }
+    // This lane gives the address of pair lane / 8 of quad lane % 8.
+    const int to_quad = lane % 4;
+    const uint32_t to =
+        ptx::shared_address(shared.query) + slab_offset(row / 2 * 2 + lane % 8 / 4, to_quad % 2 * 64 + lane / 8 * 16);
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) store_octet<Latent>(to + (2 * i + to_quad / 2) * T::kSlabBytes, values[i]);
+    store_octet<Rope>(to + (T::kLatent / 64 + to_quad / 2 % T::kRopeTerms) * T::kSlabBytes, rope);
   }
   ptx::async_proxy_fence();
+  ptx::barrier_sync(kScoreBarrier, kRoleThreads);
 }
 
 }  // namespace lkv::cuda::narrow

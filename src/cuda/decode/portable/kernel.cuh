@@ -13,17 +13,14 @@ template <class T>
 __global__ __launch_bounds__(32 * T::kWarps, 1) void decode(const __grid_constant__ Call call) {
   auto& shared = *reinterpret_cast<typename T::Shared*>(ptx::dynamic_shared());
   const int warp = warp_index();
-  if (threadIdx.x == 0) shared.plan.prepare(T::kWorkerWarps + T::kLoaders);
-  touch_arguments(call, shared.plan);
-  __syncthreads();
-  ptx::launch_dependents();
+  open_block<kValueWarps>(call, shared.plan, warp, [&] { shared.plan.prepare(T::kWorkerWarps + T::kLoaders); });
 
   if (warp < T::kWorkerWarps) {
-    plan_first_piece<T::kWorkerWarps>(call, shared.plan, kPlanBarrier);
-    if (warp < T::kScoreWarps) {
-      run_score_warp<T>(call, shared, warp);
+    if (warp < kValueWarps) {
+      run_value_warp<T>(call, shared, warp);
     } else {
-      run_value_warp<T>(call, shared, warp - T::kScoreWarps);
+      ptx::wait_for_previous_kernel();
+      run_score_warp<T>(call, shared, warp - kValueWarps);
     }
     merge_splits<32 * T::kWorkerWarps>(call, partial_layout(call.problem), shared.plan.duties, static_cast<int>(threadIdx.x),
                                  kWorkerBarrier);

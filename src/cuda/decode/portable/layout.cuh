@@ -33,13 +33,13 @@ constexpr int kStepTokens = 2 * kGroupTokens;
 
 // All hand-overs of a stage are by named barriers. On Ampere, waiting at a barrier in shared memory would spin.
 enum NamedBarrier : uint8_t {
-  kWorkerBarrier,  // once __syncthreads is done with it
+  kWorkerBarrier,
   kScoredBarrier,  // for each crew: its quarters' scores are there, and the value warps have taken the last weights
   kWeighedBarrier = kScoredBarrier + kMaxCrews,   // the weights are there
   kLoadedBarrier,                                 // for each stage: from its loader to a crew
   kDrainedBarrier = kLoadedBarrier + kMaxStages,  // and from the value warps to its next loader: see kDrains
 };
-static_assert(kDrainedBarrier + kMaxDrains <= kPlanBarrier);
+static_assert(kDrainedBarrier + kMaxDrains <= kPlanBarrier);  // the opening's barriers are over before a stage is full
 constexpr int kTurnThreads = kCrewThreads + 32 * kValueWarps;
 constexpr int kLoadedThreads = 32 + kCrewThreads;
 constexpr int kDrainedThreads = 32 * kValueWarps + 32;
@@ -147,7 +147,8 @@ struct Traits {
   };
 
   struct Shared {
-    uint4 query_terms[kMxScales ? kQuerySteps * kCrewThreads : 1];  // of an fp16 query: [step][thread]
+    // Of an fp16 query: [step][thread]. It comes first, so that two neighbouring warps' addresses differ in one bit.
+    uint4 query_terms[kMxScales ? kQuerySteps * kCrewThreads : 1];
     Stage stages[kStages];
     float4 scores[kCrews][kCrewWarps][kGroups][32];  // each quarter's part, as its lanes have it
     RunningSums sums[kCrews > 1 ? kCrewThreads : 1];  // where the crews pass them on

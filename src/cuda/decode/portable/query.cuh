@@ -1,8 +1,6 @@
 // The score product's first operand: a warp's columns of a piece's queries, in registers.
 #pragma once
 
-#include <cstddef>
-
 #include "cuda/decode/portable/layout.cuh"
 #include "cuda/ptx/matrix.cuh"
 
@@ -180,7 +178,6 @@ class TwoTermQuery {
     read<Latent>(terms_, octet).multiply(pairs, sums);
   }
   __device__ void multiply_rope(const Pairs& pairs, Sums& sums) const {
-    static_assert(offsetof(typename T::Shared, query_terms) % (2 * kWarpBytes) == 0);
     read<Rope>(terms_, kLaneOctets).multiply(pairs, sums);
     read<Rope>(terms_ ^ kWarpBytes, kLaneOctets).multiply(pairs, sums);
   }

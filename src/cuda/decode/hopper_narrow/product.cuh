@@ -1,0 +1,215 @@
+// The first product: sums[token, row] = tile . query, by one warpgroup, which widens the codes in its registers.
+#pragma once
+
+#include "cuda/decode/hopper_narrow/query.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace lkv::cuda::narrow {
+
+#ifndef BATCH
+#define BATCH 4
+#endif
+#ifndef BATCH2
+#define BATCH2 2
+#endif
+template <class T>
+class ScoreProduct {
+ public:
+  // Columns with different factors add up apart. The rope part's sums are the last.
+  static constexpr int kLatentParts = T::kFloatScales ? T::kLatent / kDsBlock : 1;
+  static constexpr int kParts = kLatentParts + (T::Scales::kBlock > 0 ? 1 : 0);
+  using Sums = float[kParts][T::kSums];
+
+  // A warp's part of a tile.
+  struct Tokens {
+    const typename T::TileNotes& notes;
+    int row;  // of the first, in the ring
+  };
+
+  // `token` is the first of the thread's two in a tile.
+  __device__ ScoreProduct(const Call& call, const RowCopy& copy, const typename T::Shared& shared, int token)
+      : call_(call), copy_(copy), query_(slab_descriptor(shared.query)) {
+    const uint32_t rows = ptx::shared_address(shared.rows);
+    const int row = token % kWarpTokens;
+    const bool has_rope = rope_column(0) < call.problem.cache.rope_dim;
+    latent_ = kept(rows + row * copy.latent_stride + 16 * quad_lane());
+    rope_ = kept(rows + row * copy.rope_stride + (has_rope ? rope_column(0) * Rope::kBits / 8 : 0) + copy.rope_offset);
+    drops_ = kept(16 * token + quad_lane());
+    rope_drops_ = kept(2 * token + quad_lane() / 2);
+    bytes_ = kept(16 * place_of_bytes(token / kWarpTokens, quad_index(), quad_lane()));
+  }
+
+  // Returns while the last products are under way.
+  __device__ void start(const Tokens& tokens, typename T::Handoff& handoff, Sums& sums) const {
+    Vector vectors[kVectors];
+    Vector rope[kRopeVectors];
+    const auto fetch_batch = [&](int first) {
+#pragma unroll
+      for (int octet = first; octet < smaller(first + kBatchOctets, T::kOctets); ++octet) {
+        if (octet % kLoadOctets == 0) fetch(tokens, octet / kLoadOctets, vectors[octet / kLoadOctets]);
+      }
+      if (first == T::kOctets) fetch_rope(tokens, rope);
+    };
+    Bytes bytes;
+    fetch_batch(0);
+#pragma unroll
+    for (int first = 0; first < T::kOctets; first += kBatchOctets) {
+      const int end = first + kBatchOctets;
+      if (kFetchesAhead) fetch_batch(end);
+      Operand a[kBatchOctets];
+#pragma unroll
+      for (int octet = first; octet < end; ++octet) {
+        widen<Latent>(unstaggered(vectors, octet / kLoadOctets), octet % kLoadOctets, bytes, a[octet - first]);
+        if constexpr (T::kExpands) {
+          if (octet % 4 == 3) hand_over(bytes, octet / 4, handoff);
+        }
+      }
+      ptx::pin(a);
+      if (!kFetchesAhead) fetch_batch(end);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 2 * first; step < 2 * end; ++step) {
+        ptx::wgmma<Latent::kOperand>(sums[step / kPartSteps], a[step / 2 - first][step % 2], query_step(step),
+                                     step % kPartSteps > 0);
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+    }
+    start_rope(rope, sums[kParts - 1]);
+  }
+
+  __device__ static void finish(Sums& sums) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+  }
+
+  // The first 16 of the bytes that this lane has of its token `t`. The others follow every 64 bytes.
+  [[nodiscard]] __device__ uint32_t codes(const Tokens& tokens, int t) const {
+    return latent_ + (tokens.row + 8 * t) * copy_.latent_stride;
+  }
+
+ private:
+  using Latent = typename T::Latent;
+  using Rope = typename T::Rope;
+  using Operand = uint32_t[2][4];  // two steps, from an octet of each of the thread's tokens
+  using Bytes = uint32_t[2][2][4];  // of a vector of 4-bit codes: [half of an octet][token][octet]
+  static constexpr int kLoadOctets = kLatentOctetsALoad<Latent>;
+  static constexpr int kVectors = T::kOctets / kLoadOctets;
+  static constexpr int kRopeVectors = 2 / kRopeOctetsALoad<Rope>;
+  static constexpr int kPartSteps = 2 * T::kOctets / kLatentParts;
+  // What is in flight together fills registers.
+  static constexpr int kBatchOctets = T::kRows > 16 || T::kFloatScales ? 1 : T::kExpands ? BATCH : BATCH2;
+  static constexpr int kRopeBatch = smaller(kBatchOctets, 2);
+  static constexpr bool kStaggers = T::kStaggers && kBatchOctets >= 2;
+  static constexpr bool kFetchesAhead = !kStaggers;
+
+  // One load for each of the thread's tokens.
+  struct Vector {
+    uint32_t words[2][4];
+    uint32_t drops[2];
+  };
+
+  __device__ static bool swaps() { return kStaggers && quad_index() % 2 != 0; }
+  __device__ static int rope_column(int octet) { return column_of(octet, quad_lane(), kRopeOctetsALoad<Rope>); }
+
+  [[nodiscard]] __device__ ptx::Descriptor query_step(int step) const {
+    return query_ + (step / 4 * T::kSlabBytes + step % 4 * 32);
+  }
+
+  __device__ void fetch(const Tokens& tokens, int index, Vector& vector) const {
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      if constexpr (T::kExpands) {
+        vector.drops[t] = ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.notes.drops[8 * t][index]) + drops_);
+      }
+      load_words(vector.words[t], codes(tokens, t) + 64 * index + (swaps() ? 64 - index % 2 * 128 : 0));
+    }
+  }
+
+  // Columns past the row's end meet zeros in the query. Only e2m1 codes are sure to be finite there.
+  __device__ void fetch_rope(const Tokens& tokens, Vector (&vectors)[kRopeVectors]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kRopeVectors; ++i) {
+      const int t = i % 2;
+      Vector& vector = vectors[i / 2];
+      const uint32_t from = rope_ + (tokens.row + 8 * t) * copy_.rope_stride + i / 2 * 64;
+      if constexpr (Rope::kBits == 4) {
+        vector.drops[t] = ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.notes.rope_drops[8 * t]) + rope_drops_);
+        const auto words = ptx::load_shared<uint2>(from);
+        vector.words[t][0] = words.x, vector.words[t][1] = words.y;
+      } else {
+#pragma unroll
+        for (uint32_t& word : vector.words[t]) word = 0;
+        if (rope_column(i / 2) < call_.problem.cache.rope_dim) load_words(vector.words[t], from);
+      }
+    }
+  }
+
+  __device__ static Vector unstaggered(const Vector (&vectors)[kVectors], int index) {
+    Vector vector = vectors[index];
+#pragma unroll
+    for (int w = 0; w < 8 && kStaggers; ++w) {
+      if (swaps()) vector.words[w / 4][w % 4] = vectors[index ^ 1].words[w / 4][w % 4];
+    }
+    return vector;
+  }
+
+  template <class Codes>
+  __device__ static void widen(const Vector& vector, int octet, Bytes& bytes, Operand& a) {
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      uint32_t pairs[4];
+      if constexpr (Codes::kBits == 4) {
+        Codes::below_top(vector.drops[t]).bytes(vector.words[t][octet], bytes[0][t][octet], bytes[1][t][octet]);
+        Codes::pairs_from_bytes(bytes[0][t][octet], bytes[1][t][octet], pairs);
+      } else {
+        Codes::pairs_along_row(vector.words[t] + octet * Codes::kBits / 4, pairs);
+      }
+#pragma unroll
+      for (int p = 0; p < 4; ++p) a[p / 2][p % 2 * 2 + t] = pairs[p];
+    }
+  }
+
+  __device__ void hand_over(const Bytes& bytes, int vector, typename T::Handoff& handoff) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto& [a, b, c, d] = bytes[i / 2][i % 2];
+      ptx::store_shared(ptx::shared_address(handoff.bytes[vector][i / 2][i % 2]) + bytes_, uint4{a, b, c, d});
+    }
+  }
+
+  __device__ void start_rope(const Vector (&vectors)[kRopeVectors], float (&sums)[T::kSums]) const {
+#pragma unroll
+    for (int first = 0; first < 2; first += kRopeBatch) {
+      if (first > 0) ptx::wgmma_wait<1>();
+      Operand a[kRopeBatch];
+#pragma unroll
+      for (int octet = first; octet < first + kRopeBatch; ++octet) {
+        Bytes bytes;
+        widen<Rope>(vectors[octet / kRopeOctetsALoad<Rope>], octet % kRopeOctetsALoad<Rope>, bytes, a[octet - first]);
+      }
+      ptx::pin(a);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int term = 0; term < T::kRopeTerms; ++term) {
+#pragma unroll
+        for (int step = 2 * first; step < 2 * (first + kRopeBatch); ++step) {
+          ptx::wgmma<Rope::kOperand>(sums, a[step / 2 - first][step % 2], query_step(2 * T::kOctets + 4 * term + step),
+                                     kParts == 1 || term + step > 0);
+        }
+      }
+      ptx::wgmma_commit();
+    }
+  }
+
+  const Call& call_;
+  const RowCopy& copy_;
+  ptx::Descriptor query_;
+  uint32_t latent_;  // offsets of the thread's first loads and stores
+  uint32_t rope_;
+  uint32_t drops_;
+  uint32_t rope_drops_;
+  uint32_t bytes_;
+};
+
+}  // namespace lkv::cuda::narrow

@@ -1,0 +1,157 @@
+// The running softmax, in the registers where the score product leaves its sums.
+#pragma once
+
+#include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/ptx/matrix.cuh"
+
+namespace lkv::cuda::narrow {
+
+// A thread has two tokens of T::kScoreRows rows. These say which of them sum i belongs to.
+__device__ constexpr int token_of_sum(int i) { return i / 2 % 2; }
+__device__ constexpr int row_of_sum(int i) { return i / 8 * 4 + i % 2 * 2 + i / 4 % 2; }
+
+// A score, in base 2, is a sum times its row's factor. A token's magnitude is the factor that its operands lack.
+template <class T>
+struct Scores {
+  float sums[T::kSums];
+  float factors[T::kScoreRows];
+  float magnitudes[2] = {1, 1};
+
+  __device__ void apply_factors() {
+#pragma unroll
+    for (int i = 0; i < T::kSums; ++i) sums[i] *= factors[row_of_sum(i)];
+#pragma unroll
+    for (float& factor : factors) factor = 1;
+  }
+};
+
+// Both score warpgroups weigh against the same references, which pass from each tile's handoff to the next.
+template <class T>
+class Softmax {
+ public:
+  using Handoff = typename T::Handoff;
+  using Rows = float[T::kScoreRows];
+
+  __device__ Softmax(typename T::Shared& shared, int group, int warp) : shared_(shared), group_(group), warp_(warp) {
+#pragma unroll
+    for (float& reference : references_) reference = kNoScore;
+  }
+
+  // Takes over the references of the tile before.
+  __device__ void catch_up(const Rows& latest) {
+    bool moved = false;
+#pragma unroll
+    for (int r = 0; r < T::kScoreRows; ++r) moved |= latest[r] != references_[r];
+    if (moved) move_to(latest);
+  }
+
+  // `opens` says that this is the piece's first tile.
+  __device__ void weigh(Scores<T>& scores, bool opens, Handoff& handoff) {
+    Weights weights;
+    bool fits = kLags && !opens;
+    if (fits) {
+      find_weights(scores, weights);
+      fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
+    }
+    if (!fits) {
+      follow(scores);
+      find_weights(scores, weights);
+    }
+#pragma unroll
+    for (int i = 0; i < T::kRows / 16; ++i) {
+      ptx::stmatrix_transposed(ptx::shared_address(&handoff.weights[warp_][i][lane_index()]), weights.pairs[i]);
+    }
+    if (threadIdx.x % kGroupThreads < 4) store_rows(handoff.references, references_);
+#pragma unroll
+    for (int r = 0; r < T::kScoreRows; ++r) totals_[r] += weights.totals[r];
+  }
+
+  __device__ void hand_over_totals(Handoff& handoff) const {
+    Rows totals;
+#pragma unroll
+    for (int r = 0; r < T::kScoreRows; ++r) totals[r] = sum_over_lanes(totals_[r], 4, 32);
+    if (quad_index() != 0) return;
+#pragma unroll
+    for (int r = 0; r < T::kScoreRows; ++r) handoff.totals[r / 4 * 16 + 4 * quad_lane() + r % 4][warp_] = totals[r];
+  }
+
+ private:
+  static constexpr Element kOperand = T::Latent::kOperand;
+  // fp16 weights sit near the top of their range, and may grow until they overflow before the references have to move.
+  // bf16 has range to spare but few bits, so its heaviest weight is exactly 1.
+  static constexpr bool kLags = kOperand == Element::kF16;
+  static constexpr float kHeaviest = kLags ? 10 : 0;  // in powers of two
+
+  struct Weights {
+    uint32_t pairs[T::kRows / 16][4];
+    Rows totals;
+  };
+
+  __device__ void move_to(const Rows& references) {
+#pragma unroll
+    for (int r = 0; r < T::kScoreRows; ++r) {
+      totals_[r] *= ptx::ex2(references_[r] - references[r]);
+      references_[r] = references[r];
+    }
+  }
+
+  __device__ void find_weights(const Scores<T>& scores, Weights& weights) const {
+#pragma unroll
+    for (int i = 0; i < T::kSums; i += 2) {
+      const int token = token_of_sum(i);
+      float pair[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int r = row_of_sum(i + j);
+        pair[j] = ptx::ex2(fmaf(scores.sums[i + j], scores.factors[r], -references_[r]));
+        weights.totals[r] = token == 0 ? pair[j] : weights.totals[r] + pair[j];
+        pair[j] *= scores.magnitudes[token];
+      }
+      weights.pairs[i / 8][2 * token + i / 4 % 2] = pair_from_floats<kOperand>(pair[0], pair[1]);
+    }
+  }
+
+  // Weights are positive, so their bits are in order. Only infinity and NaN carry into the sign.
+  __device__ static bool overflows(const Weights& weights) {
+    uint32_t heaviest = 0;
+#pragma unroll
+    for (const auto& pairs : weights.pairs) {
+      heaviest = __vimax3_u16x2(__vimax3_u16x2(pairs[0], pairs[1], pairs[2]), pairs[3], heaviest);
+    }
+    return ((heaviest + 0x04000400U) & 0x80008000U) != 0;
+  }
+
+  // Raises the references to the tile's largest weights times magnitudes.
+  __device__ void follow(Scores<T>& scores) {
+    scores.apply_factors();
+    Rows peaks;
+#pragma unroll
+    for (int i = 0; i < T::kSums; ++i) {
+      const int token = token_of_sum(i);
+      const float lifted = T::kQuantized ? __fadd_ru(scores.sums[i], ptx::lg2(scores.magnitudes[token])) : scores.sums[i];
+      peaks[row_of_sum(i)] = token == 0 ? lifted : fmaxf(peaks[row_of_sum(i)], lifted);
+    }
+#pragma unroll
+    for (float& peak : peaks) peak = max_over_lanes(peak, 4, 32);
+    if (quad_index() == 0) store_rows(shared_.peaks[warp_], peaks);
+    ptx::barrier_sync(kGroupBarrier + group_, kGroupThreads);
+#pragma unroll
+    for (int warp = 0; warp < kGroupWarps; ++warp) {
+      Rows theirs;
+      load_rows(theirs, shared_.peaks[warp]);
+#pragma unroll
+      for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = warp == 0 ? theirs[r] : fmaxf(peaks[r], theirs[r]);
+    }
+#pragma unroll
+    for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = fmaxf(references_[r], __fadd_ru(peaks[r], -kHeaviest));
+    move_to(peaks);
+  }
+
+  typename T::Shared& shared_;
+  int group_;
+  int warp_;  // within the group
+  Rows references_;
+  Rows totals_ = {};  // of this thread's tokens
+};
+
+}  // namespace lkv::cuda::narrow
