@@ -47,8 +47,8 @@ __device__ void unstage(uint32_t* out, uint32_t tile) {
 }
 
 // Adding 0 turns -0 into 0: the sign of an exact zero is not emulated.
-template <class T, int Count>
-__device__ void write_sums(uint32_t* out, const T (&sums)[Count]) {
+template <int Count>
+__device__ void write_sums(uint32_t* out, const float (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) out[threadIdx.x * Count + i] = bits_as<uint32_t>(sums[i] + 0);
 }
@@ -62,25 +62,25 @@ __global__ void shared_product(const uint32_t* in, uint32_t* out, Swizzle swizzl
   float sums[64] = {};
   pin(sums);
   wgmma_fence();
-  wgmma_shared<Type, Type, MajorA, MajorB>(sums, a, b, false);
-  wgmma_shared<Type, Type, MajorA, MajorB>(sums, a + step(MajorA), b + step(MajorB), true);
+  wgmma_shared<Type, MajorA, MajorB>(sums, a, b, false);
+  wgmma_shared<Type, MajorA, MajorB>(sums, a + step(MajorA), b + step(MajorB), true);
   wgmma_commit();
   wgmma_wait<0>();
   pin(sums);
   write_sums(out, sums);
 }
 
-template <Element A, Element B, class Sum, int N>
+template <Element Type, int N>
 __global__ void register_product(const uint32_t* in, uint32_t* out) {
   const uint32_t tile = stage(in);
   uint32_t a[4];
   ldmatrix(a, tile + 32768 + 16 * threadIdx.x);
-  Sum sums[N / 2] = {};
+  float sums[N / 2] = {};
   pin(a);
   pin(sums);
   wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < 3; ++step) wgmma<A, B>(sums, a, descriptor(tile + 8192 * step, 128, 256), step > 0);
+  for (int step = 0; step < 3; ++step) wgmma<Type>(sums, a, descriptor(tile + 8192 * step, 128, 256), step > 0);
   wgmma_commit();
   wgmma_wait<0>();
   pin(sums);
@@ -171,12 +171,6 @@ uint16_t any_bits(uint32_t random) { return static_cast<uint16_t>(random); }
 uint16_t small_f16(uint32_t random) { return to_fp16(static_cast<float>(random % 31) - 15); }
 uint16_t small_bf16(uint32_t random) { return to_bf16(static_cast<float>(random % 31) - 15); }
 
-// Finite as e4m3 and as e5m2.
-uint16_t finite_fp8(uint32_t random) {
-  const auto code = [](uint32_t bits) { return (bits & 0x80) | (bits >> 8) % 256 % 0x7c; };
-  return static_cast<uint16_t>(code(random) | code(random >> 16) << 8);
-}
-
 class Instructions : public testing::Test {
  protected:
   void SetUp() override {
@@ -231,16 +225,8 @@ TEST_F(Instructions, WgmmaReadsEveryLayout) {
 }
 
 TEST_F(Instructions, WgmmaTakesRegisters) {
-  EXPECT_EQ((digest<register_product<kF16, kF16, float, 8>>(small_f16)), 628460547);
-  EXPECT_EQ((digest<register_product<kBf16, kBf16, float, 256>>(small_bf16)), 177053896);
-  EXPECT_EQ((digest<register_product<kS8, kS8, int32_t, 64>>(any_bits)), 266674320);
-}
-
-TEST_F(Instructions, WgmmaAddsFp8WithFewBits) {
-  EXPECT_EQ((digest<register_product<kE4m3, kE4m3, float, 16>>(finite_fp8)), 703177813);
-  EXPECT_EQ((digest<register_product<kE5m2, kE4m3, float, 32>>(finite_fp8)), 80725852);
-  EXPECT_EQ((digest<register_product<kE4m3, kE5m2, float, 16>>(finite_fp8)), 960979423);
-  EXPECT_EQ((digest<register_product<kE5m2, kE5m2, float, 16>>(finite_fp8)), 112932417);
+  EXPECT_EQ((digest<register_product<kF16, 8>>(small_f16)), 628460547);
+  EXPECT_EQ((digest<register_product<kBf16, 256>>(small_bf16)), 177053896);
 }
 
 TEST_F(Instructions, Mma) {

@@ -68,7 +68,6 @@ __device__ __forceinline__ uint32_t movmatrix(uint32_t x) {
 //   d[i] is row g + 8 (i / 2), column 2 c + i % 2.
 template <Element Type>
 __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  static_assert(Type == Element::kF16 || Type == Element::kBf16);
   if constexpr (Type == Element::kF16) {
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"

@@ -8,9 +8,9 @@
 
 namespace lkv::ptx {
 
-enum class Element : uint8_t { kF16, kBf16, kE4m3, kE5m2, kS8 };
+enum class Element : uint8_t { kF16, kBf16 };
 
-// The axis along which an operand in shared memory is contiguous. Only 16-bit elements can be kMN ("transposed").
+// The axis along which an operand in shared memory is contiguous.
 enum class Major : uint8_t { kK, kMN };
 
 // The values are those of the descriptor's field.
@@ -25,12 +25,12 @@ LKV_SHARED constexpr uint32_t swizzled(uint32_t address, Swizzle swizzle) {
   return address ^ ((address >> 3) & (row_bytes(swizzle) - 16));
 }
 
-// Two words rather than one of 64 bits: stepping through a tile is then a 32-bit addition.
+// The step is added right at the product, in one instruction. Added any earlier, it takes three.
 struct Descriptor {
-  uint32_t low;
-  uint32_t high;
+  uint64_t base;
+  uint64_t step;
 
-  LKV_SHARED constexpr Descriptor operator+(uint32_t bytes) const { return {low + (bytes >> 4), high}; }
+  LKV_SHARED constexpr Descriptor operator+(uint32_t bytes) const { return {base, step + (bytes >> 4)}; }
 };
 
 // An operand is made of atoms: 8 rows of row_bytes(swizzle), back to back, aligned to their size if swizzled.
@@ -42,18 +42,9 @@ struct Descriptor {
 //   kMN, swizzled    M or N             along M or N                       along K
 LKV_SHARED constexpr Descriptor descriptor(uint32_t address, uint32_t leading, uint32_t stride,
                                            Swizzle swizzle = Swizzle::kNone) {
-  return {((address & 0x3ffff) >> 4) + (leading >> 4 << 16), (stride >> 4) + (static_cast<uint32_t>(swizzle) << 30)};
-}
-
-template <Element A, Element B, Major MajorA, Major MajorB, class Sum, int Count>
-LKV_SHARED constexpr void check_wgmma() {
-  constexpr bool kWide = A == Element::kF16 || A == Element::kBf16;
-  constexpr bool kFp8 = (A == Element::kE4m3 || A == Element::kE5m2) && (B == Element::kE4m3 || B == Element::kE5m2);
-  static_assert(Count >= 4 && Count <= 128 && (Count & (Count - 1)) == 0, "N is 8, 16, 32, 64, 128 or 256");
-  static_assert(A == B || kFp8, "only the fp8 types mix");
-  static_assert(kWide || (MajorA == Major::kK && MajorB == Major::kK), "8-bit operands are K-major");
-  static_assert(sizeof(Sum) == 4 && (static_cast<Sum>(0.5F) == 0) == (A == Element::kS8),
-                "s8 sums in int, others in float");
+  const uint32_t low = ((address & 0x3ffff) >> 4) + (leading >> 4 << 16);
+  const uint32_t high = (stride >> 4) + (static_cast<uint32_t>(swizzle) << 30);
+  return {uint64_t{high} << 32 | low, 0};
 }
 
 }  // namespace lkv::ptx

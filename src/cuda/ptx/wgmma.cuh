@@ -20,7 +20,6 @@ __device__ __forceinline__ void wgmma_wait() {
 
 // Keeps the compiler from moving these registers' writes below a fence, or their reads above a wait.
 __device__ __forceinline__ void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-__device__ __forceinline__ void pin(int32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t& x) { asm volatile("" : "+r"(x)); }
 template <class T, int Count>
 __device__ __forceinline__ void pin(T (&registers)[Count]) {
@@ -44,75 +43,59 @@ __device__ __forceinline__ void pin(T (&registers)[Count]) {
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define LKV_BIND_4(C, i) C(d[i]), C(d[(i) + 1]), C(d[(i) + 2]), C(d[(i) + 3])
-#define LKV_BIND_8(C, i) LKV_BIND_4(C, i), LKV_BIND_4(C, (i) + 4)
-#define LKV_BIND_16(C, i) LKV_BIND_8(C, i), LKV_BIND_8(C, (i) + 8)
-#define LKV_BIND_32(C, i) LKV_BIND_16(C, i), LKV_BIND_16(C, (i) + 16)
-#define LKV_BIND_64(C, i) LKV_BIND_32(C, i), LKV_BIND_32(C, (i) + 32)
-#define LKV_BIND_128(C, i) LKV_BIND_64(C, i), LKV_BIND_64(C, (i) + 64)
+#define LKV_BIND_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define LKV_BIND_8(i) LKV_BIND_4(i), LKV_BIND_4((i) + 4)
+#define LKV_BIND_16(i) LKV_BIND_8(i), LKV_BIND_8((i) + 8)
+#define LKV_BIND_32(i) LKV_BIND_16(i), LKV_BIND_16((i) + 16)
+#define LKV_BIND_64(i) LKV_BIND_32(i), LKV_BIND_32((i) + 32)
+#define LKV_BIND_128(i) LKV_BIND_64(i), LKV_BIND_64((i) + 64)
 
-#define LKV_EACH_SIZE(FORM, ...)                                                                                 \
-  if constexpr (Count == 4) FORM(8, 4, "%4", "%5", "%6", "%7", "%8", "%9", "%10", "%11", __VA_ARGS__);           \
-  if constexpr (Count == 8) FORM(16, 8, "%8", "%9", "%10", "%11", "%12", "%13", "%14", "%15", __VA_ARGS__);      \
-  if constexpr (Count == 16) FORM(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22", "%23", __VA_ARGS__);  \
-  if constexpr (Count == 32) FORM(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38", "%39", __VA_ARGS__);  \
-  if constexpr (Count == 64) FORM(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70", "%71", __VA_ARGS__); \
-  if constexpr (Count == 128)                                                                                    \
-    FORM(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134", "%135", __VA_ARGS__);
+#define LKV_EACH_SIZE(FORM, TYPES)                                                                         \
+  static_assert(Count >= 4 && Count <= 128 && (Count & (Count - 1)) == 0);                                 \
+  if constexpr (Count == 4) FORM(8, 4, "%4", "%5", "%6", "%7", "%8", "%9", "%10", "%11", TYPES);           \
+  if constexpr (Count == 8) FORM(16, 8, "%8", "%9", "%10", "%11", "%12", "%13", "%14", "%15", TYPES);      \
+  if constexpr (Count == 16) FORM(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22", "%23", TYPES);  \
+  if constexpr (Count == 32) FORM(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38", "%39", TYPES);  \
+  if constexpr (Count == 64) FORM(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70", "%71", TYPES); \
+  if constexpr (Count == 128) FORM(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134", "%135", TYPES);
 
-#define LKV_EACH_TYPE(FORM)                                          \
-  if constexpr (A == Element::kF16) {                                \
-    LKV_EACH_SIZE(FORM, "k16.f32.f16.f16", "+f", LKV_WIDE_TAIL)      \
-  } else if constexpr (A == Element::kBf16) {                        \
-    LKV_EACH_SIZE(FORM, "k16.f32.bf16.bf16", "+f", LKV_WIDE_TAIL)    \
-  } else if constexpr (A == Element::kS8) {                          \
-    LKV_EACH_SIZE(FORM, "k32.s32.s8.s8", "+r", LKV_INTEGER_TAIL)     \
-  } else if constexpr (A == Element::kE4m3 && B == Element::kE4m3) { \
-    LKV_EACH_SIZE(FORM, "k32.f32.e4m3.e4m3", "+f", LKV_FP8_TAIL)     \
-  } else if constexpr (A == Element::kE4m3) {                        \
-    LKV_EACH_SIZE(FORM, "k32.f32.e4m3.e5m2", "+f", LKV_FP8_TAIL)     \
-  } else if constexpr (B == Element::kE4m3) {                        \
-    LKV_EACH_SIZE(FORM, "k32.f32.e5m2.e4m3", "+f", LKV_FP8_TAIL)     \
-  } else {                                                           \
-    LKV_EACH_SIZE(FORM, "k32.f32.e5m2.e5m2", "+f", LKV_FP8_TAIL)     \
+#define LKV_EACH_TYPE(FORM)                  \
+  if constexpr (Type == Element::kF16) {     \
+    LKV_EACH_SIZE(FORM, "k16.f32.f16.f16")   \
+  } else {                                   \
+    LKV_EACH_SIZE(FORM, "k16.f32.bf16.bf16") \
   }
-#define LKV_WIDE_TAIL(TRANSPOSES) ", 1, 1, " TRANSPOSES
-#define LKV_FP8_TAIL(TRANSPOSES) ", 1, 1"
-#define LKV_INTEGER_TAIL(TRANSPOSES) ""
 
-#define LKV_A_IN_REGISTERS(N, COUNT, A0, A1, A2, A3, B_LOW, B_HIGH, ADD, B_MAJOR, TYPES, C, TAIL)                      \
-  asm volatile("{ .reg .pred p; .reg .b64 b; mov.b64 b, {" B_LOW "," B_HIGH "}; setp.ne.u32 p, " ADD                   \
-               ", 0;"                                                                                                  \
-               "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" LKV_SUMS_##COUNT "}, {" A0 "," A1 "," A2 "," A3       \
-                                                                                  "}, b, p" TAIL(B_MAJOR) "; }"        \
-               : LKV_BIND_##COUNT(C, 0)                                                                                \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.low), "r"(b.high), "r"(static_cast<uint32_t>(add)), \
-                 "n"(static_cast<int>(MajorB)))
+// clang-format off
+#define LKV_A_IN_REGISTERS(N, COUNT, A0, A1, A2, A3, B_BASE, B_STEP, ADD, B_MAJOR, TYPES)                            \
+  asm volatile("{ .reg .pred p; .reg .b64 b; add.s64 b, " B_BASE "," B_STEP "; setp.ne.u32 p, " ADD ", 0;"           \
+               "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" LKV_SUMS_##COUNT "},"                               \
+               "{" A0 "," A1 "," A2 "," A3 "}, b, p, 1, 1, " B_MAJOR "; }"                                           \
+               : LKV_BIND_##COUNT(0)                                                                                 \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.base), "l"(b.step),                               \
+                 "r"(static_cast<uint32_t>(add)), "n"(static_cast<int>(MajorB)))
 
-#define LKV_A_IN_SHARED(N, COUNT, A_LOW, A_HIGH, B_LOW, B_HIGH, ADD, A_MAJOR, B_MAJOR, UNUSED, TYPES, C, TAIL)    \
-  asm volatile("{ .reg .pred p; .reg .b64 a, b; mov.b64 a, {" A_LOW "," A_HIGH "}; mov.b64 b, {" B_LOW "," B_HIGH \
-               "};"                                                                                               \
-               "setp.ne.u32 p, " ADD                                                                              \
-               ", 0;"                                                                                             \
-               "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" LKV_SUMS_##COUNT                                 \
-               "}, a, b, p" TAIL(A_MAJOR "," B_MAJOR) "; }"                                                       \
-               : LKV_BIND_##COUNT(C, 0)                                                                           \
-               : "r"(a.low), "r"(a.high), "r"(b.low), "r"(b.high), "r"(static_cast<uint32_t>(add)),               \
+#define LKV_A_IN_SHARED(N, COUNT, A_BASE, A_STEP, B_BASE, B_STEP, ADD, A_MAJOR, B_MAJOR, UNUSED, TYPES)              \
+  asm volatile("{ .reg .pred p; .reg .b64 a, b; add.s64 a, " A_BASE "," A_STEP "; add.s64 b, " B_BASE "," B_STEP ";" \
+               "setp.ne.u32 p, " ADD ", 0;"                                                                          \
+               "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" LKV_SUMS_##COUNT "},"                               \
+               "a, b, p, 1, 1, " A_MAJOR "," B_MAJOR "; }"                                                           \
+               : LKV_BIND_##COUNT(0)                                                                                 \
+               : "l"(a.base), "l"(a.step), "l"(b.base), "l"(b.step), "r"(static_cast<uint32_t>(add)),                \
                  "n"(static_cast<int>(MajorA)), "n"(static_cast<int>(MajorB)))
+// clang-format on
 
-// d[64 x N] = a[64 x K] b[K x N], plus d if `add`. N is 2 Count, and K is 32 bytes. Warp w of the group has rows
-// 16 w to 16 w + 15. Among those, with g = lane / 4 and c = lane % 4:
-//   a[i] is row g + 8 (i % 2), the four bytes from 16 (i / 2) + 4 c;  d[i] is row g + 8 (i / 2 % 2), column
-//   8 (i / 4) + 2 c + i % 2.
-template <Element A, Element B = A, Major MajorB = Major::kK, class Sum, int Count>
-__device__ __forceinline__ void wgmma(Sum (&d)[Count], const uint32_t (&a)[4], Descriptor b, bool add) {
-  check_wgmma<A, B, Major::kK, MajorB, Sum, Count>();
+// d[64 x N] = a[64 x 16] b[16 x N], plus d if `add`. N is 2 Count. Warp w of the group has rows 16 w to 16 w + 15.
+// Among those, with g = lane / 4 and c = lane % 4:
+//   a[i] is row g + 8 (i % 2), k = 8 (i / 2) + 2 c and the next;
+//   d[i] is row g + 8 (i / 2 % 2), column 8 (i / 4) + 2 c + i % 2.
+template <Element Type, Major MajorB = Major::kK, int Count>
+__device__ __forceinline__ void wgmma(float (&d)[Count], const uint32_t (&a)[4], Descriptor b, bool add) {
   LKV_EACH_TYPE(LKV_A_IN_REGISTERS)
 }
 
-template <Element A, Element B = A, Major MajorA = Major::kK, Major MajorB = Major::kK, class Sum, int Count>
-__device__ __forceinline__ void wgmma_shared(Sum (&d)[Count], Descriptor a, Descriptor b, bool add) {
-  check_wgmma<A, B, MajorA, MajorB, Sum, Count>();
+template <Element Type, Major MajorA = Major::kK, Major MajorB = Major::kK, int Count>
+__device__ __forceinline__ void wgmma_shared(float (&d)[Count], Descriptor a, Descriptor b, bool add) {
   LKV_EACH_TYPE(LKV_A_IN_SHARED)
 }
 

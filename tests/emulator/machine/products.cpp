@@ -12,26 +12,17 @@ using ptx::Element;
 using ptx::Major;
 
 constexpr int kRows = 16;
-constexpr int kDepthBytes = 32;
+constexpr int kDepth = 16;
 
 using Column = std::array<float, kRows>;
-using Packed = std::array<uint8_t, kDepthBytes>;  // a row of A or a column of B
-using Unpacked = std::array<float, kDepthBytes>;  // 16-bit types fill half
-using LeftOperand = std::array<Column, kDepthBytes>;
-
-bool is_wide(Element type) { return type == Element::kF16 || type == Element::kBf16; }
+using Packed = std::array<uint8_t, 2 * kDepth>;  // a row of A or a column of B
+using Unpacked = std::array<float, kDepth>;
+using LeftOperand = std::array<Column, kDepth>;
 
 Unpacked unpack(const Packed& packed, Element type) {
-  const auto halves = bits_as<std::array<uint16_t, kDepthBytes / 2>>(packed);
+  const auto codes = bits_as<std::array<uint16_t, kDepth>>(packed);
   Unpacked values;
-  const auto fill = [&values](const auto& codes, auto decode) {
-    for (size_t k = 0; k < codes.size(); ++k) values[k] = decode(codes[k]);
-  };
-  if (type == Element::kF16) fill(halves, [](uint16_t code) { return from_fp16(code); });
-  if (type == Element::kBf16) fill(halves, [](uint16_t code) { return from_bf16(code); });
-  if (type == Element::kE4m3) fill(packed, [](uint8_t code) { return from_e4m3(code); });
-  if (type == Element::kE5m2) fill(packed, [](uint8_t code) { return from_fp16(static_cast<uint16_t>(code << 8)); });
-  if (type == Element::kS8) fill(packed, [](uint8_t code) { return static_cast<float>(static_cast<int8_t>(code)); });
+  for (int k = 0; k < kDepth; ++k) values[k] = type == Element::kF16 ? from_fp16(codes[k]) : from_bf16(codes[k]);
   return values;
 }
 
@@ -69,51 +60,21 @@ LeftOperand left_operand(Element type, Row row) {
   LeftOperand a;
   for (int m = 0; m < kRows; ++m) {
     const Unpacked values = unpack(row(m), type);
-    for (int k = 0; k < (is_wide(type) ? 16 : 32); ++k) a[k][m] = values[k];
+    for (int k = 0; k < kDepth; ++k) a[k][m] = values[k];
   }
   return a;
 }
 
 // Where the fragments keep the sum of row m and column n.
-template <class T, class Sums>
-T& sum_at(Sums sums, int m, int n) {
-  return static_cast<T*>(sums(m % 8 * 4 + n % 8 / 2))[n / 8 * 4 + m / 8 * 2 + n % 2];
+template <class Sums>
+float& sum_at(Sums sums, int m, int n) {
+  return static_cast<float*>(sums(m % 8 * 4 + n % 8 / 2))[n / 8 * 4 + m / 8 * 2 + n % 2];
 }
 
-Column add_products(Column sums, const LeftOperand& a, const Unpacked& b, int depth) {
-  for (int k = 0; k < depth; ++k) {
+Column add_products(Column sums, const LeftOperand& a, const Unpacked& b) {
+  for (int k = 0; k < kDepth; ++k) {
 #pragma GCC unroll 1
     for (int m = 0; m < kRows; ++m) sums[m] += a[k][m] * b[k];
-  }
-  return sums;
-}
-
-float exponent_of(float x) { return bits_as<float>(bits_as<uint32_t>(x) & kInfinityBits); }
-
-// Hopper's fp8 adder keeps 13 bits below the largest exponent among the products and the old sum, and cuts off the rest
-// of each term and of the result.
-Column add_fp8_products(const Column& old, const LeftOperand& a, const Unpacked& b, const ProductForm& form) {
-  const auto stored_exponent = [](float x, Element type) {
-    return x == 0 ? 0 : larger(exponent_of(x), type == Element::kE4m3 ? 0x1p-6F : 0x1p-14F);
-  };
-  Column unit;
-  for (int m = 0; m < kRows; ++m) unit[m] = larger(exponent_of(old[m]), 0x1p-100F);
-  for (int k = 0; k < kDepthBytes; ++k) {
-    const float b_exponent = stored_exponent(b[k], form.b_type);
-#pragma GCC unroll 1
-    for (int m = 0; m < kRows; ++m) unit[m] = larger(unit[m], stored_exponent(a[k][m], form.a_type) * b_exponent);
-  }
-  Column scale;
-  Column total;
-  for (int m = 0; m < kRows; ++m) scale[m] = 0x1p13F / unit[m];
-  for (int m = 0; m < kRows; ++m) total[m] = std::trunc(old[m] * scale[m]);
-  for (int k = 0; k < kDepthBytes; ++k) {
-#pragma GCC unroll 1
-    for (int m = 0; m < kRows; ++m) total[m] += std::trunc(a[k][m] * b[k] * scale[m]);
-  }
-  Column sums = add_products(old, a, b, kDepthBytes);
-  for (int m = 0; m < kRows; ++m) {
-    if (std::isfinite(sums[m])) sums[m] = bits_as<float>(bits_as<uint32_t>(total[m] / scale[m]) & ~0x3ffU);
   }
   return sums;
 }
@@ -122,26 +83,18 @@ Column add_fp8_products(const Column& old, const LeftOperand& a, const Unpacked&
 template <class Sums, class RightColumn>
 void multiply(const ProductForm& form, Sums sums, const LeftOperand& a, RightColumn column) {
   for (int n = 0; n < form.columns; ++n) {
-    const Unpacked b = unpack(column(n), form.b_type);
+    const Unpacked b = unpack(column(n), form.type);
     Column c{};
-    if (form.a_type == Element::kS8) {
-      c = add_products(c, a, b, kDepthBytes);  // exact: below 2^24
-      for (int m = 0; m < kRows; ++m) {
-        auto& sum = sum_at<uint32_t>(sums, m, n);
-        sum = (form.add ? sum : 0) + static_cast<int32_t>(c[m]);
-      }
-      continue;
-    }
-    for (int m = 0; m < kRows && form.add; ++m) c[m] = sum_at<float>(sums, m, n);
-    c = is_wide(form.a_type) ? add_products(c, a, b, 16) : add_fp8_products(c, a, b, form);
-    for (int m = 0; m < kRows; ++m) sum_at<float>(sums, m, n) = c[m];
+    for (int m = 0; m < kRows && form.add; ++m) c[m] = sum_at(sums, m, n);
+    c = add_products(c, a, b);
+    for (int m = 0; m < kRows; ++m) sum_at(sums, m, n) = c[m];
   }
 }
 
 void execute(const Product& product) {
   const ProductForm& form = product.form;
   const auto warp = static_cast<uint32_t>(running->warp - running->block->warps.data()) % 4;
-  const LeftOperand a = left_operand(form.a_type, [&](int m) {
+  const LeftOperand a = left_operand(form.type, [&](int m) {
     if (form.a_in_shared) return from_shared(form.a_descriptor, form.a_major, kRows * warp + m, product.site);
     return from_registers(m % 8 * 4, [&](int lane, int half) { return product.a[lane][2 * half + m / 8]; });
   });
@@ -193,8 +146,8 @@ void mma(Element type, float* sums, const uint32_t* a, const uint32_t* b, Site a
     const uint32_t* b;
   } mine{type, sums, a, b};
   with_whole_warp(mine, at, [](const auto& lanes, Site /*site*/) {
-    const ProductForm form{.columns = 8, .a_type = lanes[0]->type, .b_type = lanes[0]->type, .add = true};
-    const LeftOperand left = left_operand(form.a_type, [&](int m) {
+    const ProductForm form{.columns = 8, .type = lanes[0]->type, .add = true};
+    const LeftOperand left = left_operand(form.type, [&](int m) {
       return from_registers(m % 8 * 4, [&](int lane, int half) { return lanes[lane]->a[2 * half + m / 8]; });
     });
     multiply(

@@ -79,7 +79,7 @@ class Accumulator {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kTileTokens / 16; ++step) {
-      ptx::wgmma_shared<T::kOperand, T::kOperand, ptx::Major::kK, ptx::Major::kMN>(
+      ptx::wgmma_shared<T::kOperand, ptx::Major::kK, ptx::Major::kMN>(
           out, weights + step_offset(step), values + 2 * step * kGroupBytes, true);
     }
     ptx::wgmma_commit();

@@ -9,8 +9,7 @@ namespace lkv::emulator {
 // What all lanes of a wgmma agree on.
 struct ProductForm {
   int columns = 0;
-  ptx::Element a_type{};
-  ptx::Element b_type{};
+  ptx::Element type{};
   ptx::Major a_major{};
   ptx::Major b_major{};
   bool a_in_shared = false;

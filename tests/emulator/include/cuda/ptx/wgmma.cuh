@@ -16,17 +16,14 @@ void wgmma_wait(emulator::Site at = {}) {
 template <class T>
 void pin(T& /*registers*/) {}
 
-template <Element A, Element B = A, Major MajorB = Major::kK, class Sum, int Count>
-void wgmma(Sum (&d)[Count], const uint32_t (&a)[4], Descriptor b, bool add, emulator::Site at = {}) {
-  check_wgmma<A, B, Major::kK, MajorB, Sum, Count>();
-  emulator::wgmma_start({2 * Count, A, B, Major::kK, MajorB, false, add, 0, bits_as<uint64_t>(b)}, d, a, at);
+template <Element Type, Major MajorB = Major::kK, int Count>
+void wgmma(float (&d)[Count], const uint32_t (&a)[4], Descriptor b, bool add, emulator::Site at = {}) {
+  emulator::wgmma_start({2 * Count, Type, Major::kK, MajorB, false, add, 0, b.base + b.step}, d, a, at);
 }
 
-template <Element A, Element B = A, Major MajorA = Major::kK, Major MajorB = Major::kK, class Sum, int Count>
-void wgmma_shared(Sum (&d)[Count], Descriptor a, Descriptor b, bool add, emulator::Site at = {}) {
-  check_wgmma<A, B, MajorA, MajorB, Sum, Count>();
-  emulator::wgmma_start({2 * Count, A, B, MajorA, MajorB, true, add, bits_as<uint64_t>(a), bits_as<uint64_t>(b)}, d,
-                        nullptr, at);
+template <Element Type, Major MajorA = Major::kK, Major MajorB = Major::kK, int Count>
+void wgmma_shared(float (&d)[Count], Descriptor a, Descriptor b, bool add, emulator::Site at = {}) {
+  emulator::wgmma_start({2 * Count, Type, MajorA, MajorB, true, add, a.base + a.step, b.base + b.step}, d, nullptr, at);
 }
 
 }  // namespace lkv::ptx
