@@ -55,7 +55,7 @@ TEST(Faults, ACopyLandsOnlyWhenWaitedFor) {
                   store_shared(tile, 1);
                   mbarrier_init(tile + 32, 1);
                   mbarrier_arrive_expect(tile + 32, 16);
-                  bulk_copy(tile, kSource, 16, tile + 32);
+                  bulk_copy(tile, kSource, 16, tile + 32, 0);
                   copy_async<16>(tile + 16, kSource);
                   copy_async_commit();
                   copy_async_wait<1>();

@@ -51,8 +51,12 @@ std::string_view forced_kernel() {
   return name;
 }
 
+// A 16-bit cache is bound by memory even with half a wide block empty, and the wide kernel has room for a third stage.
+// Batch invariance would pay for the empty half with twice the workspace.
 bool wants_wide(const Problem& problem, std::string_view forced) {
-  return query_rows(problem) > 32 || forced == "wide";
+  const Format format = problem.cache.format;
+  const bool from_17_rows = (format == Format::kBf16 || format == Format::kFp16) && !problem.batch_invariant;
+  return query_rows(problem) > (from_17_rows ? 16 : 32) || forced == "wide";
 }
 
 Choice choose(const Problem& problem, const DeviceInfo& device) {

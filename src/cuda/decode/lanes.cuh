@@ -30,6 +30,11 @@ __device__ __forceinline__ T* kept(T* pointer) {
   return same;
 }
 
+// In one step, of numbers that are not negative. It passes over NaN.
+__device__ __forceinline__ float max_over_warp(float value) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fmaxf(value, 0))));
+}
+
 // These two combine the lanes whose numbers differ only in the bits from `first` up to, but without, `end`.
 __device__ __forceinline__ float max_over_lanes(float value, int first, int end) {
 #pragma unroll

@@ -39,26 +39,24 @@ struct MergedPacket {
     }
   }
 
-  template <int Count>
-  __device__ void add(const StoredPacket (&packets)[Count]) {
+  // Adds the first `count` packets. The lanes that lie a multiple of `lane_step` apart take the same reference.
+  template <bool First, int Count>
+  __device__ void add(const StoredPacket (&packets)[Count], int count, int lane_step) {
     float target = reference;
 #pragma unroll
     for (const StoredPacket& packet : packets) target = fmaxf(target, packet.log_sum);
-    raise_to(target);
 #pragma unroll
-    for (const StoredPacket& packet : packets) add(packet);
+    for (int bit = 16; bit > 0 && bit >= lane_step; bit /= 2) target = fmaxf(target, __shfl_xor_sync(kAllLanes, target, bit));
+    if (!First) raise_to(target);
+    reference = target;
+#pragma unroll
+    for (int i = 0; i < Count - 1; ++i) add(packets[i]);
+    if (count >= Count) add(packets[Count - 1]);
   }
 
-  // Combines the lanes that lie a multiple of `first` apart.
-  __device__ void combine_lanes(int first) {
-    if (first == 32) return;
-    float target = reference;
-#pragma unroll
-    for (int bit = 16; bit > 0 && bit >= first; bit /= 2)
-      target = fmaxf(target, __shfl_xor_sync(kAllLanes, target, bit));
-    raise_to(target);
+  __device__ void add_lanes(int lane_step) {
     LKV_KEEP_ROLLED
-    for (int bit = first; bit < 32; bit *= 2) {
+    for (int bit = lane_step; bit < 32; bit *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, bit);
 #pragma unroll
       for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, bit);
@@ -139,17 +137,17 @@ __device__ __forceinline__ void merge_packets(const Call& call, PartialLayout la
 #pragma unroll
     for (int w = 0; w < Width; ++w) {
       MergedPacket merged;
-      merged.add(stored[w]);
+      merged.add<true>(stored[w], each, warp_packets);
       if constexpr (Width == 1) {
         sources[w].skip((Depth - 3) * layout.bytes());
         LKV_KEEP_ROLLED
-        for (int left = count - Depth; left > 0; left -= 3) {
+        for (int done = Depth; done < each; done += 3) {
           StoredPacket more[3];
           sources[w].skip(3 * layout.bytes());
-          sources[w].load(layout, left, 0, more);
-          merged.add(more);
+          sources[w].load(layout, count - done, 0, more);
+          merged.add<false>(more, each - done, warp_packets);
         }
-        merged.combine_lanes(warp_packets);
+        merged.add_lanes(warp_packets);
       }
       if (outs[w] == nullptr) continue;
       const uint32_t column = packets[w] % layout.row_packets;

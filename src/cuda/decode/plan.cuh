@@ -89,8 +89,18 @@ __device__ __forceinline__ void publish(Plan<Warps>& plan, int64_t line, int64_t
   ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[0]));
 }
 
+// The job in which the block's stretch starts. Only the thread that has found it is to walk to the first piece.
+struct Start {
+  bool found = false;
+  int32_t index = 0;
+  Job job;
+  int64_t origin = 0;
+  int64_t line = 0;
+  int64_t share = 0;
+};
+
 template <int Planners, int Warps, class Prepared>
-__device__ __forceinline__ void plan_any_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
+__device__ __forceinline__ Start plan_any_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
   const Problem& problem = call.problem;
   const Schedule& schedule = call.schedule;
   const int warp = warp_index();
@@ -115,25 +125,23 @@ __device__ __forceinline__ void plan_any_call(const Call& call, Plan<Warps>& pla
 
   const int64_t other = lane < Planners ? plan.warp_costs[lane] : 0;
   const int64_t line = warp_sum(other);
-  Walk walk = Walk::of_block(schedule, static_cast<int>(blockIdx.x), line, schedule.share(line));
+  const int64_t share = schedule.share(line);
+  const int64_t begin = Walk::of_block(schedule, static_cast<int>(blockIdx.x), line, share).begin();
   int64_t origin = warp_sum(lane < warp ? other : 0) + through - cost;
-  const bool owner = origin <= walk.begin() && walk.begin() < origin + cost;
-  if (owner) {
-    int index = first;
-    while (origin + schedule.cost(problem, job) <= walk.begin() && index + 1 < end) {
-      origin += schedule.cost(problem, job);
-      job = schedule.job(problem, ++index);
-    }
-    walk.start(problem, schedule, index, job, origin);
-    plan.queue[0] = {walk.piece, walk.slot(problem, schedule)};
+  if (threadIdx.x == 0 && begin >= line) publish(plan, line, share);
+  if (begin < origin || begin >= origin + cost) return {};
+  int index = first;
+  while (origin + schedule.cost(problem, job) <= begin && index + 1 < end) {
+    origin += schedule.cost(problem, job);
+    job = schedule.job(problem, ++index);
   }
-  if (owner || (threadIdx.x == 0 && walk.begin() >= line)) publish(plan, line, walk.share);
+  return {true, index, job, origin, line, share};
 }
 
 // The same for a plain call with a job or none for each thread. Every instruction here delays the whole call, so the
-// lengths are asked for first.
+// lengths are asked for first, and the piece is queued without a walk unless batch invariance decides where it is cut.
 template <int Planners, int Warps, class Prepared>
-__device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
+__device__ __forceinline__ Start plan_plain_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
   const Problem& problem = call.problem;
   const Schedule& schedule = call.schedule;
   const auto index = static_cast<int>(threadIdx.x);
@@ -160,7 +168,7 @@ __device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& p
   }
   piece.rows = smaller(job.queries.count * problem.heads - piece.first_row, schedule.block_rows);
   prepared();
-  if (warp >= planners) return;
+  if (warp >= planners) return {};
 
   if (static_cast<uint32_t>(length) <= static_cast<uint32_t>(call.row_tokens)) job.length += length;
   int tiles = __reduce_add_sync(kAllLanes, job.tiles());
@@ -176,29 +184,35 @@ __device__ __forceinline__ void plan_plain_call(const Call& call, Plan<Warps>& p
 
   Placing placing;
   bool publishes = index == smaller(even_job, schedule.jobs - 1);
-  if (!call.even.place(schedule.jobs, tiles, longest, index, placing)) {
+  if (problem.batch_invariant || !call.even.place(schedule.jobs, tiles, longest, index, placing)) {
     placing = {tiles, schedule.short_share(tiles), 0, job.tiles()};
-    pad_to_shares(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
+    if (!problem.batch_invariant) pad_to_shares(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
     placing.origin =
         __reduce_add_sync(kAllLanes, lane < warp ? other.x : 0) + sum_through_lane(placing.cost) - placing.cost;
     publishes = placing.holds(job, team) || (index == 0 && team * placing.share >= placing.line);
   }
-  if (!publishes) return;
+  if (!publishes) return {};
   if (placing.holds(job, team)) {
+    if (problem.batch_invariant) return {true, index, job, placing.origin, placing.line, placing.share};
     placing.cut(team, piece);
     plan.queue[0] = {piece, block_slot(schedule, team, place.member, piece)};
   }
   publish(plan, placing.line, placing.share);
+  return {};
 }
 
 // The block's first `Planners` warps wait for the stream's previous kernel, then queue the block's first piece. They
 // all call prepared() before they first use the plan's barriers.
 template <int Planners, int Warps, class Prepared>
 __device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& plan, Prepared prepared) {
-  if (call.plain && call.schedule.jobs <= Planners * 32) {
-    plan_plain_call<Planners>(call, plan, prepared);
-  } else {
-    plan_any_call<Planners>(call, plan, prepared);
+  const Start start = call.plain && call.schedule.jobs <= Planners * 32
+                          ? plan_plain_call<Planners>(call, plan, prepared)
+                          : plan_any_call<Planners>(call, plan, prepared);
+  if (start.found) {
+    Walk walk = Walk::of_block(call.schedule, static_cast<int>(blockIdx.x), start.line, start.share);
+    walk.start(call.problem, call.schedule, start.index, start.job, start.origin);
+    plan.queue[0] = {walk.piece, walk.slot(call.problem, call.schedule)};
+    publish(plan, start.line, start.share);
   }
   __syncwarp();
 }
@@ -290,13 +304,14 @@ __device__ __forceinline__ void queue_pieces(const Call& call, Plan<Warps>& plan
 // A whole warp calls work(assignment) for each of the block's pieces.
 template <int Warps, class Work>
 __device__ __forceinline__ void for_each_piece(Plan<Warps>& plan, Work work) {
-  for (Cursor<Plan<Warps>::kDepth> cursor;; cursor.step()) {
-    wait(plan.queued[cursor.index], cursor.lap);
-    const Assignment& assignment = plan.queue[cursor.index];
+  constexpr uint32_t kDepth = Plan<Warps>::kDepth;
+  for (uint32_t count = 0;; ++count) {  // a Cursor would hold two registers
+    wait(plan.queued[count % kDepth], count / kDepth % 2);
+    const Assignment& assignment = plan.queue[count % kDepth];
     if (uniform(assignment.piece.rows) <= 0) break;
     work(assignment);
     if (uniform(assignment.piece.last) != 0) break;
-    ptx::mbarrier_arrive(ptx::shared_address(&plan.finished[cursor.index]));
+    ptx::mbarrier_arrive(ptx::shared_address(&plan.finished[count % kDepth]));
   }
 }
 

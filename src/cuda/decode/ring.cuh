@@ -31,6 +31,13 @@ __device__ __forceinline__ void wait(uint64_t& barrier, uint32_t parity) {
   ptx::mbarrier_wait(ptx::shared_address(&barrier), parity);
 }
 
+// Every lane arrives for itself: racecheck doesn't follow a hand-over that one lane makes for its warp.
+__device__ __forceinline__ void signal(uint64_t& barrier) { ptx::mbarrier_arrive(ptx::shared_address(&barrier)); }
+
+__device__ __forceinline__ void expect_warps(uint64_t& barrier, int warps) {
+  ptx::mbarrier_init(ptx::shared_address(&barrier), 32 * warps);
+}
+
 // One arrival stands for the whole warp.
 __device__ __forceinline__ void arrive(uint64_t& barrier) {
   __syncwarp();

@@ -53,20 +53,24 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
   return policy;
 }
 
+#define LKV_BULK_COPY(BEFORE)                                                                                 \
+  asm volatile("{ " BEFORE "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint" \
+               " [%0], [%1], %2, [%3], %4; }" ::"r"(to),                                                      \
+               "l"(from), "r"(bytes), "r"(barrier), "l"(policy)                                               \
+               : "memory")
+
 // Addresses and size are multiples of 16.
-__device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
-}
 __device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
                                           uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
+  LKV_BULK_COPY("");
 }
+
+// One copy, for which all lanes give the same arguments.
+__device__ __forceinline__ void bulk_copy_by_warp(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
+                                                  uint64_t policy) {
+  LKV_BULK_COPY(".reg .pred p; elect.sync _|p, 0xffffffff; @p ");
+}
+#undef LKV_BULK_COPY
 
 #define LKV_TENSOR_COPY(RANK, CORNER, HINT, POLICY, ...)                                                  \
   asm volatile("cp.async.bulk.tensor." #RANK "d.shared::cluster.global.mbarrier::complete_tx::bytes" HINT \

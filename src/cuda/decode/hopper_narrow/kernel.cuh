@@ -12,17 +12,16 @@ namespace lkv::cuda::narrow {
 
 template <class T>
 __device__ __forceinline__ void prepare(typename T::Shared& shared) {
-  const auto init = [](uint64_t& barrier, int warps) { ptx::mbarrier_init(ptx::shared_address(&barrier), 32 * warps); };
   for (int i = 0; i < T::kStages; ++i) {
-    init(shared.first_asked[i], 1);
-    init(shared.loaded[i], 1);
-    if (T::kExpands) init(shared.scored[i], kGroupWarps);
+    expect_warps(shared.first_asked[i], 1);
+    expect_warps(shared.loaded[i], 1);
+    if (T::kExpands) expect_warps(shared.scored[i], kGroupWarps);
   }
   for (int i = 0; i < T::kHandoffs; ++i) {
-    init(shared.weighed[i], kGroupWarps);
-    init(shared.used[i], T::kValueWarps);
+    expect_warps(shared.weighed[i], kGroupWarps);
+    expect_warps(shared.used[i], T::kValueWarps);
   }
-  shared.plan.prepare(kRoleWarps + T::kValueWarps + T::kLoaders);
+  shared.plan.prepare(kWorkerWarps + T::kLoaders);
   ptx::async_proxy_fence();
 }
 
@@ -32,18 +31,18 @@ __device__ __forceinline__ void change_registers() {
   if constexpr (To < From) ptx::lower_registers<To>();
 }
 
-// The score warps finish first, so they take the first merge and have its addresses ready. The value warps take the
-// other.
+// The workers' second half, all score warps, finish first. So they take the first merge and have its addresses ready. The
+// first half takes the other.
 template <class T>
 __device__ __forceinline__ void merge_share(const Call& call, Duties& duties, bool scorer) {
   const int count = duties.wait_for_count();
   if (count == 0) return;
-  const int thread = static_cast<int>(threadIdx.x % kRoleThreads);
-  if (!scorer) ptx::barrier_arrive(kWrittenBarrier, 2 * kRoleThreads);
+  const int thread = static_cast<int>(threadIdx.x % kHalfThreads);
+  if (!scorer) ptx::barrier_arrive(kWrittenBarrier, 2 * kHalfThreads);
   if (!scorer && count == 1) return;
   const uint32_t barrier = scorer ? kScoreBarrier : kValueBarrier;
-  perform<kRoleThreads>(call, T::kPartial, duties.of[scorer ? 0 : 1], thread, barrier, [&](const Meeting& meeting) {
-    ptx::barrier_sync(scorer ? kWrittenBarrier : kValueBarrier, scorer ? 2 * kRoleThreads : kRoleThreads);
+  perform<kHalfThreads>(call, T::kPartial, duties.of[scorer ? 0 : 1], thread, barrier, [&](const Meeting& meeting) {
+    ptx::barrier_sync(scorer ? kWrittenBarrier : kValueBarrier, scorer ? 2 * kHalfThreads : kHalfThreads);
     if (thread == 0) meeting.arrive();
   });
 }
@@ -54,11 +53,11 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
                                                          const __grid_constant__ RowCopy copy) {
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
-  const auto open = [&] { open_block<kRoleWarps>(call, shared.plan, warp, [&] { prepare<T>(shared); }, copy); };
+  const auto open = [&] { open_block<kHalfWarps>(call, shared.plan, warp, [&] { prepare<T>(shared); }, copy); };
 
-  if (warp >= 2 * kRoleWarps) {
+  if (warp >= kWorkerWarps) {
     change_registers<kLaunchRegisters, T::kLoaderRegisters>();
-    const int loader = warp - 2 * kRoleWarps;
+    const int loader = warp - kWorkerWarps;
     open();
     ptx::wait_for_previous_kernel();
     if (loader < T::kLoaders) {
@@ -69,20 +68,20 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
     }
     return;
   }
-  if (warp < kRoleWarps) {
+  if (warp < T::kValueWarps) {
     change_registers<kLaunchRegisters, T::kValueRegisters>();
     open();
-    if (warp < T::kValueWarps) Accumulator<T>(call, copy, shared, warp).run();
+    Accumulator<T>(call, copy, shared, warp).run();
     change_registers<T::kValueRegisters, kLaunchRegisters>();
   } else {
     change_registers<kLaunchRegisters, T::kScoreRegisters>();
     open();
-    Scorer<T> scorer(call, copy, shared, warp - kRoleWarps);
+    Scorer<T> scorer(call, copy, shared, warp < kHalfWarps ? warp + kGroupWarps : warp - kHalfWarps);
     ptx::wait_for_previous_kernel();
     scorer.run();
     change_registers<T::kScoreRegisters, kLaunchRegisters>();
   }
-  merge_share<T>(call, shared.plan.duties, warp >= kRoleWarps);
+  merge_share<T>(call, shared.plan.duties, warp >= kHalfWarps);
 }
 
 // Two quads load together, so their rows should start 64 bytes apart in the banks. So do every second quad's in the value
@@ -100,15 +99,24 @@ RowCopy row_copy(const Problem& problem) {
                                           cache.rope.page_stride == cache.latent.page_stride &&
                                           cache.rope.row_stride == cache.latent.row_stride);
   const int32_t row_bytes = T::kLatentBytes + rope_bytes;
-  RowCopy copy = joined ? RowCopy{row_bytes, rope_bytes > 0 ? T::kLatentBytes : 0, row_bytes, true, false}
-                        : RowCopy{T::kLatentBytes, T::kRingRows * T::kLatentBytes, rope_bytes, false, false};
+  RowCopy copy = joined ? RowCopy{row_bytes, row_bytes, rope_bytes > 0 ? T::kLatentBytes : 0, row_bytes, true, false}
+                        : RowCopy{T::kLatentBytes, T::kLatentBytes, T::kRingRows * T::kLatentBytes, rope_bytes, false, false};
   const bool in_order = cache.page_size > 1 ? cache.page_size % 2 == 0 : !problem.map.table;
-  copy.runs = !problem.sparse && in_order && cache.latent.row_stride == copy.latent_stride &&
+  copy.runs = !problem.sparse && in_order && cache.latent.row_stride == copy.latent_bytes &&
               (joined || cache.rope.row_stride == copy.rope_stride);
   copy.run_limit = cache.page_size > 1 ? cache.page_size : kTileTokens;
   copy.whole_tiles = copy.runs && cache.page_size % kTileTokens == 0 && cache.pages > 0;
   if constexpr (T::kMxScales) copy.whole_tiles &= T::Scales::pairs_are_aligned(cache);
   copy.row_bytes = row_bytes;
+  // A third tile under way pays where single rows are slow to ask for, or a tile is slow to multiply. Otherwise it only
+  // delays the first two.
+  copy.ring_rows = T::kWraps && copy.runs && T::kRows == 16 ? 2 * kTileTokens : T::kRingRows;
+  copy.run_tokens = copy.ring_rows % kTileTokens == 0 ? kTileTokens : kWarpTokens;
+  // fp8 rows without a rope part would all start in one bank, which costs more than copies that shift them.
+  if (T::Latent::kBits == 8 && row_bytes % 128 == 0) {
+    copy.latent_stride += 16;
+    copy.run_tokens = 2;
+  }
   copy.quad_rows = quad_rows(copy.latent_stride, T::kStaggers);
   return copy;
 }

@@ -10,14 +10,17 @@
 
 namespace lkv::cuda::narrow {
 
-// Two warpgroups in each of the first two roles, and one of loaders, whose last warp walks the schedule.
+// Four warpgroups work on tiles: first those for the values, then those for the scores. The fifth has the loaders, and
+// its last warp walks the schedule.
 constexpr int kGroupWarps = 4;
 constexpr int kWarpTokens = kTileTokens / kGroupWarps;
 constexpr int kGroupThreads = 32 * kGroupWarps;
-constexpr int kScoreGroups = 2;
-constexpr int kRoleWarps = kScoreGroups * kGroupWarps;
-constexpr int kRoleThreads = 32 * kRoleWarps;
-constexpr int kWarps = 2 * kRoleWarps + kGroupWarps;
+constexpr int kWorkerWarps = 4 * kGroupWarps;
+constexpr int kWarps = kWorkerWarps + kGroupWarps;
+
+// Half of the workers plan the call, stage a query or do a merge.
+constexpr int kHalfWarps = kWorkerWarps / 2;
+constexpr int kHalfThreads = 32 * kHalfWarps;
 
 // The loaders give up some of the registers that a block starts with.
 constexpr int kLaunchRegisters = 96;
@@ -61,7 +64,8 @@ struct Traits {
   static constexpr int kOctets = kLatent / 32;     // of one token, in one lane of a score warp
   static constexpr int kSums = kRows / 2;          // a thread's share of a tile's scores
   static constexpr int kScoreRows = kRows / 4;     // that those belong to
-  static constexpr int kValueWarps = kLatent / 64;  // rows of 256 leave the second warpgroup idle
+  static constexpr int kValueWarps = kLatent / 64;
+  static constexpr int kScoreGroups = (kWorkerWarps - kValueWarps) / kGroupWarps;
   static constexpr PartialLayout kPartial{kRows, kLatent / kPacketColumns};
 
   // Quantized codes become fp16, so the query is scaled into that range, and weights carry their token's magnitude.
@@ -75,15 +79,10 @@ struct Traits {
   // All 16-bit rows start in the same bank. So some lanes load two vectors in the opposite order, and swap them back.
   static constexpr bool kStaggers = Latent::kBits == 16;
 
-#ifndef SREG
-#define SREG (kRows > 16 ? 104 : kExpands ? 120 : 112)
-#endif
-#ifndef LREG
-#define LREG (kRows > 16 ? 48 : 64)
-#endif
-  static constexpr int kLoaderRegisters = LREG;
-  static constexpr int kScoreRegisters = SREG;
-  static constexpr int kValueRegisters = (5 * kLaunchRegisters - kLoaderRegisters) / 2 - kScoreRegisters;
+  static constexpr int kLoaderRegisters = 48;
+  static constexpr int kValueRegisters = kRows > 16 ? 112 : kExpands && kScoreGroups == 2 ? 88 : 96;
+  static constexpr int kScoreRegisters =
+      (5 * kLaunchRegisters - kLoaderRegisters - (4 - kScoreGroups) * kValueRegisters) / kScoreGroups;
 
   static constexpr int kLatentBytes = kLatent * Latent::kBits / 8 + Scales::kRowBytes;
   static constexpr int kRowBytes = kLatentBytes + 64 * Rope::kBits / 8;  // at most
@@ -114,20 +113,16 @@ struct Traits {
   };
 
   // A stage is a tile's place in a ring of rows, and its notes. Where the value warps read the rows, it is freed with its
-  // handoff. Otherwise two handoffs are written while one is read.
+  // handoff. Otherwise each score warpgroup writes a handoff while one more is read.
   static constexpr int kFreeBytes = kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128;
   static constexpr int kStageBytes = kTileTokens * kRowBytes + sizeof(TileNotes);
   static constexpr int kWholeStages = smaller<int>(
-      kExpands ? (kFreeBytes - 3 * sizeof(Handoff)) / kStageBytes : kFreeBytes / (kStageBytes + sizeof(Handoff)),
+      kExpands ? (kFreeBytes - (kScoreGroups + 1) * sizeof(Handoff)) / kStageBytes : kFreeBytes / (kStageBytes + sizeof(Handoff)),
       kMaxStages);
   // Two stages would leave memory idle. So what room remains holds the start of a third, and tiles wrap around the ring.
-#ifdef NOWRAP
-  static constexpr bool kWraps = false;
-#else
   static constexpr bool kWraps = kWholeStages == 2;
-#endif
   static constexpr int kStages = kWraps ? 3 : kWholeStages;
-  static constexpr int kHandoffs = kExpands ? 3 : kStages;
+  static constexpr int kHandoffs = kExpands ? kScoreGroups + 1 : kStages;
   static constexpr int kRingRows =
       kWraps ? (kFreeBytes - 3 * (sizeof(Handoff) + sizeof(TileNotes))) / (kWarpTokens * kRowBytes) * kWarpTokens
              : kStages * kTileTokens;
@@ -146,11 +141,12 @@ struct Traits {
 template <class T>
 class StageCursor : public Cursor<T::kStages> {
  public:
-  __device__ explicit StageCursor(int tile) : Cursor<T::kStages>{tile}, first_row_(tile * kTileTokens) {}
+  __device__ StageCursor(const RowCopy& copy, int tile)
+      : Cursor<T::kStages>{tile}, copy_(copy), first_row_(wrapped(tile * kTileTokens)) {}
 
   __device__ void step(int tiles = 1) {
     Cursor<T::kStages>::step(tiles);
-    first_row_ = wrapped(first_row_ + tiles * kTileTokens % T::kRingRows);
+    for (int i = 0; i < tiles; ++i) first_row_ = wrapped(first_row_ + kTileTokens);
   }
 
   [[nodiscard]] __device__ int row(int token) const {
@@ -158,8 +154,9 @@ class StageCursor : public Cursor<T::kStages> {
   }
 
  private:
-  __device__ static int wrapped(int row) { return row >= T::kRingRows ? row - T::kRingRows : row; }
+  [[nodiscard]] __device__ int wrapped(int row) const { return row >= copy_.ring_rows ? row - copy_.ring_rows : row; }
 
+  const RowCopy& copy_;
   int first_row_;
 };
 
@@ -183,9 +180,6 @@ __device__ __forceinline__ int token_of_quad(const RowCopy& copy, int quad) {
 __device__ constexpr int place_of_bytes(int warp, int quad, int quad_lane) {
   return 32 * warp + 8 * quad_lane + (quad ^ 2 * quad_lane);
 }
-
-// Every lane arrives for itself.
-__device__ __forceinline__ void signal(uint64_t& barrier) { ptx::mbarrier_arrive(ptx::shared_address(&barrier)); }
 
 // A score thread's rows of an array that is ordered by place_of_row.
 template <class Value, int Count>

@@ -10,7 +10,7 @@ template <class T>
 class Loader {
  public:
   __device__ Loader(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
-      : call_(call), copy_(copy), shared_(shared), stage_(warp) {}
+      : call_(call), copy_(copy), shared_(shared), stage_(copy, warp) {}
 
   __device__ void run() {
     int skip = stage_.index;  // tiles until this warp's turn
@@ -39,9 +39,9 @@ class Loader {
  private:
   using Scales = typename T::Scales;
   static constexpr int kLaneTokens = kTileTokens / 32;
-  static constexpr int kRunTokens = T::kWraps ? kWarpTokens : kTileTokens;  // that are sure to lie together in the ring
 
   __device__ static int token_of(int i) { return kLaneTokens * lane_index() + i; }
+  [[nodiscard]] __device__ int place_in_run(int token) const { return token & (copy_.run_tokens - 1); }
 
   // The usual tile, which is full and lies in one page, takes half the instructions. A page outside the cache gives way
   // to the first, since the request becomes NaN anyway.
@@ -50,22 +50,22 @@ class Loader {
     const int entry = call_.by_entry_tokens(first);
     const int64_t named = call_.problem.map.page(job.first_entry + entry);
     const auto offset = static_cast<uint32_t>(first - entry * call_.entry_tokens + token_of(0));
-    claim_stage(kTileTokens);
     const bool bad = static_cast<uint64_t>(named) >= static_cast<uint64_t>(cache.pages);
     const int64_t page = bad ? 0 : named;
-    start_copies([&](int begin, int end) {
-      const int token = token_of(0);
-      if (token % kRunTokens == 0 && token >= begin && token < end) copy(kRunTokens, page, offset, token);
-    });
-
-    TileSummary summary{{bad ? 0 : kAllLanes, bad ? 0 : kAllLanes}, bad, 0};
+    Scales scales[kLaneTokens];
     if constexpr (T::kMxScales) {
-      Scales scales[kLaneTokens];
       const uint8_t* row = cache.scales.row(page, offset);
       scales[0].template fetch_aligned<T::kLatent>(row, 0, cache.rope_dim);
       scales[1].template fetch_aligned<T::kLatent>(row + cache.scales.row_stride, cache.scales.row_stride & 2, cache.rope_dim);
-      summary.hazard = note_scales(scales);
     }
+    claim_stage(kTileTokens);
+    start_copies([&](int begin, int end) {
+      const int token = token_of(0);
+      if (place_in_run(token) == 0 && token >= begin && token < end) copy(copy_.run_tokens, page, offset, token);
+    });
+
+    TileSummary summary{{bad ? 0 : kAllLanes, bad ? 0 : kAllLanes}, bad, 0};
+    if constexpr (T::kMxScales) summary.hazard = note_scales(scales);
     note(summary);
   }
 
@@ -78,7 +78,9 @@ class Loader {
                                         __ballot_sync(kAllLanes, places[1].live)};
     const int run = Runs ? run_from(places[0], job.length - first) : 1;
     claim_stage(__popc(live[0]) + __popc(live[1]));
+    const bool full = (live[0] & live[1]) == kAllLanes;
     start_copies([&](int begin, int end) {
+      if (!Runs && full) return copy_single_rows(places, begin, end);
 #pragma unroll
       for (int i = 0; i < (Runs ? 1 : kLaneTokens); ++i) {
         const int token = token_of(i);
@@ -91,7 +93,7 @@ class Loader {
     Scales scales[kLaneTokens];
     if constexpr (T::kMxScales) fetch_scales<Runs>(places, scales);
     TileSummary summary{{live[0], live[1]}, 0, 0};
-    if ((live[0] & live[1]) != kAllLanes) {
+    if (!full) {
       summary.bad = __any_sync(kAllLanes, places[0].bad || places[1].bad);
       zero_masked_rows(live);
     }
@@ -116,8 +118,8 @@ class Loader {
   [[nodiscard]] __device__ int run_from(const TokenPlace& place, int left) const {
     const int token = token_of(0);
     const int offset = call_.problem.cache.page_size > 1 ? place.offset : token;
-    if (token % kRunTokens > 0 && offset > 0) return 0;
-    return smaller(smaller(left - token, kRunTokens - token % kRunTokens), copy_.run_limit - offset);
+    if (place_in_run(token) > 0 && offset > 0) return 0;
+    return smaller(smaller(left - token, copy_.run_tokens - place_in_run(token)), copy_.run_limit - offset);
   }
 
   // The first tiles are asked for in order, so that work can start on one while the others arrive. Single rows take too
@@ -137,11 +139,11 @@ class Loader {
   __device__ void start_copies(CopyTokens copy_tokens) const {
     if constexpr (T::kWraps) {
       // The tile's later rows take the place of the last but one's first.
-      constexpr int kEarlyTokens = T::kRingRows - 2 * kTileTokens;
+      const int early_tokens = copy_.ring_rows - 2 * kTileTokens;
       const auto before = places_before<T::kStages>(stage_, 2);
       LKV_KEEP_ROLLED
-      for (int begin = 0, end = kEarlyTokens; begin < kTileTokens; begin = end, end = kTileTokens) {
-        if (begin > 0) wait(shared_.used[before.index], before.lap);
+      for (int begin = 0, end = early_tokens > 0 ? early_tokens : kTileTokens; begin < kTileTokens; begin = end, end = kTileTokens) {
+        if (end > early_tokens) wait(shared_.used[before.index], before.lap);
         copy_tokens(begin, end);
       }
     } else {
@@ -152,7 +154,7 @@ class Loader {
 
   [[nodiscard]] __device__ uint32_t loaded() const { return ptx::shared_address(&shared_.loaded[stage_.index]); }
   [[nodiscard]] __device__ uint32_t latent_of(int token) const {
-    return ptx::shared_address(shared_.rows) + stage_.row(token) * copy_.latent_stride;
+    return ptx::shared_address(shared_.rows) + copy_.latent_offset(stage_.row(token));
   }
   [[nodiscard]] __device__ uint32_t rope_of(int token) const {
     return ptx::shared_address(shared_.rows) + copy_.rope_offset + stage_.row(token) * copy_.rope_stride;
@@ -161,9 +163,34 @@ class Loader {
   __device__ void copy(int rows, int64_t page, uint32_t offset, int token) const {
     const CacheView& cache = call_.problem.cache;
     const uint64_t policy = ptx::evict_first_policy();
-    ptx::bulk_copy(latent_of(token), cache.latent.row(page, offset), rows * copy_.latent_stride, loaded(), policy);
+    ptx::bulk_copy(latent_of(token), cache.latent.row(page, offset), rows * copy_.latent_bytes, loaded(), policy);
     if (copy_.joined) return;
     ptx::bulk_copy(rope_of(token), cache.rope.row(page, offset), rows * copy_.rope_stride, loaded(), policy);
+  }
+
+  // Lanes that start their own copies take turns, at 100 clocks each. Together, the warp needs a fifth of that.
+  __device__ void copy_single_rows(const TokenPlace (&places)[kLaneTokens], int begin, int end) const {
+    constexpr int kTogether = 8;
+    const CacheView& cache = call_.problem.cache;
+    const uint64_t policy = ptx::evict_first_policy();
+    LKV_KEEP_ROLLED
+    for (bool rope = false;; rope = true) {
+      const Plane& plane = rope ? cache.rope : cache.latent;
+      const uint8_t* rows[kLaneTokens] = {plane.row(places[0].page, places[0].offset),
+                                          plane.row(places[1].page, places[1].offset)};
+      const int bytes = rope ? copy_.rope_stride : copy_.latent_bytes;
+      const int stride = rope ? copy_.rope_stride : copy_.latent_stride;
+      LKV_KEEP_ROLLED
+      for (int token = begin; token < end; token += kTogether) {
+        const uint32_t to = rope ? rope_of(token) : latent_of(token);
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const uint64_t from = __shfl_sync(kAllLanes, bits_as<uint64_t>(rows[i % 2]), token / 2 + i / 2);
+          ptx::bulk_copy_by_warp(to + (i & ~1) * stride + i % 2 * bytes, bits_as<const void*>(from), bytes, loaded(), policy);
+        }
+      }
+      if (rope || copy_.joined) return;
+    }
   }
 
   __device__ void note(const TileSummary& summary) const {
@@ -191,7 +218,7 @@ class Loader {
     typename Scales::Fitted fitted[kLaneTokens] = {scales[0].template fit<T::kLatent>(rope_dim),
                                                    scales[1].template fit<T::kLatent>(rope_dim)};
     const float4 factors = {fitted[0].factor, fitted[0].rope_factor, fitted[1].factor, fitted[1].rope_factor};
-    float hazard = fmaxf(fmaxf(factors.x, factors.y), fmaxf(fmaxf(factors.z, factors.w), 0));
+    float hazard = fmaxf(fmaxf(factors.x, factors.y), fmaxf(factors.z, factors.w));
     if (fitted[0].far_apart() | fitted[1].far_apart()) {
       if (fitted[0].limit() | fitted[1].limit()) hazard *= kLossyHazard;
     }
@@ -203,7 +230,7 @@ class Loader {
     ptx::store_shared(ptx::shared_address(&notes.factors[token_of(0)]), factors);
     ptx::store_shared(ptx::shared_address(&notes.rope_drops[token_of(0)]),
                       ptx::prmt(fitted[0].rope_drops, fitted[1].rope_drops, 0x5410));
-    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(hazard)));
+    return max_over_warp(hazard);
   }
 
   __device__ void zero_rows(int first, int end) const {
@@ -213,8 +240,8 @@ class Loader {
     };
     LKV_KEEP_ROLLED
     for (int rows = 0; first < end; first += rows) {
-      rows = smaller(end - first, kRunTokens - first % kRunTokens);
-      zero(latent_of(first), latent_of(first) + rows * copy_.latent_stride);
+      rows = smaller(end - first, copy_.run_tokens - place_in_run(first));
+      zero(latent_of(first), latent_of(first) + rows * copy_.latent_bytes);
       if (!copy_.joined) zero(rope_of(first), rope_of(first) + rows * copy_.rope_stride);
     }
   }

@@ -6,12 +6,6 @@
 
 namespace lkv::cuda::narrow {
 
-#ifndef BATCH
-#define BATCH 4
-#endif
-#ifndef BATCH2
-#define BATCH2 2
-#endif
 template <class T>
 class ScoreProduct {
  public:
@@ -32,7 +26,7 @@ class ScoreProduct {
     const uint32_t rows = ptx::shared_address(shared.rows);
     const int row = token % kWarpTokens;
     const bool has_rope = rope_column(0) < call.problem.cache.rope_dim;
-    latent_ = kept(rows + row * copy.latent_stride + 16 * quad_lane());
+    latent_ = kept(rows + copy.latent_offset(row) + 16 * quad_lane());
     rope_ = kept(rows + row * copy.rope_stride + (has_rope ? rope_column(0) * Rope::kBits / 8 : 0) + copy.rope_offset);
     drops_ = kept(16 * token + quad_lane());
     rope_drops_ = kept(2 * token + quad_lane() / 2);
@@ -55,7 +49,6 @@ class ScoreProduct {
 #pragma unroll
     for (int first = 0; first < T::kOctets; first += kBatchOctets) {
       const int end = first + kBatchOctets;
-      if (kFetchesAhead) fetch_batch(end);
       Operand a[kBatchOctets];
 #pragma unroll
       for (int octet = first; octet < end; ++octet) {
@@ -65,7 +58,7 @@ class ScoreProduct {
         }
       }
       ptx::pin(a);
-      if (!kFetchesAhead) fetch_batch(end);
+      fetch_batch(end);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 2 * first; step < 2 * end; ++step) {
@@ -98,10 +91,8 @@ class ScoreProduct {
   static constexpr int kRopeVectors = 2 / kRopeOctetsALoad<Rope>;
   static constexpr int kPartSteps = 2 * T::kOctets / kLatentParts;
   // What is in flight together fills registers.
-  static constexpr int kBatchOctets = T::kRows > 16 || T::kFloatScales ? 1 : T::kExpands ? BATCH : BATCH2;
+  static constexpr int kBatchOctets = (T::kRows > 16 && T::kQuantized) || T::kFloatScales ? 1 : Rope::kBits == 4 ? 4 : 2;
   static constexpr int kRopeBatch = smaller(kBatchOctets, 2);
-  static constexpr bool kStaggers = T::kStaggers && kBatchOctets >= 2;
-  static constexpr bool kFetchesAhead = !kStaggers;
 
   // One load for each of the thread's tokens.
   struct Vector {
@@ -109,7 +100,7 @@ class ScoreProduct {
     uint32_t drops[2];
   };
 
-  __device__ static bool swaps() { return kStaggers && quad_index() % 2 != 0; }
+  __device__ static bool swaps() { return T::kStaggers && quad_index() % 2 != 0; }
   __device__ static int rope_column(int octet) { return column_of(octet, quad_lane(), kRopeOctetsALoad<Rope>); }
 
   [[nodiscard]] __device__ ptx::Descriptor query_step(int step) const {
@@ -148,7 +139,7 @@ class ScoreProduct {
   __device__ static Vector unstaggered(const Vector (&vectors)[kVectors], int index) {
     Vector vector = vectors[index];
 #pragma unroll
-    for (int w = 0; w < 8 && kStaggers; ++w) {
+    for (int w = 0; w < 8 && T::kStaggers; ++w) {
       if (swaps()) vector.words[w / 4][w % 4] = vectors[index ^ 1].words[w / 4][w % 4];
     }
     return vector;

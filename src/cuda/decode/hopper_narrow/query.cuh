@@ -47,12 +47,17 @@ __device__ __forceinline__ void store_octet(uint32_t to, const float (&values)[8
   ptx::stmatrix(to, pairs);
 }
 
-// All score warps call this. Four quads share a row, 16 rows at a time.
+template <class T>
+__device__ __forceinline__ void sync_scorers() {
+  ptx::barrier_sync(kScoreBarrier, T::kScoreGroups * kGroupThreads);
+}
+
+// The first two score warpgroups call this. Four quads share a row, 16 rows at a time.
 //
 // The order of a sum is free, so the query is stored in the order in which lanes load the cache: pair p of lane c's
 // octet o meets word c of the 16-byte chunk 4 o + p.
 template <class T>
-__device__ __forceinline__ void stage_query(const Call& call, const Piece& piece, typename T::Shared& shared) {
+__device__ __forceinline__ void write_query(const Call& call, const Piece& piece, typename T::Shared& shared) {
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
   constexpr int kOctets = T::kOctets / 4;  // of a lane
@@ -61,7 +66,7 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
   LKV_KEEP_ROLLED
   for (int first_row = 0; first_row < T::kRows; first_row += 16) {
     // Kept, so that what follows from it is not worked out ahead and held in registers.
-    const auto thread = static_cast<int>(kept(threadIdx.x % kRoleThreads));
+    const auto thread = static_cast<int>(kept(threadIdx.x % kHalfThreads));
     const int lane = thread % 32;
     const int quad = lane / 4 % 4;
     const int row = first_row + thread / 16;
@@ -94,7 +99,7 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
       for (float& value : rope) value -= ptx::floats_from_bf16x2(ptx::bf16x2_from_floats(value, 0)).x;
     }
 
-    if (first_row == 0) ptx::barrier_sync(kScoreBarrier, kRoleThreads);  // all are done with the last query
+    if (first_row == 0) sync_scorers<T>();  // all are done with the last query
     if (lane % 16 == 0) {
       shared.query_factors[place_of_row(row)] = factor;
       shared.seen[place_of_row(row)] = seen;
@@ -108,7 +113,17 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
     store_octet<Rope>(to + (T::kLatent / 64 + to_quad / 2 % T::kRopeTerms) * T::kSlabBytes, rope);
   }
   ptx::async_proxy_fence();
-  ptx::barrier_sync(kScoreBarrier, kRoleThreads);
+}
+
+// All score warps call this.
+template <class T>
+__device__ __forceinline__ void stage_query(const Call& call, const Piece& piece, typename T::Shared& shared, int group) {
+  if (T::kScoreGroups == 2 || group < 2) {
+    write_query<T>(call, piece, shared);
+  } else {
+    sync_scorers<T>();
+  }
+  sync_scorers<T>();
 }
 
 }  // namespace lkv::cuda::narrow

@@ -1,4 +1,4 @@
-// The score warps. The two warpgroups take tiles in turn, and make weights of them.
+// The score warps. Their warpgroups take tiles in turn, and make weights of them.
 #pragma once
 
 #include "cuda/decode/exact_score.cuh"
@@ -17,20 +17,20 @@ class Scorer {
         warp_(warp % kGroupWarps),
         token_(static_cast<int>(kept(kWarpTokens * warp_ + token_of_quad(copy, quad_index())))),
         product_(call, copy, shared, token_),
-        stage_(group_),
+        stage_(copy, group_),
         handoff_{group_} {}
 
   __device__ void run() {
     int skip = group_;  // tiles until this warpgroup's turn
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Piece& piece = assignment.piece;
-      if (uniform(assignment.new_rows) != 0) stage_query<T>(call_, piece, shared_);
+      if (uniform(assignment.new_rows) != 0) stage_query<T>(call_, piece, shared_, group_);
       find_limits();
       Softmax<T> softmax(shared_, group_, warp_);
       const int first = uniform(piece.first_tile);
       const int end = uniform(piece.end_tile);
       int tile = first + skip;
-      for (; tile < end; tile += kScoreGroups) weigh_tile(piece, tile, tile == first, tile + kScoreGroups >= end, softmax);
+      for (; tile < end; tile += T::kScoreGroups) weigh_tile(piece, tile, tile == first, tile + T::kScoreGroups >= end, softmax);
       skip = tile - end;
     });
   }
@@ -65,19 +65,20 @@ class Scorer {
     add_parts(sums, scaling, scores.sums);
 
     const bool inexact = T::kQuantized && scaling.hazard * reach_ > 1;
-    if (inexact | ((summary.live[0] & summary.live[1]) != kAllLanes) | (tile >= first_masked_tile_)) {
+    const bool masks = ((summary.live[0] & summary.live[1]) != kAllLanes) | (tile >= first_masked_tile_);
+    if (__any_sync(kAllLanes, inexact | masks)) {
+      const auto token = static_cast<int>(kept(token_));
       scores.apply_factors();
-      if (inexact) rescore(piece, tile, scores.sums);
-      mask(summary, tile, scores.sums);
+      if (inexact) rescore(piece, tile * kTileTokens + token, scores.sums);
+      mask(summary, tile, token, scores.sums);
     }
 
-    if (!opens) softmax.catch_up(latest);
-    softmax.weigh(scores, opens, handoff);
+    softmax.weigh(scores, latest, opens, handoff);
     if (closes) softmax.hand_over_totals(handoff);
+    if (T::kExpands) signal(shared_.scored[stage_.index]);  // first, so that stages are freed in order
     signal(shared_.weighed[handoff_.index]);
-    if (T::kExpands) signal(shared_.scored[stage_.index]);
-    stage_.step(kScoreGroups);
-    handoff_.step(kScoreGroups);
+    stage_.step(T::kScoreGroups);
+    handoff_.step(T::kScoreGroups);
   }
 
   // Two tests share their latency, which two waits would not.
@@ -163,29 +164,29 @@ class Scorer {
       factors[0] = fmaxf(fabsf(factors[0]), fabsf(factors[r]));
       seen[0] = smaller(seen[0], seen[r]);
     }
-    if constexpr (T::kQuantized) reach_ = factors[0] * (T::Latent::kLargest / kSafeProduct);
-    first_masked_tile_ = seen[0] / kTileTokens;
+    if constexpr (T::kQuantized) reach_ = max_over_warp(factors[0] * (T::Latent::kLargest / kSafeProduct));
+    first_masked_tile_ = __reduce_min_sync(kAllLanes, seen[0] / kTileTokens);
   }
 
   // A bad index turns its request into NaN.
-  __device__ void mask(const TileSummary& summary, int tile, float (&scores)[T::kSums]) const {
+  __device__ void mask(const TileSummary& summary, int tile, int token, float (&scores)[T::kSums]) const {
     int seen[T::kScoreRows];
     load_rows(seen, shared_.seen);
-    const uint32_t live = (token_ % 2 == 0 ? summary.live[0] : summary.live[1]) >> token_ / 2;
+    const uint32_t live = (token % 2 == 0 ? summary.live[0] : summary.live[1]) >> token / 2;
     const float masked = summary.bad != 0 ? NAN : -INFINITY;
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       const int t = token_of_sum(i);
-      if ((live >> 4 * t & 1) == 0 || tile * kTileTokens + token_ + 8 * t >= seen[row_of_sum(i)]) scores[i] = masked;
+      if ((live >> 4 * t & 1) == 0 || tile * kTileTokens + token + 8 * t >= seen[row_of_sum(i)]) scores[i] = masked;
     }
   }
 
-  __device__ void rescore(const Piece& piece, int tile, float (&scores)[T::kSums]) const {
+  __device__ void rescore(const Piece& piece, int token, float (&scores)[T::kSums]) const {
     const Problem& problem = call_.problem;
     // The scores rotate through the array, which keeps it in registers.
     LKV_KEEP_ROLLED
     for (int i = 0; i < T::kSums; ++i) {
-      const TokenPlace place = locate(call_, piece.job, tile * kTileTokens + token_ + 8 * token_of_sum(i));
+      const TokenPlace place = locate(call_, piece.job, token + 8 * token_of_sum(i));
       const int row = i / 4 * 8 + 2 * quad_lane() + i % 2;
       float score = 0;
       if (place.live && row < piece.rows) {

@@ -25,7 +25,7 @@ struct Scores {
   }
 };
 
-// Both score warpgroups weigh against the same references, which pass from each tile's handoff to the next.
+// All score warpgroups weigh against the same references, which pass from each tile's handoff to the next.
 template <class T>
 class Softmax {
  public:
@@ -37,21 +37,16 @@ class Softmax {
     for (float& reference : references_) reference = kNoScore;
   }
 
-  // Takes over the references of the tile before.
-  __device__ void catch_up(const Rows& latest) {
-    bool moved = false;
-#pragma unroll
-    for (int r = 0; r < T::kScoreRows; ++r) moved |= latest[r] != references_[r];
-    if (moved) move_to(latest);
-  }
-
-  // `opens` says that this is the piece's first tile.
-  __device__ void weigh(Scores<T>& scores, bool opens, Handoff& handoff) {
+  // `latest` has the references of the tile before, unless this one `opens` its piece.
+  __device__ void weigh(Scores<T>& scores, const Rows& latest, bool opens, Handoff& handoff) {
     Weights weights;
-    bool fits = kLags && !opens;
-    if (fits) {
-      find_weights(scores, weights);
-      fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
+    bool fits = false;
+    if (!opens) {
+      move_to(latest);
+      if constexpr (kLags) {
+        find_weights(scores, weights);
+        fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
+      }
     }
     if (!fits) {
       follow(scores);

@@ -10,7 +10,7 @@ template <class T>
 class Accumulator {
  public:
   __device__ Accumulator(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
-      : call_(call), copy_(copy), shared_(shared), warp_(warp) {
+      : call_(call), copy_(copy), shared_(shared), warp_(warp), stage_(copy, 0) {
     const int lane = lane_index();
     const int quad = quad_index();
     // Neighbouring lanes are to end up with neighbouring packets, so that they write whole sectors.
@@ -19,7 +19,7 @@ class Accumulator {
     for (int i = 0; i < 2; ++i) {
       const int row = token_of_quad(copy, 2 * quad_lane() + i);
       const int bytes = (warp / 2 * 4 + lane / 8) * kGroupThreads + place_of_bytes(0, lane % 8, warp % 2 * 2 + i);
-      codes_[i] = kept(T::kExpands ? 16 * bytes : row * copy.latent_stride + packet * Latent::kBits + (swaps() ? 8 : 0));
+      codes_[i] = kept(T::kExpands ? 16 * bytes : copy.latent_offset(row) + packet * Latent::kBits + (swaps() ? 8 : 0));
     }
     if (T::Cache::kId == Format::kFp8) scale_ = call.problem.cache.tensor_scale.get();
     weights_ = kept(16 * lane);
@@ -31,7 +31,7 @@ class Accumulator {
       const int end = uniform(assignment.piece.end_tile);
       Output output;
       for (int left = end - uniform(assignment.piece.first_tile); left > 0; --left) {
-        add_tile(left <= kScoreGroups, output);
+        add_tile(left <= T::kScoreGroups, output);
       }
       finish(assignment, output);
     });
@@ -97,6 +97,7 @@ class Accumulator {
       }
       signal(shared_.used[handoff_.index]);
     }
+    stage_.step();
     handoff_.step();
   }
 
@@ -121,7 +122,7 @@ class Accumulator {
       const uint32_t rows = ptx::shared_address(shared_.rows);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t offset = rows + (handoff_.row(kWarpTokens * step) + i / 2 * 8) * copy_.latent_stride;
+        const uint32_t offset = rows + (stage_.row(kWarpTokens * step) + i / 2 * 8) * copy_.latent_stride;
         load_words(fetched.words[i][0], offset + codes_[i % 2]);
         if constexpr (T::kStaggers) load_words(fetched.words[i][1], offset + (codes_[i % 2] ^ 8));
       }
@@ -228,7 +229,8 @@ class Accumulator {
   uint32_t weights_;
   uint32_t place_;
   float scale_ = 1;
-  std::conditional_t<T::kExpands, Cursor<T::kHandoffs>, StageCursor<T>> handoff_{0};
+  StageCursor<T> stage_;
+  Cursor<T::kHandoffs> handoff_;
 };
 
 }  // namespace lkv::cuda::narrow

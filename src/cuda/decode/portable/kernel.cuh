@@ -10,14 +10,24 @@
 namespace lkv::cuda::portable {
 
 template <class T>
+__device__ __forceinline__ void prepare(typename T::Shared& shared) {
+  for (int i = 0; i < T::kStages; ++i) {
+    expect_warps(shared.loaded[i], 1);
+    expect_warps(shared.drained[i], kValueWarps);
+  }
+  for (uint64_t& barrier : shared.taken) expect_warps(barrier, kValueWarps);
+  shared.plan.prepare(T::kWorkerWarps + T::kLoaders);
+}
+
+template <class T>
 __global__ __launch_bounds__(32 * T::kWarps, 1) void decode(const __grid_constant__ Call call) {
   auto& shared = *reinterpret_cast<typename T::Shared*>(ptx::dynamic_shared());
   const int warp = warp_index();
-  open_block<kValueWarps>(call, shared.plan, warp, [&] { shared.plan.prepare(T::kWorkerWarps + T::kLoaders); });
+  open_block<kValueWarps>(call, shared.plan, warp, [&] { prepare<T>(shared); });
 
   if (warp < T::kWorkerWarps) {
     if (warp < kValueWarps) {
-      run_value_warp<T>(call, shared, warp);
+      run_value_warp<T>(call, shared);
     } else {
       ptx::wait_for_previous_kernel();
       run_score_warp<T>(call, shared, warp - kValueWarps);

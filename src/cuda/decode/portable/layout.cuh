@@ -14,10 +14,8 @@ constexpr int kSharedBytes = 101376;  // all that a block may have on sm_86, 89 
 // A crew of score warps takes a stage at a time, and each of its warps a quarter of the columns.
 constexpr int kCrewWarps = 4;
 constexpr int kCrewThreads = 32 * kCrewWarps;
-constexpr int kMaxCrews = 2;
 constexpr int kValueWarps = 8;
 constexpr int kMaxStages = 5;
-constexpr int kMaxDrains = 6;
 
 // Narrower rows are filled up with zeros.
 constexpr int kLatent = 512;
@@ -31,18 +29,14 @@ constexpr int kQuerySteps = 2 * (kLaneOctets + 1);  // of the score product, wit
 constexpr int kGroupTokens = 8;
 constexpr int kStepTokens = 2 * kGroupTokens;
 
-// All hand-overs of a stage are by named barriers. On Ampere, waiting at a barrier in shared memory would spin.
+// Warps only ever wait at these. One that goes on signals in shared memory, since racecheck loses track of a warp that
+// has arrived at two named barriers.
 enum NamedBarrier : uint8_t {
   kWorkerBarrier,
-  kScoredBarrier,  // for each crew: its quarters' scores are there, and the value warps have taken the last weights
-  kWeighedBarrier = kScoredBarrier + kMaxCrews,   // the weights are there
-  kLoadedBarrier,                                 // for each stage: from its loader to a crew
-  kDrainedBarrier = kLoadedBarrier + kMaxStages,  // and from the value warps to its next loader: see kDrains
+  kWeighedBarrier,  // a crew's weights are there for the value warps
+  kScoredBarrier,   // for each crew: its quarters' scores are there
 };
-static_assert(kDrainedBarrier + kMaxDrains <= kPlanBarrier);  // the opening's barriers are over before a stage is full
 constexpr int kTurnThreads = kCrewThreads + 32 * kValueWarps;
-constexpr int kLoadedThreads = 32 + kCrewThreads;
-constexpr int kDrainedThreads = 32 * kValueWarps + 32;
 
 // A lane of the matrix instruction meets two query rows, `quad` and the one eight further.
 struct Worker {
@@ -50,7 +44,10 @@ struct Worker {
   int lane;
 
   // Nothing derived from a new Worker is worked out ahead, where it would take registers from the main loop.
-  __device__ explicit Worker(int part) : part(part), lane(static_cast<int>(kept(lane_index()) % 32)) {}
+  __device__ static Worker among(uint32_t warps) {
+    const uint32_t thread = kept(threadIdx.x);
+    return {static_cast<int>(thread / 32 % warps), static_cast<int>(thread % 32)};
+  }
 
   [[nodiscard]] __device__ int quad() const { return lane / 4; }
   [[nodiscard]] __device__ int quad_lane() const { return lane % 4; }
@@ -82,7 +79,7 @@ struct alignas(16) RunningSums {
   float reference;
   float sum;
   float rounded_sum;  // dividing the output by the weights as they were rounded cancels most of that rounding
-  float unused;
+  float padding = 0;
 };
 
 // A bf16 factor for each token of a stage. A value lane finds those of all its tokens in 16 bytes.
@@ -118,7 +115,6 @@ struct Traits {
   static constexpr int kRopeBytes = kRope * Rope::kBits / 8;
 
   static constexpr int kStageTokens = kQuantized ? 32 : 16;
-  static constexpr int kStages = kFloatScales ? 3 : kQuantized && kLatentBytes + kRopeBytes > 288 ? 4 : kMaxStages;  // all that fit
   static constexpr int kGroups = kStageTokens / kGroupTokens;
   static constexpr int kSteps = kStageTokens / kStepTokens;
 
@@ -126,12 +122,8 @@ struct Traits {
   static constexpr int kCrews = kQuantized ? 2 : 1;
   static constexpr int kScoreWarps = kCrews * kCrewWarps;
   static constexpr int kWorkerWarps = kScoreWarps + kValueWarps;
-  static constexpr int kLoaders = kCrews == 2 ? 3 : kStages;
+  static constexpr int kLoaders = kCrews == 2 ? 3 : kMaxStages;
   static constexpr int kWarps = kWorkerWarps + kLoaders + 1;  // the last walks the schedule
-
-  // Stages are given back at this many barriers in turn. Each has one loader, so none can take another's signal.
-  static constexpr int kDrains = ceil_div(kStages, kLoaders) * kLoaders;
-  static_assert(kDrains <= kMaxDrains);
 
   // A value warp reads 32 bytes of every second token at once, so those lie an odd multiple of 32 apart. A score warp
   // reads 64 bytes of two neighbours, so the odd tokens lie by themselves, 64 bytes further.
@@ -146,15 +138,23 @@ struct Traits {
     std::conditional_t<kMxScales, MxStageScales, std::conditional_t<kFloatScales, FloatStageScales, NoScales>> scales;
   };
 
-  struct Shared {
+  struct Fixed {
     // Of an fp16 query: [step][thread]. It comes first, so that two neighbouring warps' addresses differ in one bit.
     uint4 query_terms[kMxScales ? kQuerySteps * kCrewThreads : 1];
-    Stage stages[kStages];
     float4 scores[kCrews][kCrewWarps][kGroups][32];  // each quarter's part, as its lanes have it
     RunningSums sums[kCrews > 1 ? kCrewThreads : 1];  // where the crews pass them on
     uint32_t weights[kGroups][2][32];        // the output product's first operand: [first or second row][lane]
     float row_factors[2][32];  // of the output so far. Laid out as weights are, but only for the first lane of a quad
     Plan<kWarps> plan;
+    uint64_t loaded[kMaxStages], drained[kMaxStages];
+    uint64_t taken[kCrews];  // the value warps have the crew's weights
+  };
+
+  static constexpr int kStages = smaller<int>((kSharedBytes - sizeof(Fixed)) / sizeof(Stage), kMaxStages);
+  static_assert(kStages >= kLoaders);
+
+  struct Shared : Fixed {
+    Stage stages[kStages];
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 };
@@ -163,13 +163,17 @@ struct Traits {
 template <class T>
 class Turns {
  public:
-  [[nodiscard]] __device__ uint32_t stage() const { return stage_; }
-  [[nodiscard]] __device__ uint32_t stage_offset() const { return stage_ * sizeof(typename T::Stage); }
-  [[nodiscard]] __device__ uint32_t drain() const { return drain_; }
-  [[nodiscard]] __device__ uint32_t crew() const { return crew_; }
-  [[nodiscard]] __device__ uint32_t next_crew() const { return crew_ ^ (T::kCrews - 1); }
+  [[nodiscard]] __device__ const Cursor<T::kStages>& stage() const { return stage_; }
+  [[nodiscard]] __device__ uint32_t stage_offset() const { return stage_.index * sizeof(typename T::Stage); }
+  [[nodiscard]] __device__ uint32_t crew() const { return turn_ % T::kCrews; }
 
-  __device__ void pass() { crew_ = next_crew(); }
+  // The value warps say that they have taken this turn's weights, and the next turn's crew waits for that.
+  __device__ void signal_taken(typename T::Shared& shared) const { signal(shared.taken[turn_ % T::kCrews]); }
+  __device__ void wait_until_taken(typename T::Shared& shared) const {
+    wait(shared.taken[(turn_ - 1) % T::kCrews], (turn_ - 1) / T::kCrews % 2);
+  }
+
+  __device__ void pass() { ++turn_; }
 
   // Calls work(first token) at each stage of the piece.
   template <class Work>
@@ -178,16 +182,14 @@ class Turns {
     LKV_KEEP_ROLLED
     for (int token = stretch.begin; token < stretch.end; token += T::kStageTokens) {
       work(token);
-      stage_ = stage_ == T::kStages - 1 ? 0 : stage_ + 1;
-      drain_ = drain_ == T::kDrains - 1 ? 0 : drain_ + 1;
+      stage_.step();
       pass();
     }
   }
 
  private:
-  uint32_t stage_ = 0;
-  uint32_t drain_ = 0;
-  uint32_t crew_ = 0;
+  Cursor<T::kStages> stage_;
+  uint32_t turn_ = 0;
 };
 
 }  // namespace lkv::cuda::portable

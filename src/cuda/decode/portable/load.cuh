@@ -10,10 +10,10 @@ template <class T>
 class Loader {
  public:
   __device__ Loader(const Call& call, typename T::Shared& shared, int loader)
-      : call_(call), shared_(shared), stage_(loader), drain_(loader - T::kStages) {}
+      : call_(call), shared_(shared), stage_{loader} {}
 
   __device__ void run() {
-    int skip = stage_;  // stages until this warp's turn
+    int skip = stage_.index;  // stages until this warp's turn
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       const Stretch stretch(assignment.piece);
       int token = stretch.begin + skip * T::kStageTokens;
@@ -24,14 +24,11 @@ class Loader {
         token += T::kLoaders * T::kStageTokens;
         lookup = look_up();
         ptx::copy_async_wait<0>();
-        ptx::barrier_arrive(kLoadedBarrier + stage_, kLoadedThreads);
-        advance();
+        signal(shared_.loaded[stage_.index]);
+        stage_.step(T::kLoaders);
       }
       skip = (token - stretch.end) / T::kStageTokens;
     });
-    // No arrival may be left behind, so the loaders go around the ring once more.
-    LKV_KEEP_ROLLED
-    for (; skip < T::kStages; skip += T::kLoaders, advance()) wait_until_drained();
   }
 
  private:
@@ -43,28 +40,17 @@ class Loader {
     typename T::Scales scales;
     if (place.live) scales.fetch(cache, cache.scales.row(place.page, place.offset), call_.scales_end);
 
-    typename T::Stage& stage = shared_.stages[stage_];
+    typename T::Stage& stage = shared_.stages[stage_.index];
     const uint32_t rows = ptx::shared_address(stage.rows);
     const uint8_t* latent = row_in(cache.latent, place, cache.latent_dim);
     const uint8_t* rope = row_in(cache.rope, place, cache.rope_dim);
-    wait_until_drained();
+    wait(shared_.drained[stage_.index], stage_.lap ^ 1);
     copy_part<T::kLatentBytes>(rows, latent, cache.latent_dim * T::Latent::kBits / 8, live);
     copy_part<T::kRopeBytes>(rows + T::kLatentBytes, rope, cache.rope_dim * T::Rope::kBits / 8, live);
     ptx::copy_async_commit();
 
     write_scales(scales, stage);
     if (lane_index() < T::kStageTokens) stage.bias[lane_index()] = place.bias();
-  }
-
-  __device__ void advance() {
-    stage_ += T::kLoaders;
-    if (stage_ >= T::kStages) stage_ -= T::kStages;
-    drain_ += T::kLoaders;
-    if (drain_ >= T::kDrains) drain_ -= T::kDrains;
-  }
-
-  __device__ void wait_until_drained() const {
-    if (drain_ >= 0) ptx::barrier_sync(kDrainedBarrier + drain_, kDrainedThreads);
   }
 
   // A copy that reads nothing still takes an address.
@@ -130,8 +116,7 @@ class Loader {
 
   const Call& call_;
   typename T::Shared& shared_;
-  int stage_;
-  int drain_;  // negative until the stage has been filled once
+  Cursor<T::kStages> stage_;
 };
 
 }  // namespace lkv::cuda::portable

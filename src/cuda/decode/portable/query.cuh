@@ -18,7 +18,7 @@ __device__ __forceinline__ int score_column(Worker worker, int octet) {
 __device__ __forceinline__ int rope_column(Worker worker) { return worker.part / 2 * 32 + 8 * worker.quad_lane(); }
 __device__ __forceinline__ int rope_group(Worker worker) { return worker.part % 2; }
 
-// A lane's octets as the caller stored them, the rope part's last. Rows and columns that are not there are zeros.
+// A lane's octets in 16 bits, the rope part's last. Rows and columns that are not there are zeros.
 struct StoredQuery {
   uint4 octets[kLaneOctets + 1][2];  // of the first and the second row
   Scalar type;
@@ -42,7 +42,18 @@ struct StoredQuery {
         query.octets[kLaneOctets][which] = load_query_octet(row.in(problem.q_rope), rope_column(worker), query.type);
       }
     }
+    if (query.type == Scalar::kE4m3) query.widen_to_bf16();
     return query;
+  }
+
+  __device__ void widen_to_bf16() {
+#pragma unroll
+    for (int i = 0; i < 2 * (kLaneOctets + 1); ++i) {
+      Columns values;
+      decode_query_octet(octets[i / 2][i % 2], Scalar::kE4m3, values);
+      octets[i / 2][i % 2] = bf16_packet(values, 1);
+    }
+    type = Scalar::kBf16;
   }
 
   // A power of two that makes the first `Octets` of all lanes exact in fp16, or 0 if their range is too wide for that.
@@ -114,11 +125,10 @@ class Query {
   using Rope = RopeCodes;
 
   __device__ Query(const StoredQuery& stored, float lift) : restore_(1 / (lift * Latent::kUnit)) {
-    // The first branch only spares the usual type the others' instructions.
     if (stored.type == Scalar::kBf16) {
       convert(stored, Scalar::kBf16, lift);
     } else {
-      convert(stored, stored.type, lift);
+      convert(stored, Scalar::kFp16, lift);
     }
   }
 

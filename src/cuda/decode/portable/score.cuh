@@ -52,6 +52,7 @@ class ScoreProduct {
   static constexpr int kLoadOctets = 16 / Latent::kBits;
   static constexpr int kGroupScaleBytes = T::kMxScales ? Multipliers::kGroupBytes : kGroupTokens * sizeof(float);
 
+  // Those multiplied together. Codes that take more instructions to widen also take more registers.
   static constexpr int kGroups = std::is_same_v<Latent, E4m3AsF16> && !T::kFloatScales ? T::kGroups : 2;
 
   struct Partial {
@@ -142,33 +143,32 @@ template <class T>
 __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Shared& shared, int warp) {
   const Problem& problem = call.problem;
   const uint32_t crew = T::kCrews > 1 ? warp / kCrewWarps : 0;
-  const int quarter = warp & (kCrewWarps - 1);
   if (T::kCrews > 1 && crew == 0) passed_sums(shared) = no_sums();
   Turns<T> turns;
   for_each_piece(shared.plan, [&](const Assignment& assignment) {
-    const auto stored = StoredQuery::load<typename T::Latent>(call, assignment.piece, Worker(quarter));
-    const float factor = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
+    const auto stored = StoredQuery::load<typename T::Latent>(call, assignment.piece, Worker::among(kCrewWarps));
     RunningSums sums = no_sums();
     with_query<T>(stored, shared, [&]<class Query>(const Query& query) {
-      const Worker worker(quarter);
+      const Worker worker = Worker::among(kCrewWarps);
+      const float factor = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
       const ScoreProduct<T, Query> multiply(shared, query, crew, worker);
       Softmax<T> softmax(call, shared, assignment.piece, crew, worker, factor, sums);
       turns.run_through(assignment.piece, [&](int token) {
         if (turns.crew() != crew) return;
-        ptx::barrier_sync(kLoadedBarrier + turns.stage(), kLoadedThreads);
+        wait(shared.loaded[turns.stage().index], turns.stage().lap);
         multiply(turns.stage_offset());
-        ptx::barrier_sync(kScoredBarrier + crew, kTurnThreads);
+        turns.wait_until_taken(shared);
+        ptx::barrier_sync(kScoredBarrier + crew, kCrewThreads);
         ptx::barrier_any(kWeighedBarrier, kTurnThreads, softmax.weigh(turns.stage_offset(), token));
       });
     });
     if (turns.crew() == crew) {
-      ptx::barrier_sync(kScoredBarrier + crew, kTurnThreads);
-      finish_softmax<T>(call, shared, assignment, Worker(quarter), sums);
-      ptx::barrier_arrive(kWeighedBarrier, kTurnThreads);
+      turns.wait_until_taken(shared);
+      finish_softmax<T>(call, shared, assignment, Worker::among(kCrewWarps), sums);
+      ptx::barrier_sync(kWeighedBarrier, kTurnThreads);
     }
     turns.pass();
   });
-  if (turns.crew() == crew) ptx::barrier_sync(kScoredBarrier + crew, kTurnThreads);  // no arrival may be left behind
 }
 
 }  // namespace lkv::cuda::portable

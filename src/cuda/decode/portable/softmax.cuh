@@ -24,7 +24,7 @@ struct Seat {
   __device__ static float row_sum(float value) { return sum_over_lanes(sum_over_lanes(value, 2, 8), 16, 32); }
 };
 
-__device__ __forceinline__ RunningSums no_sums() { return {kNoScore, 0, 0, 0}; }
+__device__ __forceinline__ RunningSums no_sums() { return {kNoScore, 0, 0}; }
 
 // Where two crews keep a lane's sums between turns.
 template <class Shared>

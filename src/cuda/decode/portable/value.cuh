@@ -124,9 +124,9 @@ class ValueProduct {
   __device__ void write(const Call& call, const Assignment& assignment, Worker worker, float2 factors) const {
     const Problem& problem = call.problem;
     const Piece& piece = assignment.piece;
-    if (kValueColumns * worker.part >= problem.cache.latent_dim) return;
-    const PartialLayout layout = partial_layout(problem);
+    const PartialLayout layout{kRows, uniform(partial_layout(problem).row_packets)};  // or it is held from piece to piece
     const int first = kValueColumns / kPacketColumns * worker.part;
+    if (first >= layout.row_packets) return;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int row = worker.row(which);
@@ -176,32 +176,27 @@ class ValueProduct {
 };
 
 template <class T>
-__device__ __forceinline__ void run_value_warp(const Call& call, typename T::Shared& shared, int warp) {
+__device__ __forceinline__ void run_value_warp(const Call& call, typename T::Shared& shared) {
   const uint32_t factors_at = kept_address(&shared.row_factors[0][lane_index() & ~3]);
   const auto row_factors = [&] {
     return float2{ptx::load_shared<float>(factors_at), ptx::load_shared<float>(factors_at + sizeof(shared.row_factors[0]))};
   };
-  constexpr bool kEarly = !T::kMxScales;
   Turns<T> turns;
-  ptx::barrier_arrive(kScoredBarrier + turns.crew(), kTurnThreads);
   for_each_piece(shared.plan, [&](const Assignment& assignment) {
-    ValueProduct<T> product(shared, Worker(warp));
+    ValueProduct<T> product(shared, Worker::among(kValueWarps));
     turns.run_through(assignment.piece, [&](int /*token*/) {
-      const bool some_shrink = ptx::barrier_any(kWeighedBarrier, kTurnThreads, false);
-      const float2 shrinks = kEarly || some_shrink ? row_factors() : float2{};
-      if (!kEarly && some_shrink) product.multiply_rows(shrinks);
+      if (ptx::barrier_any(kWeighedBarrier, kTurnThreads, false)) product.multiply_rows(row_factors());
       product.take_weights();
-      ptx::barrier_arrive(kScoredBarrier + turns.next_crew(), kTurnThreads);
+      turns.signal_taken(shared);
       product.take_stage(turns.stage_offset());
-      ptx::barrier_arrive(kDrainedBarrier + turns.drain(), kDrainedThreads);
-      if (kEarly && some_shrink) product.multiply_rows(shrinks);  // the branch also keeps ptxas from putting off that arrival
+      signal(shared.drained[turns.stage().index]);
       product.add();
     });
     ptx::barrier_sync(kWeighedBarrier, kTurnThreads);
     const float2 factors = row_factors();
+    turns.signal_taken(shared);
     turns.pass();
-    ptx::barrier_arrive(kScoredBarrier + turns.crew(), kTurnThreads);
-    product.write(call, assignment, Worker(warp), factors);
+    product.write(call, assignment, Worker::among(kValueWarps), factors);
   });
 }
 

@@ -1,6 +1,7 @@
 // Stands in for src/cuda/ptx/copy.cuh.
 #pragma once
 
+#include "emulator/builtins.hpp"
 #include "emulator/machine.hpp"
 
 namespace lkv::ptx {
@@ -21,9 +22,13 @@ inline void copy_async_arrive(uint32_t barrier, emulator::Site at = {}) { emulat
 
 inline uint64_t evict_first_policy() { return 0; }
 
-inline void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t /*policy*/ = 0,
+inline void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t /*policy*/,
                       emulator::Site at = {}) {
   emulator::bulk_copy(to, from, bytes, barrier, at);
+}
+inline void bulk_copy_by_warp(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t policy,
+                              emulator::Site at = {}) {
+  if (threadIdx.x % emulator::kLanes == 0) bulk_copy(to, from, bytes, barrier, policy, at);
 }
 
 template <int Rank>
