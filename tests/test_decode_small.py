@@ -50,6 +50,14 @@ QUERIES = {
     "ragged": dict(heads=4, q_len=(3, 0, 1), padding=2, max_q_len=3),
     "ragged_wide": dict(q_len=(5, 1), lengths=(67, 20), padding=1, mask="visible"),
 }
+RINGS = {
+    "pages": dict(inputs="rising"),
+    "shuffled_tokens": dict(addressing="indices", page_size=1, separate_rope=True),
+    "no_rope": dict(rope_dim=0, page_size=6),
+    "latent_256": dict(latent_dim=256, rope_dim=32, inputs="rising"),
+    "rows_32": dict(heads=32, page_size=24),
+    "rows_64": dict(heads=64, page_size=12),
+}
 
 
 @named(TOKENS)
@@ -65,3 +73,9 @@ def test_addressing(device, format, changes):
 @named(QUERIES)
 def test_queries(device, format, changes):
     verify(Spec(format, **changes), device)
+
+
+@named(RINGS)
+def test_a_block_goes_around_its_ring_of_stages(device, format, changes):
+    """Batch invariance gives a block eight tiles in a row, however many blocks there are."""
+    verify(Spec(format, (4100,), batch_invariant=True, **changes), device)

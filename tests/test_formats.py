@@ -105,17 +105,45 @@ def test_decode_reads_every_mxfp4_code_from_2_to_the_minus_40_to_2_to_the_40(dev
     attend_to_each_row_alone("mxfp4", {"data": all_mxfp4_pairs()[0][:1].expand(83, -1), "scale": scales}, heads, device)
 
 
+@narrow_and_wide
 @pytest.mark.parametrize("column", [0, 511, 575])
 @pytest.mark.parametrize(
     ("format", "plane", "code"), [("fp8", "data", 0x7F), ("fp8", "data", 0xFF), ("mxfp4", "scale", 0xFF)]
 )
-def test_decode_reads_a_single_nan_code_as_nan(device, format, plane, code, column):
-    case = Case(Spec(format, (70, 70)), device)
+def test_decode_reads_a_single_nan_code_as_nan(device, format, plane, code, column, heads):
+    case = Case(Spec(format, (70, 70), heads=heads), device)
     case.planes[plane][3, column // 32 if plane == "scale" else column] = code
     case.pool.write(case.slots, case.planes)
     out, lse = case.run()
     assert out[0].isnan().all()
     case.check(out, lse, ignore=[0])
+
+
+@narrow_and_wide
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+@pytest.mark.parametrize("power_of_two_scales", [False, True])
+def test_decode_reads_a_nan_code_of_fp8_ds_mla_as_nan(device, power_of_two_scales, code, heads):
+    case = Case(Spec("fp8_ds_mla", (70, 70), heads=heads, power_of_two_scales=power_of_two_scales), device)
+    case.planes["data"][3, 300] = code
+    case.pool.write(case.slots, case.planes)
+    out, lse = case.run()
+    assert out[0].isnan().all()
+    case.check(out, lse, ignore=[0])
+
+
+@narrow_and_wide
+@pytest.mark.parametrize("page_size", [3, 64])
+def test_decode_reads_fp8_ds_mla_scales_of_every_length_side_by_side(device, page_size, heads):
+    """Tiles whose values all fit a bf16 lie among tiles where a single block's don't."""
+    spec = Spec("fp8_ds_mla", (1100, 70), heads=heads, page_size=page_size, inputs="peaked", power_of_two_scales=True)
+    case = Case(spec, device)
+    scales = case.planes["data"][:, 512:528].clone().view(torch.float32)
+    scales[::3] *= 1.125
+    for token, block in [(5, 0), (200, 3), (260, 1), (700, 2), (1099, 3), (1100, 0)]:
+        scales[token, block] *= 1.2345
+    case.planes["data"][:, 512:528] = scales.view(torch.uint8)
+    case.pool.write(case.slots, case.planes)
+    case.verify()
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.37])

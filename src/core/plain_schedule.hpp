@@ -17,8 +17,8 @@ constexpr int kMaxPaddedJobs = 32;
 
 inline bool is_plain(const Problem& problem, const Schedule& schedule) {
   const PageMap& map = problem.map;
-  return !problem.visible && !problem.qo_indptr && !map.lengths.wide && !map.indptr.wide &&
-         schedule.jobs > 0 && schedule.passes(problem, problem.sparse ? 1 : problem.q_len) == 1 &&
+  return !problem.visible && !problem.qo_indptr && !map.lengths.wide && !map.indptr.wide && schedule.jobs > 0 &&
+         schedule.passes(problem, problem.sparse ? 1 : problem.q_len) == 1 &&
          most_tiles(problem) + 1 < (INT32_MAX / 4) / schedule.jobs;
 }
 

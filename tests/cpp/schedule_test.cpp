@@ -130,7 +130,8 @@ Tour walk_plain_call(const Problem& problem, const Schedule& schedule) {
 }
 
 Tour walk_all_blocks(const Problem& problem, const Schedule& schedule) {
-  return is_plain(problem, schedule) && !problem.batch_invariant ? walk_plain_call(problem, schedule) : walk_any_call(problem, schedule);
+  return is_plain(problem, schedule) && !problem.batch_invariant ? walk_plain_call(problem, schedule)
+                                                                 : walk_any_call(problem, schedule);
 }
 
 template <class Check>

@@ -56,7 +56,7 @@ TEST(Faults, ACopyLandsOnlyWhenWaitedFor) {
                   mbarrier_init(tile + 32, 1);
                   mbarrier_arrive_expect(tile + 32, 16);
                   bulk_copy(tile, kSource, 16, tile + 32, 0);
-                  copy_async<16>(tile + 16, kSource);
+                  copy_async_or_zero(tile + 16, kSource, 1);
                   copy_async_commit();
                   copy_async_wait<1>();
                   EXPECT_EQ(load_shared<uint32_t>(tile), kPoisoned);
@@ -118,7 +118,7 @@ TEST(Faults, AMissingBarrierShows) {
   EXPECT_EQ(seen, (std::set<uint32_t>{1, kPoisoned}));
 }
 
-__global__ void read_too_early() { load_l2(kSource); }
+__global__ void read_too_early() { load_acquire(kSource); }
 
 TEST(Faults, AReadBeforeThePreviousKernelEnds) {
   EXPECT_THROW(launch<read_too_early>({dim3(1), dim3(1)}, device_info(0), nullptr), Failure);

@@ -10,6 +10,7 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/global.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/shared.cuh"
@@ -105,7 +106,7 @@ __global__ void move_matrices(const uint32_t* in, uint32_t* out) {
   uint32_t one[1];
   ldmatrix_transposed(four, tile + 48 * threadIdx.x);
   ldmatrix(one, tile + 16 * threadIdx.x);
-  const uint32_t two[2] = {movmatrix(four[1]), one[0]};
+  const uint32_t two[2] = {four[1], one[0]};
   stmatrix(tile + 8192 + 32 * threadIdx.x, four);
   stmatrix_transposed(tile + 16384 + 16 * threadIdx.x, two);
   unstage(out, tile);
@@ -116,16 +117,10 @@ __global__ void compute(const uint32_t* in, uint32_t* out) {
   for (uint32_t i = 16 * threadIdx.x; i < kWords; i += 16 * kThreads) {
     const uint32_t a = in[i], b = in[i + 1], c = in[i + 2];
     const float2 halves = floats_from_f16x2(select_bits(c, a ^ ~c, a ^ c));  // that is, of a
-    const uint32_t results[16] = {prmt(a, b, c),
-                                  fma_f16x2(a, b, c),
+    const uint32_t results[10] = {prmt(a, b, c),
                                   mul_f16x2(a, b),
-                                  sub_f16x2(a, b),
-                                  max_f16x2(a, b),
                                   fma_bf16x2(a, b, c),
                                   mul_bf16x2(a, b),
-                                  sub_bf16x2(a, b),
-                                  max_bf16x2(a, b),
-                                  e4m3x2_from_f16x2(a),
                                   e4m3x2_from_floats(halves.x, bits_as<float>(b)),
                                   f16x2_from_e4m3x2(a),
                                   f16x4_from_e4m3x4(a).y,
@@ -133,16 +128,17 @@ __global__ void compute(const uint32_t* in, uint32_t* out) {
                                   bf16x2_from_floats(halves.x, bits_as<float>(b)),
                                   __vmaxu2(a, b)};
 #pragma unroll
-    for (int k = 0; k < 16; ++k) out[i + k] = results[k];
+    for (int k = 0; k < 10; ++k) out[i + k] = results[k];
   }
 }
 
 // The box reaches past the tensor on every axis, and its place is not aligned to the swizzle's period.
 __global__ void copy_box(const uint32_t* in, uint32_t* out, const __grid_constant__ CUtensorMap map, uint32_t bytes) {
   const uint32_t tile = stage(in);
-  if (threadIdx.x == 0) {
+  prefetch(in + threadIdx.x);
+  if (threadIdx.x < 32 && elect()) {
+    tensor_copy(tile + 1024 + 128, &map, {64, -1, 3, 0}, tile + kBytes, evict_normal_policy());
     mbarrier_arrive_expect(tile + kBytes, bytes);
-    tensor_copy(tile + 1024 + 128, &map, {64, -1, 3}, tile + kBytes);
   }
   mbarrier_wait(tile + kBytes, 1);
   unstage(out, tile);
@@ -153,15 +149,10 @@ __global__ void copy_by_thread(const uint32_t* in, uint32_t* out) {
   const uint32_t barrier = tile + kBytes + 8;
   if (threadIdx.x == 0) mbarrier_init(barrier, kThreads);
   __syncthreads();
-  copy_async<4>(tile + 4 * threadIdx.x, in + 3 * threadIdx.x, threadIdx.x % 5);
+  copy_async_or_zero(tile + 16 * threadIdx.x, in + 12 * threadIdx.x, threadIdx.x % 5);
   copy_async_commit();
   copy_async_wait<0>();
-  copy_async<8>(tile + 1024 + 8 * threadIdx.x, in + 4 * threadIdx.x);
-  if (const uint32_t valid = threadIdx.x % 17; valid % 16 == 0) {
-    copy_async_or_zero(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, valid > 0);
-  } else {
-    copy_async<16>(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, valid);
-  }
+  copy_async_or_zero(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, threadIdx.x % 17);
   copy_async_arrive(barrier);
   mbarrier_wait(barrier, 0);
   unstage(out, tile);
@@ -234,21 +225,22 @@ TEST_F(Instructions, Mma) {
   EXPECT_EQ(digest<warp_product<kBf16>>(small_bf16), 963944626);
 }
 
-TEST_F(Instructions, MatrixMoves) { EXPECT_EQ(digest<move_matrices>(any_bits), 839828065); }
+TEST_F(Instructions, MatrixMoves) { EXPECT_EQ(digest<move_matrices>(any_bits), 246294568); }
 
-TEST_F(Instructions, Arithmetic) { EXPECT_EQ(digest<compute>(any_bits), 676014959); }
+TEST_F(Instructions, Arithmetic) { EXPECT_EQ(digest<compute>(any_bits), 212805716); }
 
 TEST_F(Instructions, TensorCopies) {
   Digests digests;
   for (const Swizzle swizzle : kSwizzles) {
     const auto row = static_cast<int32_t>(row_bytes(swizzle));
-    const CUtensorMap map = tensor_map(memory_, 2, {{60 + row / 2, 0, row / 2}, {9, 272, 12}, {5, 4096, 3}}, swizzle);
+    const CUtensorMap map =
+        tensor_map(memory_, 2, {{60 + row / 2, 0, row / 2}, {9, 272, 12}, {5, 4096, 3}, {1, 32768, 1}}, swizzle);
     digests.push_back(digest<copy_box>(any_bits, map, static_cast<uint32_t>(row * 12 * 3)));
   }
   EXPECT_EQ(digests, (Digests{667583677, 990490569, 660107283, 321808026}));
 }
 
-TEST_F(Instructions, ThreadCopies) { EXPECT_EQ(digest<copy_by_thread>(any_bits), 6433707); }
+TEST_F(Instructions, ThreadCopies) { EXPECT_EQ(digest<copy_by_thread>(any_bits), 363587306); }
 
 }  // namespace
 }  // namespace lkv::cuda

@@ -46,7 +46,8 @@ struct MergedPacket {
 #pragma unroll
     for (const StoredPacket& packet : packets) target = fmaxf(target, packet.log_sum);
 #pragma unroll
-    for (int bit = 16; bit > 0 && bit >= lane_step; bit /= 2) target = fmaxf(target, __shfl_xor_sync(kAllLanes, target, bit));
+    for (int bit = 16; bit > 0 && bit >= lane_step; bit /= 2)
+      target = fmaxf(target, __shfl_xor_sync(kAllLanes, target, bit));
     if (!First) raise_to(target);
     reference = target;
 #pragma unroll

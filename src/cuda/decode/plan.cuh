@@ -12,6 +12,8 @@ constexpr uint32_t kOpeningBarrier = 13;
 constexpr uint32_t kPreparedBarrier = 14;
 constexpr uint32_t kPlanBarrier = 15;
 
+constexpr int kPlanners = 8;  // warps, the block's first
+
 // A piece, and all that its warps need to know of the schedule.
 struct alignas(16) Assignment {
   Piece piece;
@@ -31,8 +33,8 @@ struct Plan {
   int64_t share;
   uint32_t touched[Warps];
   Duties duties;
-  int64_t warp_costs[Warps];
-  int2 warp_tiles[Warps];  // their sum, and the longest job's
+  int64_t warp_costs[kPlanners];
+  int2 warp_tiles[kPlanners];  // their sum, and the longest job's
   uint64_t queued[kDepth];
   uint64_t finished[kDepth];
 
@@ -40,15 +42,15 @@ struct Plan {
   __device__ void prepare(int followers) {
     for (int i = 0; i < kDepth; ++i) {
       ptx::mbarrier_init(ptx::shared_address(&queued[i]), 1);
-      ptx::mbarrier_init(ptx::shared_address(&finished[i]), 32 * followers);
+      expect_warps(finished[i], followers);
     }
     queue[0].piece.rows = 0;
     duties.prepare();
   }
 };
 
-// A kernel's arguments come through a cache that starts cold, where every line missed costs hundreds of clocks. All
-// warps call this before they wait for the previous kernel, when time is free.
+// A kernel's arguments come through a cache that starts cold, where every line missed costs hundreds of clocks. The
+// warps that don't plan call this before they wait for the previous kernel, when time is free.
 template <int Warps, class Arguments>
 __device__ __forceinline__ void touch_arguments(const Arguments& arguments, Plan<Warps>& plan) {
   constexpr int kLineWords = 16;
@@ -86,7 +88,7 @@ template <int Warps>
 __device__ __forceinline__ void publish(Plan<Warps>& plan, int64_t line, int64_t share) {
   plan.line = line;
   plan.share = share;
-  ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[0]));
+  signal(plan.queued[0]);
 }
 
 // The job in which the block's stretch starts. Only the thread that has found it is to walk to the first piece.
@@ -99,13 +101,13 @@ struct Start {
   int64_t share = 0;
 };
 
-template <int Planners, int Warps, class Prepared>
+template <int Warps, class Prepared>
 __device__ __forceinline__ Start plan_any_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
   const Problem& problem = call.problem;
   const Schedule& schedule = call.schedule;
   const int warp = warp_index();
   const int lane = lane_index();
-  const int each = ceil_div(schedule.jobs, Planners * 32);
+  const int each = ceil_div(schedule.jobs, kPlanners * 32);
   const int first = static_cast<int>(threadIdx.x) * each;
   const int end = smaller(first + each, schedule.jobs);
   ptx::wait_for_previous_kernel();
@@ -121,9 +123,9 @@ __device__ __forceinline__ Start plan_any_call(const Call& call, Plan<Warps>& pl
   const int64_t through = sum_through_lane(cost);
   if (lane == 31) plan.warp_costs[warp] = through;
   prepared();
-  ptx::barrier_sync(kPlanBarrier, Planners * 32);
+  ptx::barrier_sync(kPlanBarrier, kPlanners * 32);
 
-  const int64_t other = lane < Planners ? plan.warp_costs[lane] : 0;
+  const int64_t other = lane < kPlanners ? plan.warp_costs[lane] : 0;
   const int64_t line = warp_sum(other);
   const int64_t share = schedule.share(line);
   const int64_t begin = Walk::of_block(schedule, static_cast<int>(blockIdx.x), line, share).begin();
@@ -140,7 +142,7 @@ __device__ __forceinline__ Start plan_any_call(const Call& call, Plan<Warps>& pl
 
 // The same for a plain call with a job or none for each thread. Every instruction here delays the whole call, so the
 // lengths are asked for first, and the piece is queued without a walk unless batch invariance decides where it is cut.
-template <int Planners, int Warps, class Prepared>
+template <int Warps, class Prepared>
 __device__ __forceinline__ Start plan_plain_call(const Call& call, Plan<Warps>& plan, Prepared prepared) {
   const Problem& problem = call.problem;
   const Schedule& schedule = call.schedule;
@@ -186,7 +188,8 @@ __device__ __forceinline__ Start plan_plain_call(const Call& call, Plan<Warps>& 
   bool publishes = index == smaller(even_job, schedule.jobs - 1);
   if (problem.batch_invariant || !call.even.place(schedule.jobs, tiles, longest, index, placing)) {
     placing = {tiles, schedule.short_share(tiles), 0, job.tiles()};
-    if (!problem.batch_invariant) pad_to_shares(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
+    if (!problem.batch_invariant)
+      pad_to_shares(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
     placing.origin =
         __reduce_add_sync(kAllLanes, lane < warp ? other.x : 0) + sum_through_lane(placing.cost) - placing.cost;
     publishes = placing.holds(job, team) || (index == 0 && team * placing.share >= placing.line);
@@ -201,13 +204,12 @@ __device__ __forceinline__ Start plan_plain_call(const Call& call, Plan<Warps>& 
   return {};
 }
 
-// The block's first `Planners` warps wait for the stream's previous kernel, then queue the block's first piece. They
+// The block's first kPlanners warps wait for the stream's previous kernel, then queue the block's first piece. They
 // all call prepared() before they first use the plan's barriers.
-template <int Planners, int Warps, class Prepared>
+template <int Warps, class Prepared>
 __device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& plan, Prepared prepared) {
-  const Start start = call.plain && call.schedule.jobs <= Planners * 32
-                          ? plan_plain_call<Planners>(call, plan, prepared)
-                          : plan_any_call<Planners>(call, plan, prepared);
+  const Start start = call.plain && call.schedule.jobs <= kPlanners * 32 ? plan_plain_call(call, plan, prepared)
+                                                                         : plan_any_call(call, plan, prepared);
   if (start.found) {
     Walk walk = Walk::of_block(call.schedule, static_cast<int>(blockIdx.x), start.line, start.share);
     walk.start(call.problem, call.schedule, start.index, start.job, start.origin);
@@ -217,20 +219,15 @@ __device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& 
   __syncwarp();
 }
 
-template <int Planners, int Warps>
-__device__ __forceinline__ void plan_first_piece(const Call& call, Plan<Warps>& plan, uint32_t /*barrier*/) {
-  plan_first_piece<Planners>(call, plan, [] {});
-}
-
-// Every thread calls this first. The first `Planners` warps wait for the stream's previous kernel and queue the block's
+// Every thread calls this first. The first kPlanners warps wait for the stream's previous kernel and queue the block's
 // first piece. Meanwhile one thread calls prepare(), which sets up the plan and all other barriers.
-template <int Planners, int Warps, class Prepare, class... More>
+template <int Warps, class Prepare, class... More>
 __device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, int warp, Prepare prepare,
                                            const More&... more_arguments) {
-  constexpr int kPreparedThreads = 32 * (Planners + 1);
+  constexpr int kPreparedThreads = 32 * (kPlanners + 1);
   ptx::launch_dependents();
-  if (warp < Planners) {
-    plan_first_piece<Planners>(call, plan, [] { ptx::barrier_sync(kPreparedBarrier, kPreparedThreads); });
+  if (warp < kPlanners) {
+    plan_first_piece(call, plan, [] { ptx::barrier_sync(kPreparedBarrier, kPreparedThreads); });
     return;
   }
   if (warp == Warps - 1) {
@@ -241,21 +238,7 @@ __device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, 
     touch_arguments(call, plan);
     (touch_arguments(more_arguments, plan), ...);
   }
-  ptx::barrier_sync(kOpeningBarrier, 32 * (Warps - Planners));
-}
-
-template <int Planners, int Warps, class Prepare, class... More>
-  requires(!std::is_same_v<Prepare, int>)
-__device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, Prepare prepare, const More&... more) {
-  open_block<Planners>(call, plan, warp_index(), prepare, more...);
-}
-
-// The same by all threads, barrier included.
-template <int Warps>
-__device__ __forceinline__ void find_first_piece(const Call& call, Plan<Warps>& plan) {
-  touch_arguments(call, plan);
-  __syncthreads();
-  plan_first_piece<Warps>(call, plan, kPlanBarrier);
+  ptx::barrier_sync(kOpeningBarrier, 32 * (Warps - kPlanners));
 }
 
 // Notes the merge that the walk's piece brings. Returns whether another piece follows.
@@ -264,7 +247,7 @@ __device__ __forceinline__ bool note_duty(const Call& call, Plan<Warps>& plan) {
   const Piece& piece = plan.walk.piece;
   plan.duties.note(call.problem, call.schedule, plan.walk);
   if (piece.rows > 0 && !piece.last) return true;
-  ptx::mbarrier_arrive(ptx::shared_address(&plan.duties.known));
+  signal(plan.duties.known);
   return false;
 }
 
@@ -283,7 +266,7 @@ __device__ __forceinline__ bool queue_next_piece(const Call& call, Plan<Warps>& 
   plan.walk.advance(call.problem, call.schedule);
   plan.queue[cursor.index] = {plan.walk.piece, plan.walk.slot(call.problem, call.schedule),
                               plan.walk.piece.first_tile == 0};
-  ptx::mbarrier_arrive(ptx::shared_address(&plan.queued[cursor.index]));
+  signal(plan.queued[cursor.index]);
   return note_duty(call, plan);
 }
 
@@ -311,7 +294,7 @@ __device__ __forceinline__ void for_each_piece(Plan<Warps>& plan, Work work) {
     if (uniform(assignment.piece.rows) <= 0) break;
     work(assignment);
     if (uniform(assignment.piece.last) != 0) break;
-    ptx::mbarrier_arrive(ptx::shared_address(&plan.finished[count % kDepth]));
+    signal(plan.finished[count % kDepth]);
   }
 }
 

@@ -38,12 +38,6 @@ __device__ __forceinline__ void expect_warps(uint64_t& barrier, int warps) {
   ptx::mbarrier_init(ptx::shared_address(&barrier), 32 * warps);
 }
 
-// One arrival stands for the whole warp.
-__device__ __forceinline__ void arrive(uint64_t& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) ptx::mbarrier_arrive(ptx::shared_address(&barrier));
-}
-
 template <int Words>
 __device__ __forceinline__ void load_words(uint32_t (&words)[Words], uint32_t from) {
   struct alignas(4 * Words) Vector {

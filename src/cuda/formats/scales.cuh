@@ -59,7 +59,8 @@ class E8m0Scales {
   static bool pairs_are_aligned(const CacheView& cache) {
     const Plane& plane = cache.scales;
     const int step = ScalesRope && cache.rope_dim == 2 * kBlock ? 2 : 4;
-    return reinterpret_cast<uintptr_t>(plane.base) % 4 == 0 && plane.page_stride % 4 == 0 && plane.row_stride % step == 0;
+    return reinterpret_cast<uintptr_t>(plane.base) % 4 == 0 && plane.page_stride % 4 == 0 &&
+           plane.row_stride % step == 0;
   }
 
   // Starts the loads of such a row, which lies `lead` bytes into a word.
@@ -80,7 +81,8 @@ class E8m0Scales {
   // A caller that knows the latent part's width saves instructions by giving it.
   template <int Latent = 0>
   __device__ void fetch(const CacheView& cache, const uint8_t* row, const uint8_t* end) {
-    const int count = static_cast<uint32_t>((Latent > 0 ? Latent : cache.latent_dim) + (ScalesRope ? cache.rope_dim : 0)) / kBlock;
+    const int count =
+        static_cast<uint32_t>((Latent > 0 ? Latent : cache.latent_dim) + (ScalesRope ? cache.rope_dim : 0)) / kBlock;
     const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(row) % 4);
     const uint8_t* first = row - lead;
     if (first >= cache.scales.base && first + sizeof(words_) <= end) {
@@ -116,7 +118,8 @@ class E8m0Scales {
     Fitted fitted{};
     fitted.factor = factor_of(top);
     if constexpr (ScalesRope) {
-      const uint32_t rope = ptx::prmt(word(kLatentWords), kLeastScale, rope_dim == 0 ? 0x5544 : 0x5500 + (rope_dim & 64) / 4);
+      const uint32_t rope =
+          ptx::prmt(word(kLatentWords), kLeastScale, rope_dim == 0 ? 0x5544 : 0x5500 + (rope_dim & 64) / 4);
       const uint32_t rope_top = larger(larger(rope & 0xff, rope >> 8), uint32_t{kLeastScale});
       fitted.rope_drops = rope_top * 0x0101U - rope;
       fitted.rope_factor = factor_of(rope_top);

@@ -143,8 +143,7 @@ uint32_t fill_list(PartList& list, const MergeJob& job, size_t first) {
 void launch_merge(const MergeJob& job, const DeviceInfo& device, cudaStream_t stream) {
   const int64_t rows = job.requests * job.tokens * job.heads;
   if (rows == 0) return;
-  MergeArguments arguments{{},        nullptr, std::ssize(job.parts), job.result, rows, job.tokens, job.heads,
-                           job.width};
+  MergeArguments arguments{{}, nullptr, std::ssize(job.parts), job.result, rows, job.tokens, job.heads, job.width};
 
   if (job.parts.size() <= kListedParts) {
     fill_list(arguments.list, job, 0);

@@ -65,7 +65,8 @@ struct Octet {
   [[nodiscard]] __device__ __forceinline__ Packet<Bits / 4> pack(Encode encode_pair) const {
     Packet<Bits / 4> packet{};
 #pragma unroll
-    for (int i = 0; i < kOctet; i += 2) packet.word[i * Bits / 32] |= encode_pair(value[i], value[i + 1]) << (i * Bits % 32);
+    for (int i = 0; i < kOctet; i += 2)
+      packet.word[i * Bits / 32] |= encode_pair(value[i], value[i + 1]) << (i * Bits % 32);
     return packet;
   }
 };
@@ -91,8 +92,10 @@ struct PlainOctet {
   }
 
   __device__ __forceinline__ static PlainOctet encode(const Octet& octet, Scalar type) {
-    if (type == Scalar::kBf16) return {octet.pack<16>([](float x, float y) { return ptx::bf16x2_from_floats(x, y); }), {}};
-    if (type == Scalar::kFp16) return {octet.pack<16>([](float x, float y) { return ptx::f16x2_from_floats(x, y); }), {}};
+    if (type == Scalar::kBf16)
+      return {octet.pack<16>([](float x, float y) { return ptx::bf16x2_from_floats(x, y); }), {}};
+    if (type == Scalar::kFp16)
+      return {octet.pack<16>([](float x, float y) { return ptx::f16x2_from_floats(x, y); }), {}};
     return bits_as<PlainOctet>(octet);
   }
 

@@ -19,6 +19,13 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// True in one lane of a whole warp, from sm_90. Under a test of the lane's number, a bulk copy becomes a loop.
+__device__ __forceinline__ bool elect() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // sm_90a only; a whole warpgroup calls these.
 template <int Registers>
 __device__ __forceinline__ void raise_registers() {

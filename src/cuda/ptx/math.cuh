@@ -55,19 +55,6 @@ __device__ __forceinline__ uint32_t upper_f16(uint32_t x) {
   asm("{ .reg .b16 l, h; .reg .b32 t; mov.b32 {l, h}, %0; mov.b32 t, {h, h}; abs.f16x2 %0, t; }" : "+r"(x));
   return x;
 }
-__device__ __forceinline__ uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
-  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-__device__ __forceinline__ uint32_t sub_f16x2(uint32_t a, uint32_t b) {
-  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-// Like fmaxf, it prefers a number to NaN.
-__device__ __forceinline__ uint32_t max_f16x2(uint32_t a, uint32_t b) {
-  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
 
 // ---- bf16x2
 
@@ -92,11 +79,6 @@ __device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
   return fma_bf16x2(a, b, 0x80008000U);
 #endif
 }
-__device__ __forceinline__ uint32_t sub_bf16x2(uint32_t a, uint32_t b) { return fma_bf16x2(b, 0xbf80bf80U, a); }
-__device__ __forceinline__ uint32_t max_bf16x2(uint32_t a, uint32_t b) {
-  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
 
 // ---- e4m3. A pair is the low 16 bits of its word.
 
@@ -109,11 +91,6 @@ __device__ __forceinline__ uint32_t e4m3x2_from_floats(float low, float high) {
 #else
   return to_e4m3(low) | uint32_t{to_e4m3(high)} << 8;
 #endif
-}
-__device__ __forceinline__ uint32_t e4m3x2_from_f16x2(uint32_t x) {
-  uint16_t r;
-  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(r) : "r"(x));
-  return r;
 }
 
 // Whether the next two take one instruction for a pair, rather than seven.

@@ -53,10 +53,9 @@ void land_copies(Thread& thread, size_t end) {
   thread.landed = end;
 }
 
-void copy_async(uint32_t to, const void* from, uint32_t bytes, uint32_t valid, Site at) {
-  if (valid > bytes) fault(at, text("a copy of ", bytes, " bytes has ", valid, " valid ones"));
-  check_global(from, bytes, at);
-  running->copies.push_back(start_chunk(to, from, bytes, valid, at));
+void copy_async(uint32_t to, const void* from, bool zeros, Site at) {
+  check_global(from, 16, at);
+  running->copies.push_back(start_chunk(to, from, 16, zeros ? 0 : 16, at));
 }
 
 void copy_async_commit() { running->group_ends.push_back(running->landed + running->copies.size()); }

@@ -21,7 +21,7 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
     expect_warps(shared.weighed[i], kGroupWarps);
     expect_warps(shared.used[i], T::kValueWarps);
   }
-  shared.plan.prepare(kWorkerWarps + T::kLoaders);
+  shared.plan.prepare(kWorkerWarps + kLoaders);
   ptx::async_proxy_fence();
 }
 
@@ -31,8 +31,8 @@ __device__ __forceinline__ void change_registers() {
   if constexpr (To < From) ptx::lower_registers<To>();
 }
 
-// The workers' second half, all score warps, finish first. So they take the first merge and have its addresses ready. The
-// first half takes the other.
+// The workers' second half, all score warps, finish first. So they take the first merge and have its addresses ready.
+// The first half takes the other.
 template <class T>
 __device__ __forceinline__ void merge_share(const Call& call, Duties& duties, bool scorer) {
   const int count = duties.wait_for_count();
@@ -53,16 +53,16 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
                                                          const __grid_constant__ RowCopy copy) {
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
-  const auto open = [&] { open_block<kHalfWarps>(call, shared.plan, warp, [&] { prepare<T>(shared); }, copy); };
+  const auto open = [&] { open_block(call, shared.plan, warp, [&] { prepare<T>(shared); }, copy); };
 
   if (warp >= kWorkerWarps) {
-    change_registers<kLaunchRegisters, T::kLoaderRegisters>();
+    change_registers<kLaunchRegisters, kLoaderRegisters>();
     const int loader = warp - kWorkerWarps;
     open();
     ptx::wait_for_previous_kernel();
-    if (loader < T::kLoaders) {
+    if (loader < kLoaders) {
       Loader<T>(call, copy, shared, loader).run();
-    } else if (warp == kWarps - 1) {
+    } else {
       queue_pieces(call, shared.plan);
       fill_idle_rows(call);
     }
@@ -82,43 +82,6 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
     change_registers<T::kScoreRegisters, kLaunchRegisters>();
   }
   merge_share<T>(call, shared.plan.duties, warp >= kHalfWarps);
-}
-
-// Two quads load together, so their rows should start 64 bytes apart in the banks. So do every second quad's in the value
-// product, where they should start 32 bytes apart.
-inline uint32_t quad_rows(int32_t row_bytes, bool staggers) {
-  if (row_bytes % 32 != 0) return 0x37156240;
-  return row_bytes % 64 != 0 || staggers ? 0x53427160 : 0x67542310;
-}
-
-template <class T>
-RowCopy row_copy(const Problem& problem) {
-  const CacheView& cache = problem.cache;
-  const int32_t rope_bytes = cache.rope_dim * T::Rope::kBits / 8;
-  const bool joined = rope_bytes == 0 || (cache.rope.base == cache.latent.base + T::kLatentBytes &&
-                                          cache.rope.page_stride == cache.latent.page_stride &&
-                                          cache.rope.row_stride == cache.latent.row_stride);
-  const int32_t row_bytes = T::kLatentBytes + rope_bytes;
-  RowCopy copy = joined ? RowCopy{row_bytes, row_bytes, rope_bytes > 0 ? T::kLatentBytes : 0, row_bytes, true, false}
-                        : RowCopy{T::kLatentBytes, T::kLatentBytes, T::kRingRows * T::kLatentBytes, rope_bytes, false, false};
-  const bool in_order = cache.page_size > 1 ? cache.page_size % 2 == 0 : !problem.map.table;
-  copy.runs = !problem.sparse && in_order && cache.latent.row_stride == copy.latent_bytes &&
-              (joined || cache.rope.row_stride == copy.rope_stride);
-  copy.run_limit = cache.page_size > 1 ? cache.page_size : kTileTokens;
-  copy.whole_tiles = copy.runs && cache.page_size % kTileTokens == 0 && cache.pages > 0;
-  if constexpr (T::kMxScales) copy.whole_tiles &= T::Scales::pairs_are_aligned(cache);
-  copy.row_bytes = row_bytes;
-  // A third tile under way pays where single rows are slow to ask for, or a tile is slow to multiply. Otherwise it only
-  // delays the first two.
-  copy.ring_rows = T::kWraps && copy.runs && T::kRows == 16 ? 2 * kTileTokens : T::kRingRows;
-  copy.run_tokens = copy.ring_rows % kTileTokens == 0 ? kTileTokens : kWarpTokens;
-  // fp8 rows without a rope part would all start in one bank, which costs more than copies that shift them.
-  if (T::Latent::kBits == 8 && row_bytes % 128 == 0) {
-    copy.latent_stride += 16;
-    copy.run_tokens = 2;
-  }
-  copy.quad_rows = quad_rows(copy.latent_stride, T::kStaggers);
-  return copy;
 }
 
 template <class T>

@@ -1,9 +1,8 @@
 // The narrow kernel's sizes and shared memory. docs/kernels.md has its design.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/decode/hopper_narrow/narrow.hpp"
+#include "cuda/decode/hopper_narrow/row_copy.hpp"
 #include "cuda/decode/plan.cuh"
 #include "cuda/formats/formats.cuh"
 #include "cuda/ptx/shared.cuh"
@@ -13,17 +12,20 @@ namespace lkv::cuda::narrow {
 // Four warpgroups work on tiles: first those for the values, then those for the scores. The fifth has the loaders, and
 // its last warp walks the schedule.
 constexpr int kGroupWarps = 4;
-constexpr int kWarpTokens = kTileTokens / kGroupWarps;
 constexpr int kGroupThreads = 32 * kGroupWarps;
 constexpr int kWorkerWarps = 4 * kGroupWarps;
+constexpr int kLoaders = kGroupWarps - 1;
 constexpr int kWarps = kWorkerWarps + kGroupWarps;
 
-// Half of the workers plan the call, stage a query or do a merge.
+// Half of the workers stage a query, or do a merge.
 constexpr int kHalfWarps = kWorkerWarps / 2;
 constexpr int kHalfThreads = 32 * kHalfWarps;
 
 // The loaders give up some of the registers that a block starts with.
 constexpr int kLaunchRegisters = 96;
+constexpr int kLoaderRegisters = 48;
+
+constexpr int kSharedBytes = 227 * 1024;
 constexpr int kMaxStages = 6;
 
 // Each score warpgroup has a barrier of its own.
@@ -61,9 +63,9 @@ struct Traits {
   using Cache = CacheFormat;
   static constexpr int kRows = Rows;
   static constexpr int kLatent = LatentDim;
-  static constexpr int kOctets = kLatent / 32;     // of one token, in one lane of a score warp
-  static constexpr int kSums = kRows / 2;          // a thread's share of a tile's scores
-  static constexpr int kScoreRows = kRows / 4;     // that those belong to
+  static constexpr int kOctets = kLatent / 32;  // of one token, in one lane of a score warp
+  static constexpr int kSums = kRows / 2;       // a thread's share of a tile's scores
+  static constexpr int kScoreRows = kRows / 4;  // that those belong to
   static constexpr int kValueWarps = kLatent / 64;
   static constexpr int kScoreGroups = (kWorkerWarps - kValueWarps) / kGroupWarps;
   static constexpr PartialLayout kPartial{kRows, kLatent / kPacketColumns};
@@ -79,7 +81,6 @@ struct Traits {
   // All 16-bit rows start in the same bank. So some lanes load two vectors in the opposite order, and swap them back.
   static constexpr bool kStaggers = Latent::kBits == 16;
 
-  static constexpr int kLoaderRegisters = 48;
   static constexpr int kValueRegisters = kRows > 16 ? 112 : kExpands && kScoreGroups == 2 ? 88 : 96;
   static constexpr int kScoreRegisters =
       (5 * kLaunchRegisters - kLoaderRegisters - (4 - kScoreGroups) * kValueRegisters) / kScoreGroups;
@@ -112,22 +113,22 @@ struct Traits {
     uint64_t first_asked[kMaxStages], loaded[kMaxStages], scored[kMaxStages], weighed[kMaxStages], used[kMaxStages];
   };
 
-  // A stage is a tile's place in a ring of rows, and its notes. Where the value warps read the rows, it is freed with its
-  // handoff. Otherwise each score warpgroup writes a handoff while one more is read.
+  // A stage is a tile's place in a ring of rows, and its notes. Where the value warps read the rows, it is freed with
+  // its handoff. Otherwise each score warpgroup writes a handoff while one more is read.
   static constexpr int kFreeBytes = kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128;
   static constexpr int kStageBytes = kTileTokens * kRowBytes + sizeof(TileNotes);
-  static constexpr int kWholeStages = smaller<int>(
-      kExpands ? (kFreeBytes - (kScoreGroups + 1) * sizeof(Handoff)) / kStageBytes : kFreeBytes / (kStageBytes + sizeof(Handoff)),
-      kMaxStages);
-  // Two stages would leave memory idle. So what room remains holds the start of a third, and tiles wrap around the ring.
+  static constexpr int kWholeStages =
+      smaller<int>(kExpands ? (kFreeBytes - (kScoreGroups + 1) * sizeof(Handoff)) / kStageBytes
+                            : kFreeBytes / (kStageBytes + sizeof(Handoff)),
+                   kMaxStages);
+  // What room two stages leave holds the start of a third, so tiles may wrap around the ring.
   static constexpr bool kWraps = kWholeStages == 2;
   static constexpr int kStages = kWraps ? 3 : kWholeStages;
   static constexpr int kHandoffs = kExpands ? kScoreGroups + 1 : kStages;
   static constexpr int kRingRows =
       kWraps ? (kFreeBytes - 3 * (sizeof(Handoff) + sizeof(TileNotes))) / (kWarpTokens * kRowBytes) * kWarpTokens
              : kStages * kTileTokens;
-  static constexpr int kLoaders = smaller(kStages, 3);  // warps, which take tiles in turn
-  static_assert(kRingRows >= kScoreGroups * kTileTokens);
+  static_assert(kStages >= kLoaders && kRingRows >= kScoreGroups * kTileTokens);
 
   struct Shared : Fixed {
     // Rows lie as they do in the cache: a copy that shifts them within a 128-byte line loses an eighth of its speed.

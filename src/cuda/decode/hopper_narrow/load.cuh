@@ -18,7 +18,7 @@ class Loader {
       const Piece& piece = assignment.piece;
       const int end = uniform(piece.end_tile);
       int tile = uniform(piece.first_tile) + skip;
-      for (; tile < end; tile += T::kLoaders) {
+      for (; tile < end; tile += kLoaders) {
         const Job job = piece.job;
         const int first = tile * kTileTokens;
         if (copy_.whole_tiles && first + kTileTokens <= uniform(job.length)) {
@@ -29,7 +29,7 @@ class Loader {
           load_tile<false>(job, first);
         }
         signal(shared_.loaded[stage_.index]);
-        stage_.step(T::kLoaders);
+        stage_.step(kLoaders);
         first_lap_ &= stage_.lap == 0;
       }
       skip = tile - end;
@@ -56,7 +56,8 @@ class Loader {
     if constexpr (T::kMxScales) {
       const uint8_t* row = cache.scales.row(page, offset);
       scales[0].template fetch_aligned<T::kLatent>(row, 0, cache.rope_dim);
-      scales[1].template fetch_aligned<T::kLatent>(row + cache.scales.row_stride, cache.scales.row_stride & 2, cache.rope_dim);
+      scales[1].template fetch_aligned<T::kLatent>(row + cache.scales.row_stride, cache.scales.row_stride & 2,
+                                                   cache.rope_dim);
     }
     claim_stage(kTileTokens);
     start_copies([&](int begin, int end) {
@@ -142,7 +143,8 @@ class Loader {
       const int early_tokens = copy_.ring_rows - 2 * kTileTokens;
       const auto before = places_before<T::kStages>(stage_, 2);
       LKV_KEEP_ROLLED
-      for (int begin = 0, end = early_tokens > 0 ? early_tokens : kTileTokens; begin < kTileTokens; begin = end, end = kTileTokens) {
+      for (int begin = 0, end = early_tokens > 0 ? early_tokens : kTileTokens; begin < kTileTokens;
+           begin = end, end = kTileTokens) {
         if (end > early_tokens) wait(shared_.used[before.index], before.lap);
         copy_tokens(begin, end);
       }
@@ -186,7 +188,8 @@ class Loader {
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           const uint64_t from = __shfl_sync(kAllLanes, bits_as<uint64_t>(rows[i % 2]), token / 2 + i / 2);
-          ptx::bulk_copy_by_warp(to + (i & ~1) * stride + i % 2 * bytes, bits_as<const void*>(from), bytes, loaded(), policy);
+          if (ptx::elect())
+            ptx::bulk_copy(to + (i & ~1) * stride + i % 2 * bytes, bits_as<const void*>(from), bytes, loaded(), policy);
         }
       }
       if (rope || copy_.joined) return;

@@ -84,14 +84,16 @@ class ScoreProduct {
  private:
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
-  using Operand = uint32_t[2][4];  // two steps, from an octet of each of the thread's tokens
+  using Operand = uint32_t[2][4];   // two steps, from an octet of each of the thread's tokens
   using Bytes = uint32_t[2][2][4];  // of a vector of 4-bit codes: [half of an octet][token][octet]
   static constexpr int kLoadOctets = kLatentOctetsALoad<Latent>;
   static constexpr int kVectors = T::kOctets / kLoadOctets;
   static constexpr int kRopeVectors = 2 / kRopeOctetsALoad<Rope>;
   static constexpr int kPartSteps = 2 * T::kOctets / kLatentParts;
   // What is in flight together fills registers.
-  static constexpr int kBatchOctets = (T::kRows > 16 && T::kQuantized) || T::kFloatScales ? 1 : Rope::kBits == 4 ? 4 : 2;
+  static constexpr int kBatchOctets = (T::kRows > 16 && T::kQuantized) || T::kFloatScales ? 1
+                                      : Rope::kBits == 4                                  ? 4
+                                                                                          : 2;
   static constexpr int kRopeBatch = smaller(kBatchOctets, 2);
 
   // One load for each of the thread's tokens.

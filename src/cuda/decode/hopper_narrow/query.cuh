@@ -117,7 +117,8 @@ __device__ __forceinline__ void write_query(const Call& call, const Piece& piece
 
 // All score warps call this.
 template <class T>
-__device__ __forceinline__ void stage_query(const Call& call, const Piece& piece, typename T::Shared& shared, int group) {
+__device__ __forceinline__ void stage_query(const Call& call, const Piece& piece, typename T::Shared& shared,
+                                            int group) {
   if (T::kScoreGroups == 2 || group < 2) {
     write_query<T>(call, piece, shared);
   } else {

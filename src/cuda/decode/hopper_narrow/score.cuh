@@ -30,7 +30,8 @@ class Scorer {
       const int first = uniform(piece.first_tile);
       const int end = uniform(piece.end_tile);
       int tile = first + skip;
-      for (; tile < end; tile += T::kScoreGroups) weigh_tile(piece, tile, tile == first, tile + T::kScoreGroups >= end, softmax);
+      for (; tile < end; tile += T::kScoreGroups)
+        weigh_tile(piece, tile, tile == first, tile + T::kScoreGroups >= end, softmax);
       skip = tile - end;
     });
   }

@@ -123,7 +123,8 @@ class Softmax {
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       const int token = token_of_sum(i);
-      const float lifted = T::kQuantized ? __fadd_ru(scores.sums[i], ptx::lg2(scores.magnitudes[token])) : scores.sums[i];
+      const float lifted =
+          T::kQuantized ? __fadd_ru(scores.sums[i], ptx::lg2(scores.magnitudes[token])) : scores.sums[i];
       peaks[row_of_sum(i)] = token == 0 ? lifted : fmaxf(peaks[row_of_sum(i)], lifted);
     }
 #pragma unroll

@@ -42,7 +42,7 @@ class Accumulator {
   using Handoff = typename T::Handoff;
   static constexpr int kRowBlocks = T::kRows / 16;
   static constexpr bool kFetchesAhead = T::kRows == 16;  // it takes registers
-  static constexpr int kOwnRows = T::kRows / 8;  // a thread's: its quad's number, and every eighth from there
+  static constexpr int kOwnRows = T::kRows / 8;          // a thread's: its quad's number, and every eighth from there
 
   // Each lane of a quad follows the softmax of one of its rows.
   struct Output {
@@ -115,8 +115,7 @@ class Accumulator {
     if constexpr (T::kExpands) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        ptx::ldmatrix_transposed(fetched.bytes[i],
-                                 ptx::shared_address(&handoff.bytes[0][0][0][32 * step]) + codes_[i]);
+        ptx::ldmatrix_transposed(fetched.bytes[i], ptx::shared_address(&handoff.bytes[0][0][0][32 * step]) + codes_[i]);
       }
     } else {
       const uint32_t rows = ptx::shared_address(shared_.rows);
@@ -182,7 +181,8 @@ class Accumulator {
       Columns packet;
 #pragma unroll
       for (int i = 0; i < kPacketColumns; ++i) {
-        packet[i] = T::kExpands ? sums[4 * which + i / 4 * 2 + i % 2][r % 2 * 2 + i / 2 % 2] : sums[i][r % 2 * 2 + which];
+        packet[i] =
+            T::kExpands ? sums[4 * which + i / 4 * 2 + i % 2][r % 2 * 2 + i / 2 % 2] : sums[i][r % 2 * 2 + which];
       }
       write(r, 8 * warp_ + (T::kExpands ? 4 * which + (lane & 3) : 2 * (lane & 2) + 2 * which + (lane & 1)), packet);
       if (kRowBlocks > 1 && which == 1) __syncwarp();  // bounds how many packets the compiler keeps in registers

@@ -10,16 +10,16 @@
 namespace lkv::cuda::wide {
 
 __device__ __forceinline__ void prepare(Shared& shared, const Boxes& boxes) {
-  if (threadIdx.x != 0) return;
   for (int i = 0; i < kStages; ++i) {
-    ptx::mbarrier_init(ptx::shared_address(&shared.filled[i]), kValueWarps);
+    expect_warps(shared.filled[i], kValueWarps);
     ptx::mbarrier_init(ptx::shared_address(&shared.started[i]), kScoreWarps);
-    ptx::mbarrier_init(ptx::shared_address(&shared.scored[i]), kScoreWarps);
+    expect_warps(shared.scored[i], kScoreWarps);
   }
-  for (uint64_t& barrier : shared.landed) ptx::mbarrier_init(ptx::shared_address(&barrier), 1);
+  for (uint64_t& barrier : shared.landed) expect_warps(barrier, 1);
   shared.plan.prepare(kWarps);
   ptx::async_proxy_fence();
   if (boxes.usable) ptx::prefetch_tensor_map(&boxes.latent);
+  if (boxes.usable && !boxes.joined) ptx::prefetch_tensor_map(&boxes.rope);
 }
 
 template <class T>
@@ -27,9 +27,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
                                                          const __grid_constant__ Boxes boxes) {
   auto& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  prepare(shared, boxes);
-  ptx::launch_dependents();
-  find_first_piece(call, shared.plan);
+  open_block(call, shared.plan, warp, [&] { prepare(shared, boxes); }, boxes);
   __syncthreads();  // tells the compiler that the lanes are together again
 
   if (warp < kValueWarps) {

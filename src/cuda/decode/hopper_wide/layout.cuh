@@ -24,7 +24,7 @@ __device__ constexpr PartialLayout partial_layout() { return {kRows, kLatent / k
 
 // An atom is one slab of a group of rows, in the 128-byte swizzle. A group's atoms lie back to back, so that one box of
 // a tensor map fills them from one stretch of the cache.
-constexpr int kAtomBytes = 1024;
+constexpr int kAtomBytes = kGroupRows * kLineBytes;
 constexpr int kGroupBytes = kSlabs * kAtomBytes;
 constexpr int kStageBytes = kRows / kGroupRows * kGroupBytes;
 constexpr int kStages = 3;
@@ -41,7 +41,7 @@ __device__ __forceinline__ uint32_t lane() { return thread_number() % 32; }
 
 // Where a row's octet number `octet` of the first slab lies. Further slabs are kAtomBytes apart.
 __device__ __forceinline__ uint32_t octet_offset(uint32_t row, uint32_t octet) {
-  return row / kGroupRows * kGroupBytes + row % kGroupRows * 128 + (octet ^ row % kGroupRows) * 16;
+  return row / kGroupRows * kGroupBytes + row % kGroupRows * kLineBytes + (octet ^ row % kGroupRows) * 16;
 }
 
 // An operand that is summed along its rows, 16 columns a step.
@@ -69,7 +69,6 @@ struct Traits {
 
   static constexpr bool kQuantized = Latent::kBits < 16;
   static constexpr bool kResiduals = Scales::kBlock == kDsBlock;
-  static constexpr int kCodedSlabs = Rope::kBits == Latent::kBits ? kSlabs : kRopeSlab;  // in the latent part's codes
   static constexpr Element kOperand = kQuantized ? Element::kBf16 : Latent::kOperand;
 };
 
@@ -79,7 +78,7 @@ struct Shared {
   Notes notes[kStages];
   int32_t seen[kRows];  // tokens, by each row
   Plan<kWarps> plan;
-  uint64_t landed[kValueWarps];  // a warp's boxes of quantized codes
+  uint64_t landed[kValueWarps];  // rows that their warp has yet to hand over
   uint64_t filled[kStages], started[kStages], scored[kStages];
 };
 static_assert(sizeof(Shared) <= 227 * 1024);

@@ -32,10 +32,10 @@ class Scorer {
       for (int tile = uniform(piece.first_tile); tile < end; ++tile) {
         hand_over();
         Scores scores;
-        multiply(query, scores);
+        const bool all_live = multiply(query, scores);
 #pragma unroll
         for (float& score : scores) score *= scale;
-        mask(tile, seen_by_all, rows, scores);
+        if (!all_live || seen_by_all < (tile + 1) * kTileTokens) mask(tile, rows, scores);
         weigh(rows, scores);
       }
       finish(assignment, rows);
@@ -89,14 +89,21 @@ class Scorer {
     return __reduce_min_sync(kAllLanes, seen);
   }
 
+  // This only paces the value warps, and hands them no data, so one lane may speak for its warp. Its branch also keeps
+  // ptxas from folding a product's two swaps into one, for which it lacks the registers, so every format keeps it.
+  __device__ void report_start() const {
+    if (lane() == 0) signal(shared_.started[stage_.index]);
+  }
+
   __device__ void hand_over() {
-    arrive(shared_.scored[stage_.index]);
+    signal(shared_.scored[stage_.index]);
     stage_.step();
   }
 
+  // The last step is kept as its difference from the first: see swap_ends.
   __device__ void take_query(Query& query) const {
     wait(shared_.filled[stage_.index], stage_.lap);
-    arrive(shared_.started[stage_.index]);
+    report_start();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int group = 2 * warp_ + i / 2;
@@ -106,25 +113,23 @@ class Scorer {
     }
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) ptx::ldmatrix(query[step], fragment(step));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) query[kHeldSteps - 1][i] ^= query[0][i];
+    ptx::pin(query[kHeldSteps - 1]);
     ptx::async_proxy_fence();
     ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);
   }
 
   // wgmma can't use a thread's first 24 registers, which leaves room for all steps but one. So the first and the last
-  // share their registers, and wait in turn among those 24.
+  // take turns in the same registers, and only the bits in which they differ are kept among those 24.
   __device__ static void swap_ends(Query& query) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t& first = query[0][i];
-      uint32_t& last = query[kHeldSteps - 1][i];
-      first ^= last, ptx::pin(first);
-      last ^= first, ptx::pin(last);
-      first ^= last;
-    }
+    for (int i = 0; i < 4; ++i) query[0][i] ^= query[kHeldSteps - 1][i];
     ptx::pin(query[0]);
   }
 
-  __device__ void multiply(Query& query, Scores& scores) {
+  // Returns whether all of the tile's tokens are there. The notes are read while the product ends.
+  __device__ bool multiply(Query& query, Scores& scores) {
     const ptx::Descriptor rope = along_rows(ptx::shared_address(shared_.rope_queries), kAtomBytes);
     for (bool add = false;; add = true) {
       const ptx::Descriptor tile = along_rows(stage());
@@ -146,19 +151,20 @@ class Scorer {
         ptx::wgmma_shared<T::kOperand>(scores, rope + step_offset(step), tile + step_offset(kHeldSteps + step), true);
       }
       ptx::wgmma_commit();
-      arrive(shared_.started[stage_.index]);
+      report_start();
+      const auto live = ptx::load_shared<uint2>(ptx::shared_address(notes().live));
+      const bool all_live = __all_sync(kAllLanes, (live.x & live.y) == ~0U);
+      const bool residual = T::kResiduals && __any_sync(kAllLanes, notes().residual != 0);
       ptx::wgmma_wait<0>();
       ptx::pin(scores);
       swap_ends(query);
-      if (!T::kResiduals || uniform(static_cast<int>(notes().residual)) == 0) return;
+      if (!residual) return all_live;
       hand_over();
     }
   }
 
-  __device__ void mask(int tile, int seen_by_all, Row (&rows)[2], Scores& scores) const {
+  __device__ void mask(int tile, Row (&rows)[2], Scores& scores) const {
     const auto marks = ptx::load_shared<uint4>(ptx::shared_address(&notes()));
-    const int end = (tile + 1) * kTileTokens;
-    if (__all_sync(kAllLanes, (marks.x & marks.y) == ~0U && seen_by_all >= end)) return;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       if ((marks.z | marks.w) != 0) rows[side].sum = NAN;

@@ -11,37 +11,29 @@ template <class T>
 class Accumulator {
  public:
   __device__ Accumulator(const Call& call, const Boxes& boxes, Shared& shared, int warp)
-      : call_(call),
-        shared_(shared),
-        filler_(call, boxes, shared, warp),
-        half_(warp / 4),
-        first_row_(warp % 4 * kWarpRows) {}
+      : call_(call), shared_(shared), filler_(call, boxes, shared, warp), half_(warp / 4) {}
 
   __device__ void run() {
-    LKV_KEEP_ROLLED
-    for (int i = 1; i < kStages; ++i) {
-      filler_.refill();
-      filler_.complete();
-    }
+    // The filling runs two stages ahead, and a piece opens with its queries. So this many turns have no product.
+    int idle_turns = kStages;
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       Out out = {};
-      int tiles = uniform(assignment.piece.end_tile - assignment.piece.first_tile);
-      for (bool queries = true;; queries = false, stage_.step()) {
+      for (int tiles = uniform(assignment.piece.end_tile - assignment.piece.first_tile); tiles > 0;) {
         filler_.refill();
-        wait(shared_.scored[stage_.index], stage_.lap);
-        if (!queries && !(T::kResiduals && uniform(static_cast<int>(notes().residual)) != 0)) {
+        if (idle_turns > 0) {
+          if (--idle_turns == 0) take_stage();
+        } else if (take_stage(); !holds_residuals()) {
           rescale(out);
-          let_scores_go_first();
+          // A warp with codes to widen has no time to wait.
+          if (--tiles > 0 && !T::kQuantized) let_scores_go_first();
           start_product(out);
-          --tiles;
         }
         filler_.complete();
         ptx::wgmma_wait<0>();
         ptx::pin(out);
-        if (tiles == 0) break;
       }
       finish(assignment, out);
-      stage_.step();
+      idle_turns = 1;
     });
   }
 
@@ -51,10 +43,21 @@ class Accumulator {
   using Out = float[kHalfColumns / 2];
 
   __device__ static constexpr int side_of(int sum) { return sum / 2 % 2; }
-  [[nodiscard]] __device__ int row(int side) const { return first_row_ + 8 * side + lane() / 4; }
+  __device__ static int first_row() { return static_cast<int>(thread_number() / 32 % 4) * kWarpRows; }
+  __device__ static int row(int side) { return first_row() + 8 * side + lane() / 4; }
   [[nodiscard]] __device__ uint32_t stage() const { return ptx::shared_address(shared_.stages[stage_.index]); }
   [[nodiscard]] __device__ uint32_t columns() const { return stage() + half_ * (kRopeSlab / 2 * kAtomBytes); }
   [[nodiscard]] __device__ const Notes& notes() const { return shared_.notes[stage_.index]; }
+
+  [[nodiscard]] __device__ bool holds_residuals() const {
+    return T::kResiduals && uniform(static_cast<int>(notes().residual)) != 0;
+  }
+
+  // Moves to the next stage, once the score warps are done with it.
+  __device__ void take_stage() {
+    stage_.step();
+    wait(shared_.scored[stage_.index], stage_.lap);
+  }
 
   __device__ void rescale(Out& out) const {
     const float shrinks[2] = {notes().shrinks[row(0)], notes().shrinks[row(1)]};
@@ -79,8 +82,8 @@ class Accumulator {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kTileTokens / 16; ++step) {
-      ptx::wgmma_shared<T::kOperand, ptx::Major::kK, ptx::Major::kMN>(
-          out, weights + step_offset(step), values + 2 * step * kGroupBytes, true);
+      ptx::wgmma_shared<T::kOperand, ptx::Major::kK, ptx::Major::kMN>(out, weights + step_offset(step),
+                                                                      values + 2 * step * kGroupBytes, true);
     }
     ptx::wgmma_commit();
   }
@@ -121,7 +124,7 @@ class Accumulator {
 
   template <Element Type>
   __device__ void put_in_stage(const Out& out, const float (&factors)[2]) const {
-    const uint32_t first = columns() + octet_offset(first_row_ + lane() % 16, lane() / 16);
+    const uint32_t first = columns() + octet_offset(first_row() + lane() % 16, lane() / 16);
 #pragma unroll
     for (int step = 0; step < kHalfColumns / 16; ++step) {
       uint32_t pairs[4];
@@ -138,11 +141,11 @@ class Accumulator {
   __device__ void write_rows(const Assignment& assignment, bool whole) const {
     const Piece& piece = assignment.piece;
     const uint32_t number = lane();
-    const int mine = first_row_ + number % kWarpRows;
+    const int mine = first_row() + number % kWarpRows;
     const uint8_t* target = whole ? QueryRow(call_, piece.job, piece.first_row + mine).in(call_.problem.out)
                                   : call_.partials + assignment.slot * partial_layout().bytes() + mine * kLatent * 2;
-    const int rows = piece.rows - first_row_;
-    const uint32_t slab = columns() + first_row_ / kGroupRows * kGroupBytes + number / 8 * kAtomBytes;
+    const int rows = piece.rows - first_row();
+    const uint32_t slab = columns() + first_row() / kGroupRows * kGroupBytes + number / 8 * kAtomBytes;
     uint4 packets[kWarpRows];
 #pragma unroll
     for (int i = 0; i < kWarpRows; ++i) packets[i] = ptx::load_shared<uint4>(slab + octet_offset(i, number % 8));
@@ -157,8 +160,7 @@ class Accumulator {
   Shared& shared_;
   Filler<T> filler_;
   int half_;
-  int first_row_;
-  Cursor<kStages> stage_;
+  Cursor<kStages> stage_{-1};
 };
 
 }  // namespace lkv::cuda::wide

@@ -14,14 +14,15 @@ int rope_slab_bytes(Format format) {
   return format == Format::kMxfp4 || format == Format::kFp8 ? latent_slab_bytes(format) : 2 * kSlabColumns;
 }
 
-// Pages of one token that are in order count as the rows of one page.
+// Pages of one token are boxed only if they lie in order. Each then opens a group of rows, which overlaps the next.
 struct Paging {
   TensorAxis rows;
   TensorAxis pages;
 
   Paging(const CacheView& cache, const Plane& plane)
-      : rows{cache.page_size > 1 ? cache.page_size : cache.pages, plane.row_stride, kGroupRows},
-        pages{cache.page_size > 1 ? cache.pages : 1, plane.page_stride, 1} {}
+      : rows{cache.page_size > 1 ? TensorAxis{cache.page_size, plane.row_stride, kGroupRows}
+                                 : TensorAxis{kGroupRows, plane.page_stride, kGroupRows}},
+        pages{cache.pages, plane.page_stride, 1} {}
 
   [[nodiscard]] bool fits_a_map() const {
     const auto fits = [](const TensorAxis& axis) {
@@ -31,12 +32,12 @@ struct Paging {
   }
 };
 
-// 16-bit values arrive as the products take them; codes are yet to be widened.
-CUtensorMap map_of(const CacheView& cache, const Plane& plane, int slab_bytes, int slabs) {
+// A part that is shorter than a line arrives with zeros behind it.
+CUtensorMap map_of(const CacheView& cache, const Plane& plane, int bytes) {
   const Paging paging(cache, plane);
-  return tensor_map(plane.base, 2,
-                    {{slab_bytes / 2, 2, slab_bytes / 2}, paging.rows, {slabs, slab_bytes, slabs}, paging.pages},
-                    slab_bytes == 2 * kSlabColumns ? ptx::Swizzle::k128 : ptx::Swizzle::kNone);
+  const TensorAxis line{smaller(bytes, kLineBytes) / 2, 2, kLineBytes / 2};
+  const int lines = ceil_div(bytes, kLineBytes);
+  return tensor_map(plane.base, 2, {line, paging.rows, {lines, kLineBytes, lines}, paging.pages}, ptx::Swizzle::k128);
 }
 
 }  // namespace
@@ -59,12 +60,12 @@ Boxes boxes_of(const Problem& problem) {
   boxes.usable =
       !problem.sparse && whole_groups && Paging(cache, cache.latent).fits_a_map() && Paging(cache, rope).fits_a_map();
   if (!boxes.usable) return boxes;
-  const int latent_bytes = latent_slab_bytes(cache.format);
+  const int latent_bytes = kRopeSlab * latent_slab_bytes(cache.format);
   const int rope_bytes = rope_slab_bytes(cache.format);
-  boxes.joined = rope_bytes == latent_bytes && rope.base == cache.latent.base + kRopeSlab * latent_bytes &&
+  boxes.joined = latent_slab_bytes(cache.format) == kLineBytes && rope.base == cache.latent.base + latent_bytes &&
                  rope.page_stride == cache.latent.page_stride && rope.row_stride == cache.latent.row_stride;
-  boxes.latent = map_of(cache, cache.latent, latent_bytes, boxes.joined ? kSlabs : kRopeSlab);
-  if (!boxes.joined) boxes.rope = map_of(cache, rope, rope_bytes, 1);
+  boxes.latent = map_of(cache, cache.latent, boxes.joined ? latent_bytes + rope_bytes : latent_bytes);
+  if (!boxes.joined) boxes.rope = map_of(cache, rope, rope_bytes);
   return boxes;
 }
 

@@ -16,6 +16,7 @@ constexpr int kSlabColumns = 64;
 constexpr int kRopeSlab = kLatent / kSlabColumns;
 constexpr int kSlabs = kRopeSlab + 1;
 constexpr int kGroupRows = 8;
+constexpr int kLineBytes = 128;  // rows are copied in lines, each to its place in the 128-byte swizzle
 
 // Why the kernel can't take this call, or null.
 const char* obstacle(const Problem& problem);
@@ -25,7 +26,7 @@ struct Boxes {
   CUtensorMap latent;
   CUtensorMap rope;
   bool usable = false;  // every group of a request's tokens lies in one box
-  bool joined = false;  // the first map's box takes the rope part too
+  bool joined = false;  // the first map's box takes the rope part too, which only 16-bit values allow
 };
 
 Boxes boxes_of(const Problem& problem);

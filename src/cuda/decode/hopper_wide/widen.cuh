@@ -1,15 +1,16 @@
-// A group of rows on its way into a stage. Quantized codes land at the group's end, slab after slab, and are widened
-// from its start to bf16, which has the range of every block scale.
+// Widening a group's quantized codes, in place, to bf16, which has the range of every block scale.
 #pragma once
 
-#include "cuda/decode/hopper_wide/layout.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/decode/hopper_wide/group.cuh"
 
 namespace lkv::cuda::wide {
 
 __device__ __forceinline__ uint32_t round_to_bf16(float2 x) { return ptx::bf16x2_from_floats(x.x, x.y); }
+__device__ __forceinline__ float2 scaled(float2 x, uint32_t scale) {
+  return {x.x * __uint_as_float(scale), x.y * __uint_as_float(scale)};
+}
 
-// The way through fp16 and float keeps the NaN code a NaN.
+// The way through fp16 and float keeps the NaN code a NaN. Moving bits, and looking for that code apart, is no shorter.
 template <class Pack>
 __device__ __forceinline__ uint4 widen_e4m3(uint32_t first, uint32_t second, Pack pack) {
   const uint2 low = ptx::f16x4_from_e4m3x4(first);
@@ -18,112 +19,150 @@ __device__ __forceinline__ uint4 widen_e4m3(uint32_t first, uint32_t second, Pac
           pack(ptx::floats_from_f16x2(high.x)), pack(ptx::floats_from_f16x2(high.y))};
 }
 
-// Moved into a bf16's sign, lowest exponent bits and highest fraction bit, a code is 2^-126 times its value.
+// Moved into a bf16's sign, lowest exponent bits and highest fraction bit, a code is 2^-126 times its value. Up to this
+// scale, one factor can both undo that and apply the scale.
+constexpr uint32_t kLargestFoldedScale = 128;
+
+template <bool Folded>
 __device__ __forceinline__ uint4 widen_e2m1(uint32_t octet, uint32_t e8m0) {
   constexpr uint32_t kFields = 0x81c081c0U;
-  constexpr uint32_t kUndo = 0x7e807e80U;  // 2^126
-  const uint32_t scale = e8m0 == kE8m0Nan ? 0x7fff7fffU : e8m0 * 0x00800080U;
+  constexpr uint32_t kExponents = 0x00800080U;
   const uint32_t even_codes_on_top = octet * 16;
   const auto pair = [&](uint32_t i) {
-    const uint32_t sign_extended = ptx::prmt(even_codes_on_top, octet, 0xc480 + 0x1111 * i);
-    return ptx::mul_bf16x2(ptx::mul_bf16x2(sign_extended * 4 & kFields, kUndo), scale);
+    const uint32_t tiny = ptx::prmt(even_codes_on_top, octet, 0xc480 + 0x1111 * i) * 4 & kFields;
+    if constexpr (Folded) return ptx::mul_bf16x2(tiny, (e8m0 + 126) * kExponents);
+    const uint32_t value = ptx::mul_bf16x2(tiny, (127 + 126) * kExponents);
+    return ptx::mul_bf16x2(value, e8m0 == kE8m0Nan ? 0x7fff7fffU : e8m0 * kExponents);
   };
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-// Where a slab lands, in a group whose first Slabs slabs are Bits-bit codes.
-template <int Bits, int Slabs>
-LKV_SHARED constexpr uint32_t landing(int slab) {
-  return slab < Slabs ? Slabs * kAtomBytes - (Slabs - slab) * kAtomBytes * Bits / 16 : slab * kAtomBytes;
-}
+// The scales of a lane's MXFP4 codes: latent blocks quarter(), quarter() + 4, and so on, and half a block of the rope
+// part. They lie at any alignment, so each takes a load.
+struct MxScales {
+  uint32_t latent[4] = {};
+  uint32_t rope = 0;
 
-// A lane's part in its warp's group: a quarter of one row.
-class RowQuarter {
+  // Without a rope part, any of the row's scales will do for the zeros in its place.
+  template <bool ScalesRope>
+  __device__ void fetch(const uint8_t* row, bool has_rope) {
+    __builtin_assume(__isGlobal(row));
+    const uint8_t* first = row + quarter();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) latent[i] = first[4 * i];
+    if constexpr (ScalesRope) rope = row[(has_rope ? kLatent / kMxBlock : 0) + quarter() / 2];
+  }
+};
+
+// A lane's part in widening its warp's group. It calls land(), which waits for the codes, only once it has done all
+// that needs none.
+template <class Land>
+class Widener {
  public:
-  __device__ explicit RowQuarter(uint32_t group) : group_(group), lane_(lane()) {}
+  __device__ Widener(uint32_t group, Land land) : group_(group), land_(land) {}
 
-  [[nodiscard]] __device__ int row() const { return static_cast<int>(lane_ / 4); }
-  [[nodiscard]] __device__ uint32_t quarter() const { return lane_ % 4; }
+  __device__ void fp8() const {
+    bytes<kSlabs>([](int /*block*/) { return 0U; },
+                  [](float2 codes, uint32_t /*scale*/) { return round_to_bf16(codes); });
+  }
 
-  // Starts copying Count slabs of Bits-bit codes from each lane's row, to this offset in the group. What is not `there`
-  // becomes zeros: it still enters the products. Eight lanes always write within one line of shared memory.
-  template <int Bits, int Count>
-  __device__ void copy(uint32_t offset, const uint8_t* part, bool there) const {
-    if constexpr (Bits == 16) {
+  // These three are fp8_ds_mla's. Each lane has its row's scale of block quarter(), which in the first must be a bf16.
+  __device__ void exact_products(uint32_t scale) const {
+    blocks(ptx::prmt(scale, 0, 0x3232),
+           [](float2 codes, uint32_t twice) { return ptx::mul_bf16x2(round_to_bf16(codes), twice); });
+  }
+  __device__ void rounded_products(uint32_t scale) const {
+    blocks(scale, [](float2 codes, uint32_t factor) { return round_to_bf16(scaled(codes, factor)); });
+  }
+  __device__ void residuals(uint32_t scale) const {
+    blocks(scale, [](float2 codes, uint32_t factor) {
+      const float2 exact = scaled(codes, factor);
+      const float2 rounded = ptx::floats_from_bf16x2(round_to_bf16(exact));
+      return round_to_bf16({exact.x - rounded.x, exact.y - rounded.y});
+    });
+  }
+
+  template <bool WithRope>
+  __device__ void mxfp4(const MxScales& scales) const {
+    uint32_t largest = scales.rope;
+    uint32_t four = 0;  // in one register
 #pragma unroll
-      for (uint32_t first = 0; first < kGroupRows; first += 4) {
-        const uint32_t other = first + lane_ / 8;
-        const uint64_t source = __shfl_sync(kAllLanes, there ? bits_as<uint64_t>(part) : 0, 4 * other);
-        copy_slabs<Bits, Count>(offset + octet_offset(other, lane_ % 8), source + lane_ % 8 * 16, source != 0);
-      }
+    for (int i = 0; i < 4; ++i) largest = larger(largest, scales.latent[i]), four += scales.latent[i] << 8 * i;
+    if (__all_sync(kAllLanes, largest <= kLargestFoldedScale)) {
+      nibbles<WithRope, true>(four, scales.rope);
     } else {
-      copy_slabs<Bits, Count>(offset + lane_ * 2 * Bits, bits_as<uint64_t>(part) + quarter() * 2 * Bits, there);
-    }
-  }
-
-  // pack(slab, two codes) gives their bf16 pair.
-  template <int Slabs, class Pack>
-  __device__ void widen_bytes(Pack pack) const {
-    const uint32_t from = group_ + 16 * lane_;
-    const uint32_t to = group_ + octet_offset(lane_ / 4, 2 * quarter());
-    auto next = ptx::load_shared<uint4>(from + landing<8, Slabs>(0));
-#pragma unroll
-    for (int slab = 0; slab < Slabs; ++slab) {
-      const uint4 codes = next;
-      const auto pack_here = [&](float2 pair) { return pack(slab, pair); };
-      __syncwarp();
-      ptx::store_shared(to + slab * kAtomBytes, widen_e4m3(codes.x, codes.y, pack_here));
-      if (slab + 1 < Slabs) next = ptx::load_shared<uint4>(from + landing<8, Slabs>(slab + 1));
-      ptx::store_shared((to ^ 16) + slab * kAtomBytes, widen_e4m3(codes.z, codes.w, pack_here));
-    }
-  }
-
-  // The lane has latent blocks quarter(), quarter() + 4, and so on, and half a block of the rope part. A quad covers
-  // two slabs, and the lanes in the second take their octets in another order, against bank conflicts.
-  template <int Slabs>
-  __device__ void widen_nibbles(const uint32_t (&scales)[5]) const {
-    const uint32_t second = quarter() / 2;
-    const uint32_t from = group_ + lane_ / 4 * 32 + quarter() % 2 * 16 + second * (kAtomBytes / 4);
-    const uint32_t to = group_ + octet_offset(lane_ / 4, quarter() % 2 * 4 + 2 * second) + second * kAtomBytes;
-    auto next = ptx::load_shared<uint4>(from + landing<4, Slabs>(0));
-#pragma unroll
-    for (int slab = 0; slab < kRopeSlab; slab += 2) {
-      const uint32_t octets[4] = {second ? next.z : next.x, second ? next.w : next.y, second ? next.x : next.z,
-                                  second ? next.y : next.w};
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i == 3 && slab + 2 < kRopeSlab) next = ptx::load_shared<uint4>(from + landing<4, Slabs>(slab + 2));
-        ptx::store_shared((to ^ 16 * i) + slab * kAtomBytes, widen_e2m1(octets[i], scales[slab / 2]));
-      }
-    }
-    if constexpr (Slabs > kRopeSlab) {
-      const auto codes = ptx::load_shared<uint2>(group_ + 8 * lane_ + landing<4, Slabs>(kRopeSlab));
-      const uint32_t rope = group_ + octet_offset(lane_ / 4, 2 * quarter()) + kRopeSlab * kAtomBytes;
-      __syncwarp();
-      ptx::store_shared(rope, widen_e2m1(codes.x, scales[4]));
-      ptx::store_shared(rope ^ 16, widen_e2m1(codes.y, scales[4]));
+      nibbles<WithRope, false>(four, scales.rope);
     }
   }
 
  private:
-  template <int Bits, int Count>
-  __device__ void copy_slabs(uint32_t offset, uint64_t source, bool there) const {
-    constexpr int kBytes = smaller(2 * Bits, 16);
-    // Hiding where these come from leaves the copies nothing to add but constants.
-    auto address = bits_as<uint2>(source);
-    uint32_t wanted = there;
-    ptx::pin(address.x), ptx::pin(address.y), ptx::pin(wanted);
+  // Where the swizzle puts this byte of the lane's row.
+  __device__ static uint32_t place(uint32_t byte) { return group_row() * (kLineBytes + 16) ^ byte; }
+
+  // In a step, a row's four lanes take half of a line.
+  template <int Bits>
+  [[nodiscard]] __device__ uint4 load(int step) const {
+    return ptx::load_shared<uint4>(group_ + kLatentLanding<Bits> + step / 2 * kAtomBytes +
+                                   (place(16 * quarter()) ^ step % 2 * 64));
+  }
+
+  // The lane's octets start at this byte of the slab, and `i` counts them.
+  __device__ void store(int slab, uint32_t byte, int i, uint4 octet) const {
+    ptx::store_shared(group_ + slab * kAtomBytes + (place(byte) ^ 16 * i), octet);
+  }
+
+  template <class Pack>
+  __device__ void blocks(uint32_t scale, Pack pack) const {
+    bytes<kRopeSlab>([&](int block) { return __shfl_sync(kAllLanes, scale, group_row() + kGroupRows * block); }, pack);
+  }
+
+  // scale_of(block) gives the scale of kDsBlock values, and pack(two codes, their scale) their bf16 pair.
+  template <int Slabs, class ScaleOf, class Pack>
+  __device__ void bytes(ScaleOf scale_of, Pack pack) const {
+    constexpr int kBlockSlabs = kDsBlock / kSlabColumns;
+    uint32_t scale = scale_of(0);
+    land_();
+    uint4 next = load<8>(0);
 #pragma unroll
-    for (int slab = 0; slab < Count; ++slab) {
-      ptx::copy_async<kBytes>(group_ + offset + slab * kAtomBytes * Bits / 16,
-                              bits_as<const uint8_t*>(address) + slab * kSlabColumns * Bits / 8,
-                              wanted != 0 ? kBytes : 0);
+    for (int slab = 0; slab < Slabs; ++slab) {
+      const uint4 codes = next;
+      const auto pack_here = [&pack, scale](float2 pair) { return pack(pair, scale); };
+      __syncwarp();
+      if (slab + 1 < Slabs) next = load<8>(slab + 1);
+      if (slab + 1 < Slabs && (slab + 1) % kBlockSlabs == 0) scale = scale_of((slab + 1) / kBlockSlabs);
+      store(slab, 32 * quarter(), 0, widen_e4m3(codes.x, codes.y, pack_here));
+      store(slab, 32 * quarter(), 1, widen_e4m3(codes.z, codes.w, pack_here));
+    }
+  }
+
+  // A step makes two slabs, with a byte of `scales`.
+  template <bool WithRope, bool Folded>
+  __device__ void nibbles(uint32_t scales, uint32_t rope_scale) const {
+    constexpr int kSteps = kRopeSlab / 2;
+    land_();
+    const uint2 rope = WithRope ? ptx::load_shared<uint2>(group_ + kRopeLanding + place(8 * quarter())) : uint2{};
+    uint4 next = load<4>(0);
+    if constexpr (WithRope) {
+      __syncwarp();
+      store(kRopeSlab, 32 * quarter(), 0, widen_e2m1<Folded>(rope.x, rope_scale));
+      store(kRopeSlab, 32 * quarter(), 1, widen_e2m1<Folded>(rope.y, rope_scale));
+    }
+    const uint32_t byte = quarter() / 2 * kAtomBytes | quarter() % 2 * 64;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t octets[4] = {next.x, next.y, next.z, next.w};
+      const uint32_t scale = ptx::prmt(scales, 0, 0x4440 + step);
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i == 1 && step + 1 < kSteps) next = load<4>(step + 1);
+        store(2 * step, byte, i, widen_e2m1<Folded>(octets[i], scale));
+      }
     }
   }
 
   uint32_t group_;
-  uint32_t lane_;
+  Land land_;
 };
 
 }  // namespace lkv::cuda::wide

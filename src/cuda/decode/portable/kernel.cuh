@@ -23,7 +23,7 @@ template <class T>
 __global__ __launch_bounds__(32 * T::kWarps, 1) void decode(const __grid_constant__ Call call) {
   auto& shared = *reinterpret_cast<typename T::Shared*>(ptx::dynamic_shared());
   const int warp = warp_index();
-  open_block<kValueWarps>(call, shared.plan, warp, [&] { prepare<T>(shared); });
+  open_block(call, shared.plan, warp, [&] { prepare<T>(shared); });
 
   if (warp < T::kWorkerWarps) {
     if (warp < kValueWarps) {
@@ -32,8 +32,8 @@ __global__ __launch_bounds__(32 * T::kWarps, 1) void decode(const __grid_constan
       ptx::wait_for_previous_kernel();
       run_score_warp<T>(call, shared, warp - kValueWarps);
     }
-    merge_splits<32 * T::kWorkerWarps>(call, partial_layout(call.problem), shared.plan.duties, static_cast<int>(threadIdx.x),
-                                 kWorkerBarrier);
+    merge_splits<32 * T::kWorkerWarps>(call, partial_layout(call.problem), shared.plan.duties,
+                                       static_cast<int>(threadIdx.x), kWorkerBarrier);
     return;
   }
   ptx::wait_for_previous_kernel();

@@ -22,7 +22,7 @@ constexpr int kLatent = 512;
 constexpr int kRope = 64;
 constexpr int kQuarter = kLatent / kCrewWarps;
 
-constexpr int kLaneOctets = kQuarter / 32;           // of one row's latent part, in a score warp
+constexpr int kLaneOctets = kQuarter / 32;          // of one row's latent part, in a score warp
 constexpr int kQuerySteps = 2 * (kLaneOctets + 1);  // of the score product, with the rope part's
 
 // The score product takes a group of tokens at a time, and the output product a step.
@@ -141,9 +141,9 @@ struct Traits {
   struct Fixed {
     // Of an fp16 query: [step][thread]. It comes first, so that two neighbouring warps' addresses differ in one bit.
     uint4 query_terms[kMxScales ? kQuerySteps * kCrewThreads : 1];
-    float4 scores[kCrews][kCrewWarps][kGroups][32];  // each quarter's part, as its lanes have it
+    float4 scores[kCrews][kCrewWarps][kGroups][32];   // each quarter's part, as its lanes have it
     RunningSums sums[kCrews > 1 ? kCrewThreads : 1];  // where the crews pass them on
-    uint32_t weights[kGroups][2][32];        // the output product's first operand: [first or second row][lane]
+    uint32_t weights[kGroups][2][32];                 // the output product's first operand: [first or second row][lane]
     float row_factors[2][32];  // of the output so far. Laid out as weights are, but only for the first lane of a quad
     Plan<kWarps> plan;
     uint64_t loaded[kMaxStages], drained[kMaxStages];

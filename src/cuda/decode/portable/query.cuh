@@ -203,7 +203,8 @@ class TwoTermQuery {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const Pairs& words = converted.steps[step];
-      if (wanted) ptx::store_shared(terms_ + (2 * octet + step) * kStepBytes, uint4{words[0], words[1], words[2], words[3]});
+      if (wanted)
+        ptx::store_shared(terms_ + (2 * octet + step) * kStepBytes, uint4{words[0], words[1], words[2], words[3]});
     }
   }
 

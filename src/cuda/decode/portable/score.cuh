@@ -17,8 +17,8 @@ class ScoreProduct {
     const int rope_token = token + kGroupTokens * rope_group_;
     const int c = worker.quad_lane();
     latent_ = kept_address(stage.rows + T::row_offset(token) + score_column<Latent>(worker, 0) * Latent::kBits / 8);
-    rope_ = kept_address(stage.rows + T::row_offset(rope_token) + T::kLatentBytes +
-                         rope_column(worker) * Rope::kBits / 8);
+    rope_ =
+        kept_address(stage.rows + T::row_offset(rope_token) + T::kLatentBytes + rope_column(worker) * Rope::kBits / 8);
     if constexpr (T::kMxScales) scale_ = kept_address(&stage.scales.of_block[4 * worker.part + c].at(token));
     if constexpr (T::kFloatScales) scale_ = kept_address(&stage.scales.of_block[worker.part][2 * c]);
     if constexpr (Rope::kBits == 4) {

@@ -37,14 +37,17 @@ class Softmax {
   using Shared = typename T::Shared;
 
  public:
-  __device__ Softmax(const Call& call, Shared& shared, const Piece& piece, int crew, Worker worker, float factor, RunningSums& sums) : factor_(factor), sums_(sums) {
+  __device__ Softmax(const Call& call, Shared& shared, const Piece& piece, int crew, Worker worker, float factor,
+                     RunningSums& sums)
+      : factor_(factor), sums_(sums) {
     const Seat seat(worker);
     const int token = kGroupTokens * seat.group + seat.source % 4 * 2;
     const QueryRow query(call, piece.job, piece.first_row + smaller(seat.row, piece.rows - 1));
     seen_ = query.seen(call.problem, piece.job) - token;
 
     bias_ = kept_address(&shared.stages[0].bias[token]);
-    scores_ = kept(ptx::shared_address(&shared.scores[crew][0][seat.group][seat.source]) + seat.which_row * sizeof(float2));
+    scores_ =
+        kept(ptx::shared_address(&shared.scores[crew][0][seat.group][seat.source]) + seat.which_row * sizeof(float2));
     weights_ = kept_address(&shared.weights[seat.group][seat.which_row][seat.source]);
     if constexpr (T::kCrews > 1) passed_sums_ = kept_address(&passed_sums(shared));
   }

@@ -81,7 +81,8 @@ class ValueProduct {
   __device__ ValueProduct(typename T::Shared& shared, Worker worker)
       : codes_(shared.stages[0], worker), weights_at_(kept(ptx::shared_address(shared.weights) + 16 * worker.lane)) {
     if constexpr (T::kFloatScales) {
-      scales_at_ = kept_address(&shared.stages[0].scales.terms[kValueColumns * worker.part / kQuarter][0].at(2 * worker.quad_lane()));
+      scales_at_ = kept_address(
+          &shared.stages[0].scales.terms[kValueColumns * worker.part / kQuarter][0].at(2 * worker.quad_lane()));
     }
   }
 
@@ -124,7 +125,8 @@ class ValueProduct {
   __device__ void write(const Call& call, const Assignment& assignment, Worker worker, float2 factors) const {
     const Problem& problem = call.problem;
     const Piece& piece = assignment.piece;
-    const PartialLayout layout{kRows, uniform(partial_layout(problem).row_packets)};  // or it is held from piece to piece
+    const PartialLayout layout{kRows,
+                               uniform(partial_layout(problem).row_packets)};  // or it is held from piece to piece
     const int first = kValueColumns / kPacketColumns * worker.part;
     if (first >= layout.row_packets) return;
 #pragma unroll
@@ -138,11 +140,13 @@ class ValueProduct {
       if (piece.whole()) {
         uint8_t* out = QueryRow(call, piece.job, piece.first_row + row).in(problem.out);
 #pragma unroll
-        for (int i = 0; i < 2; ++i) write_output(problem.out_type, out, first + Codes::packet(worker, i), packets[i], factor);
+        for (int i = 0; i < 2; ++i)
+          write_output(problem.out_type, out, first + Codes::packet(worker, i), packets[i], factor);
       } else {
         uint8_t* slot = call.partials + assignment.slot * layout.bytes();
 #pragma unroll
-        for (int i = 0; i < 2; ++i) write_partial(slot, layout, row * layout.row_packets + first + Codes::packet(worker, i), packets[i], factor);
+        for (int i = 0; i < 2; ++i)
+          write_partial(slot, layout, row * layout.row_packets + first + Codes::packet(worker, i), packets[i], factor);
       }
     }
   }
@@ -177,9 +181,9 @@ class ValueProduct {
 
 template <class T>
 __device__ __forceinline__ void run_value_warp(const Call& call, typename T::Shared& shared) {
-  const uint32_t factors_at = kept_address(&shared.row_factors[0][lane_index() & ~3]);
   const auto row_factors = [&] {
-    return float2{ptx::load_shared<float>(factors_at), ptx::load_shared<float>(factors_at + sizeof(shared.row_factors[0]))};
+    const int first_lane = 4 * Worker::among(kValueWarps).quad();
+    return float2{shared.row_factors[0][first_lane], shared.row_factors[1][first_lane]};
   };
   Turns<T> turns;
   for_each_piece(shared.plan, [&](const Assignment& assignment) {

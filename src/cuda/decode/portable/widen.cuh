@@ -26,8 +26,7 @@ struct Widen<HalfCodes<Type>> : HalfCodes<Type> {
     HalfCodes<Type>::pairs_along_row(octet, pairs);
   }
 
-  __device__ static void across_tokens(const uint32_t* first, const uint32_t* second, int half,
-                                       Pairs& pairs) {
+  __device__ static void across_tokens(const uint32_t* first, const uint32_t* second, int half, Pairs& pairs) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       pairs[i] = ptx::prmt(first[2 * half + i / 2], second[2 * half + i / 2], i % 2 == 0 ? 0x5410 : 0x7632);
@@ -49,8 +48,7 @@ struct Widen<E4m3Codes> {
     for (int i = 0; i < 4; ++i) pairs[i] = place(ptx::prmt(octet[i / 2], 0, i % 2 == 0 ? 0x9180 : 0xb3a2));
   }
 
-  __device__ static void across_tokens(const uint32_t* first, const uint32_t* second, int half,
-                                       Pairs& pairs) {
+  __device__ static void across_tokens(const uint32_t* first, const uint32_t* second, int half, Pairs& pairs) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs[i] = place(ptx::prmt(first[half], second[half], 0xc480 + 0x1111 * i));
   }

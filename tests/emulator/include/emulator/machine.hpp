@@ -93,7 +93,7 @@ void mbarrier_wait(uint32_t address, uint32_t parity, Site at);
 
 // ---- Copies. Each poisons its destination when it starts, and lands only when it is waited for.
 
-void copy_async(uint32_t to, const void* from, uint32_t bytes, uint32_t valid, Site at);
+void copy_async(uint32_t to, const void* from, bool zeros, Site at);
 void copy_async_commit();
 void copy_async_wait(size_t pending);
 void copy_async_arrive(uint32_t barrier, Site at);

@@ -8,6 +8,13 @@ namespace lkv::ptx {
 inline void launch_dependents() {}
 inline void wait_for_previous_kernel() { emulator::wait_for_previous_kernel(); }
 
+// Not lane 0, so that no kernel comes to count on it.
+inline bool elect(emulator::Site at = {}) {
+  emulator::require_capability(90, at);
+  emulator::meet(~0U, nullptr, nullptr, at);
+  return emulator::lane() == 5;
+}
+
 template <int Registers>
 void raise_registers() {
   static_assert(Registers % 8 == 0 && Registers >= 24 && Registers <= 256);

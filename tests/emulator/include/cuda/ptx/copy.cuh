@@ -1,17 +1,12 @@
 // Stands in for src/cuda/ptx/copy.cuh.
 #pragma once
 
-#include "emulator/builtins.hpp"
 #include "emulator/machine.hpp"
 
 namespace lkv::ptx {
 
-template <int Bytes>
-void copy_async(uint32_t to, const void* from, uint32_t valid = Bytes, emulator::Site at = {}) {
-  emulator::copy_async(to, from, Bytes, valid, at);
-}
 inline void copy_async_or_zero(uint32_t to, const void* from, uint32_t copy, emulator::Site at = {}) {
-  emulator::copy_async(to, from, 16, copy != 0 ? 16 : 0, at);
+  emulator::copy_async(to, from, copy == 0, at);
 }
 inline void copy_async_commit() { emulator::copy_async_commit(); }
 template <int Pending>
@@ -21,20 +16,16 @@ void copy_async_wait() {
 inline void copy_async_arrive(uint32_t barrier, emulator::Site at = {}) { emulator::copy_async_arrive(barrier, at); }
 
 inline uint64_t evict_first_policy() { return 0; }
+inline uint64_t evict_normal_policy() { return 0; }
 
 inline void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t /*policy*/,
                       emulator::Site at = {}) {
   emulator::bulk_copy(to, from, bytes, barrier, at);
 }
-inline void bulk_copy_by_warp(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t policy,
-                              emulator::Site at = {}) {
-  if (threadIdx.x % emulator::kLanes == 0) bulk_copy(to, from, bytes, barrier, policy, at);
-}
 
-template <int Rank>
-void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[Rank], uint32_t barrier,
-                 uint64_t /*policy*/ = 0, emulator::Site at = {}) {
-  emulator::tensor_copy(to, map, corner, Rank, barrier, at);
+inline void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4], uint32_t barrier,
+                        uint64_t /*policy*/ = 0, emulator::Site at = {}) {
+  emulator::tensor_copy(to, map, corner, 4, barrier, at);
 }
 inline void prefetch_tensor_map(const CUtensorMap* /*map*/) {}
 

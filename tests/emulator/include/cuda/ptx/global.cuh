@@ -8,10 +8,7 @@
 
 namespace lkv::ptx {
 
-template <class T>
-T load_l2(const T* from, emulator::Site at = {}) {
-  return __ldg(from, at);
-}
+inline void prefetch(const void* byte, emulator::Site at = {}) { emulator::check_global(byte, 1, at); }
 
 inline uint32_t load_acquire(const uint32_t* from, emulator::Site at = {}) {
   emulator::poll(at);

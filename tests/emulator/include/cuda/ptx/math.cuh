@@ -27,9 +27,6 @@ inline float fma(float a, float b, float c) {
   return narrowed(std::isfinite(sum) && lost != 0 ? std::nextafter(sum, std::copysign(INFINITY, lost)) : sum);
 }
 
-// std::fmax would give NaN for a signalling one.
-inline float max(float a, float b) { return std::isnan(a) || b > a || (b == a && std::signbit(a)) ? b : a; }
-
 }  // namespace host
 
 inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
@@ -49,7 +46,7 @@ inline float ex2(float x) { return host::flushed(std::exp2(x)); }
 inline float lg2(float x) { return std::log2(host::flushed(x)); }
 inline float rcp(float x) { return host::flushed(1 / host::flushed(x)); }
 
-#define LKV_PACKED_TYPE(NAME, ENCODE, DECODE, MINUS_ONES)                                                          \
+#define LKV_PACKED_TYPE(NAME, ENCODE, DECODE)                                                                      \
   inline uint32_t NAME##_from_floats(float low, float high) { return ENCODE(low) | uint32_t{ENCODE(high)} << 16; } \
   inline float2 floats_from_##NAME(uint32_t x) {                                                                   \
     return {DECODE(static_cast<uint16_t>(x)), DECODE(static_cast<uint16_t>(x >> 16))};                             \
@@ -58,22 +55,13 @@ inline float rcp(float x) { return host::flushed(1 / host::flushed(x)); }
     const float2 x = floats_from_##NAME(a), y = floats_from_##NAME(b), z = floats_from_##NAME(c);                  \
     return NAME##_from_floats(host::fma(x.x, y.x, z.x), host::fma(x.y, y.y, z.y));                                 \
   }                                                                                                                \
-  inline uint32_t mul_##NAME(uint32_t a, uint32_t b) { return fma_##NAME(a, b, 0x80008000U); }                     \
-  inline uint32_t sub_##NAME(uint32_t a, uint32_t b) { return fma_##NAME(b, MINUS_ONES, a); }                      \
-  inline uint32_t max_##NAME(uint32_t a, uint32_t b) {                                                             \
-    const float2 x = floats_from_##NAME(a), y = floats_from_##NAME(b);                                             \
-    return NAME##_from_floats(host::max(x.x, y.x), host::max(x.y, y.y));                                           \
-  }
-LKV_PACKED_TYPE(f16x2, to_fp16, from_fp16, 0xbc00bc00U)
-LKV_PACKED_TYPE(bf16x2, to_bf16, from_bf16, 0xbf80bf80U)
+  inline uint32_t mul_##NAME(uint32_t a, uint32_t b) { return fma_##NAME(a, b, 0x80008000U); }
+LKV_PACKED_TYPE(f16x2, to_fp16, from_fp16)
+LKV_PACKED_TYPE(bf16x2, to_bf16, from_bf16)
 inline uint32_t upper_f16(uint32_t x) { return (x >> 16 & 0x7fff) * 0x10001; }
 #undef LKV_PACKED_TYPE
 
 inline uint32_t e4m3x2_from_floats(float low, float high) { return to_e4m3(low) | uint32_t{to_e4m3(high)} << 8; }
-inline uint32_t e4m3x2_from_f16x2(uint32_t x) {
-  const float2 values = floats_from_f16x2(x);
-  return e4m3x2_from_floats(values.x, values.y);
-}
 
 inline bool converts_e4m3() { return emulator::capability() >= 89; }
 

@@ -78,16 +78,6 @@ void stmatrix_transposed(uint32_t to, const uint32_t (&r)[Count], emulator::Site
   host::stmatrix<true>(to, r, at);
 }
 
-inline uint32_t movmatrix(uint32_t x, emulator::Site at = {}) {
-  emulator::with_whole_warp(x, at, [](const auto& lanes, emulator::Site /*site*/) {
-    host::Matrix matrix;
-    for (int lane = 0; lane < emulator::kLanes; ++lane) matrix[lane] = *lanes[lane];
-    matrix = host::transposed(matrix);
-    for (int lane = 0; lane < emulator::kLanes; ++lane) *lanes[lane] = matrix[lane];
-  });
-  return x;
-}
-
 template <Element Type>
 void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], emulator::Site at = {}) {
   emulator::mma(Type, d, a, b, at);
