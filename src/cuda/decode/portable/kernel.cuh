@@ -15,7 +15,10 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
     expect_warps(shared.loaded[i], 1);
     expect_warps(shared.drained[i], kValueWarps);
   }
-  for (uint64_t& barrier : shared.taken) expect_warps(barrier, kValueWarps);
+  for (int i = 0; i < T::kCrews; ++i) {
+    expect_warps(shared.weighed[i], kCrewWarps);
+    expect_warps(shared.taken[i], kValueWarps);
+  }
   shared.plan.prepare(T::kWorkerWarps + T::kLoaders);
 }
 

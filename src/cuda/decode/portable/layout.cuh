@@ -29,14 +29,10 @@ constexpr int kQuerySteps = 2 * (kLaneOctets + 1);  // of the score product, wit
 constexpr int kGroupTokens = 8;
 constexpr int kStepTokens = 2 * kGroupTokens;
 
-// Warps only ever wait at these. One that goes on signals in shared memory, since racecheck loses track of a warp that
-// has arrived at two named barriers.
 enum NamedBarrier : uint8_t {
   kWorkerBarrier,
-  kWeighedBarrier,  // a crew's weights are there for the value warps
-  kScoredBarrier,   // for each crew: its quarters' scores are there
+  kScoredBarrier,  // for each crew: its quarters' scores are there, and then that they have been read
 };
-constexpr int kTurnThreads = kCrewThreads + 32 * kValueWarps;
 
 // A lane of the matrix instruction meets two query rows, `quad` and the one eight further.
 struct Worker {
@@ -143,11 +139,11 @@ struct Traits {
     uint4 query_terms[kMxScales ? kQuerySteps * kCrewThreads : 1];
     float4 scores[kCrews][kCrewWarps][kGroups][32];   // each quarter's part, as its lanes have it
     RunningSums sums[kCrews > 1 ? kCrewThreads : 1];  // where the crews pass them on
-    uint32_t weights[kGroups][2][32];                 // the output product's first operand: [first or second row][lane]
     float row_factors[2][32];  // of the output so far. Laid out as weights are, but only for the first lane of a quad
+    uint32_t weights[kGroups][2][32];  // the output product's first operand: [first or second row][lane]
     Plan<kWarps> plan;
     uint64_t loaded[kMaxStages], drained[kMaxStages];
-    uint64_t taken[kCrews];  // the value warps have the crew's weights
+    uint64_t weighed[kCrews], taken[kCrews];  // a crew's weights are there, and the value warps have them
   };
 
   static constexpr int kStages = smaller<int>((kSharedBytes - sizeof(Fixed)) / sizeof(Stage), kMaxStages);
@@ -167,8 +163,13 @@ class Turns {
   [[nodiscard]] __device__ uint32_t stage_offset() const { return stage_.index * sizeof(typename T::Stage); }
   [[nodiscard]] __device__ uint32_t crew() const { return turn_ % T::kCrews; }
 
+  __device__ void signal_weighed(typename T::Shared& shared) const { signal(shared.weighed[crew()]); }
+  __device__ void wait_until_weighed(typename T::Shared& shared) const {
+    wait(shared.weighed[crew()], turn_ / T::kCrews % 2);
+  }
+
   // The value warps say that they have taken this turn's weights, and the next turn's crew waits for that.
-  __device__ void signal_taken(typename T::Shared& shared) const { signal(shared.taken[turn_ % T::kCrews]); }
+  __device__ void signal_taken(typename T::Shared& shared) const { signal(shared.taken[crew()]); }
   __device__ void wait_until_taken(typename T::Shared& shared) const {
     wait(shared.taken[(turn_ - 1) % T::kCrews], (turn_ - 1) / T::kCrews % 2);
   }

@@ -159,13 +159,15 @@ __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Sha
         multiply(turns.stage_offset());
         turns.wait_until_taken(shared);
         ptx::barrier_sync(kScoredBarrier + crew, kCrewThreads);
-        ptx::barrier_any(kWeighedBarrier, kTurnThreads, softmax.weigh(turns.stage_offset(), token));
+        softmax.weigh(turns.stage_offset(), token);
+        turns.signal_weighed(shared);
+        ptx::barrier_sync(kScoredBarrier + crew, kCrewThreads);
       });
     });
     if (turns.crew() == crew) {
       turns.wait_until_taken(shared);
       finish_softmax<T>(call, shared, assignment, Worker::among(kCrewWarps), sums);
-      ptx::barrier_sync(kWeighedBarrier, kTurnThreads);
+      turns.signal_weighed(shared);
     }
     turns.pass();
   });

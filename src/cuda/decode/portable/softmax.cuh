@@ -52,9 +52,9 @@ class Softmax {
     if constexpr (T::kCrews > 1) passed_sums_ = kept_address(&passed_sums(shared));
   }
 
-  // Turns the quarters' products into weights. `stage` is an offset from the first. Returns whether the row's earlier
-  // output must shrink.
-  __device__ bool weigh(uint32_t stage, int first_token) {
+  // Turns the quarters' products into weights, and the factor by which the row's earlier output must shrink. `stage` is
+  // an offset from the first.
+  __device__ void weigh(uint32_t stage, int first_token) {
     if constexpr (T::kCrews > 1) sums_ = ptx::load_shared<RunningSums>(passed_sums_);
     float2 scores[T::kSteps];
     float peak = -INFINITY;
@@ -70,9 +70,8 @@ class Softmax {
     for (int step = 0; step < T::kSteps; ++step) {
       write_weights(step, {ptx::ex2(scores[step].x - sums_.reference), ptx::ex2(scores[step].y - sums_.reference)});
     }
-    if (Seat::speaks()) ptx::store_shared(weights_ + sizeof(Shared::weights), shrink);
+    if (Seat::speaks()) ptx::store_shared(weights_ - sizeof(Shared::row_factors), shrink);
     if constexpr (T::kCrews > 1) ptx::store_shared(passed_sums_, sums_);
-    return shrink != 1;
   }
 
  private:

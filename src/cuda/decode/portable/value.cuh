@@ -93,6 +93,12 @@ class ValueProduct {
     }
   }
 
+  // Each of the first 16 lanes looks at one row's factor. The others see weights, which are left out.
+  [[nodiscard]] __device__ bool must_shrink() const {
+    const auto factor = ptx::load_shared<float>(weights_at_ - sizeof(T::Shared::row_factors));
+    return __ballot_sync(kAllLanes, factor != 1) % (1U << kRows) != 0;
+  }
+
   __device__ void multiply_rows(float2 factors) {
 #pragma unroll
     for (int i = 0; i < 4 * 8; ++i) out_[i / 4][i % 4] *= i % 4 < 2 ? factors.x : factors.y;
@@ -189,14 +195,15 @@ __device__ __forceinline__ void run_value_warp(const Call& call, typename T::Sha
   for_each_piece(shared.plan, [&](const Assignment& assignment) {
     ValueProduct<T> product(shared, Worker::among(kValueWarps));
     turns.run_through(assignment.piece, [&](int /*token*/) {
-      if (ptx::barrier_any(kWeighedBarrier, kTurnThreads, false)) product.multiply_rows(row_factors());
+      turns.wait_until_weighed(shared);
+      if (product.must_shrink()) product.multiply_rows(row_factors());
       product.take_weights();
       turns.signal_taken(shared);
       product.take_stage(turns.stage_offset());
       signal(shared.drained[turns.stage().index]);
       product.add();
     });
-    ptx::barrier_sync(kWeighedBarrier, kTurnThreads);
+    turns.wait_until_weighed(shared);
     const float2 factors = row_factors();
     turns.signal_taken(shared);
     turns.pass();
