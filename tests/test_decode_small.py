@@ -50,6 +50,14 @@ QUERIES = {
     "ragged": dict(heads=4, q_len=(3, 0, 1), padding=2, max_q_len=3),
     "ragged_wide": dict(q_len=(5, 1), lengths=(67, 20), padding=1, mask="visible"),
 }
+# More than 32 requests have gaps between them, in which a block's stretch may start, end or wholly lie.
+BATCHES = {
+    "unequal": dict(lengths=(3, 0, 70) * 11 + (700,)),
+    "unequal_any_call": dict(lengths=(700,) + (3, 0, 70) * 11, index_bits=64),
+    "ragged_queries": dict(lengths=(5, 130, 0) * 12, q_len=(1, 0, 2, 9) * 9, padding=1),
+    "whole_requests_a_block": dict(lengths=(9,) * 264),
+    "wide": dict(lengths=(0, 0, 0, 66) * 9 + (500,), heads=64),
+}
 RINGS = {
     "pages": dict(inputs="rising"),
     "shuffled_tokens": dict(addressing="indices", page_size=1, separate_rope=True),
@@ -72,6 +80,11 @@ def test_addressing(device, format, changes):
 
 @named(QUERIES)
 def test_queries(device, format, changes):
+    verify(Spec(format, **changes), device)
+
+
+@named(BATCHES)
+def test_large_batches(device, format, changes):
     verify(Spec(format, **changes), device)
 
 

@@ -42,12 +42,19 @@ struct Duty {
 // A block shares at most two passes with others: its first and its last. Under batch invariance the inner ones, between
 // those, may be split too. It merges these alone, from both ends.
 struct DutyList {
+  static constexpr int32_t kMaxLead = 1 << 20;
+
   Duty of[2];
   int32_t count;
+  int32_t lead;  // in tiles: how far ahead of the others the block may finish
 
-  // Takes note of the walk's piece, if that is a part of a pass.
+  // Takes note of the walk's piece. It brings a duty if it is a part of a pass.
   LKV_SHARED void note(const Problem& problem, const Schedule& schedule, const Walk& walk) {
-    if (walk.piece.rows <= 0 || walk.piece.whole()) return;
+    if (walk.piece.rows <= 0) return;
+    // SMs differ in speed by some percent, and a stretch may end in padding or past the line.
+    const int64_t unused = walk.begin() + walk.share - (walk.piece.origin + walk.piece.end_tile);
+    lead = static_cast<int32_t>(smaller<int64_t>(larger<int64_t>(unused, 0) + (walk.share >> 4), kMaxLead));
+    if (walk.piece.whole()) return;
     if (count > 0 && of[count - 1].piece.origin == walk.piece.origin) {
       ++of[count - 1].slices;
       return;

@@ -9,37 +9,33 @@
 
 namespace lkv {
 
-// What a second piece costs a block, in tiles.
-constexpr int kPieceCost = 2;
-
-// Up to this many jobs are padded one by one, whatever their lengths.
-constexpr int kMaxPaddedJobs = 32;
-
 inline bool is_plain(const Problem& problem, const Schedule& schedule) {
   const PageMap& map = problem.map;
   return !problem.visible && !problem.qo_indptr && !map.lengths.wide && !map.indptr.wide && schedule.jobs > 0 &&
          schedule.passes(problem, problem.sparse ? 1 : problem.q_len) == 1 &&
-         most_tiles(problem) + 1 < (INT32_MAX / 4) / schedule.jobs;
+         most_tiles(problem) + 1 + kPieceCost < (INT32_MAX / 4) / schedule.jobs;
 }
 
 // Where a job lies on the line, and how the line is divided.
 struct Placing {
   int32_t line = 0;
   int32_t share = 0;
-  int32_t origin = 0;
-  int32_t cost = 0;  // its tiles and their padding
+  int32_t origin = 0;  // of its first tile
+  int32_t cost = 0;    // from there to the next job's
 
-  [[nodiscard]] LKV_SHARED bool holds(const Job& job, int32_t team) const {
-    return static_cast<uint32_t>(team * share - origin) < static_cast<uint32_t>(job.tiles());
+  // Whether the team's stretch starts in the job, or in the gap before it.
+  [[nodiscard]] LKV_SHARED bool holds(const Schedule& schedule, const Job& job, int32_t team) const {
+    return static_cast<uint32_t>(team * share + schedule.gap - origin) < static_cast<uint32_t>(schedule.pass_cost(job));
   }
 
-  // Completes a team's first piece, whose job holds the start of its stretch.
+  // Completes a team's first piece, whose job holds the start of its stretch. A stretch within a gap has none.
   LKV_SHARED void cut(int32_t team, Piece& piece) const {
     const int32_t reach = smaller(team * share + share, line) - origin;
     piece.origin = origin;
-    piece.first_tile = team * share - origin;
+    piece.first_tile = larger(team * share - origin, 0);
     piece.end_tile = smaller(reach, piece.job.tiles());
     piece.last = reach <= cost;
+    if (reach <= 0) piece.rows = 0;
   }
 };
 
@@ -56,6 +52,7 @@ class EvenDivision {
         team_jobs_(larger(ceil_div(schedule.jobs, schedule.teams), 1)),
         needed_teams_(schedule.teams - (schedule.jobs > kMaxPaddedJobs ? spare_teams : 0)),
         slack_(schedule.jobs > kMaxPaddedJobs ? kPieceCost : 0),
+        gap_(team_jobs_ > 1 ? schedule.gap : 0),
         by_job_teams_(job_teams_) {}
 
   // It may lie past the last job.
@@ -64,11 +61,11 @@ class EvenDivision {
   // For jobs of `tiles` in all, of which the longest has `longest`. Returns whether they are even enough.
   LKV_SHARED bool place(int32_t jobs, int32_t tiles, int32_t longest, int32_t job, Placing& placing) const {
     const int32_t part = by_job_teams_(longest + job_teams_ - 1);
-    const int32_t cost = part * job_teams_;
-    placing = {jobs * cost, part * team_jobs_, job * cost, cost};
+    const int32_t cost = part * job_teams_ + gap_;
+    placing = {jobs * cost, (part + gap_) * team_jobs_, job * cost, cost};
     // A Walk knows of no padding, so a team's jobs must have none between them.
-    const bool walkable = team_jobs_ == 1 || placing.line == tiles;
-    return tiles > 0 && walkable && (placing.share - slack_ - 1) * needed_teams_ < tiles;
+    const bool walkable = team_jobs_ == 1 || jobs * longest == tiles;
+    return tiles > 0 && walkable && (part * team_jobs_ - slack_ - 1) * needed_teams_ < tiles;
   }
 
  private:
@@ -76,6 +73,7 @@ class EvenDivision {
   int32_t team_jobs_ = 1;
   int32_t needed_teams_ = 1;
   int32_t slack_ = 0;
+  int32_t gap_ = 0;
   Divider by_job_teams_;
 };
 

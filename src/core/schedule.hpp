@@ -3,7 +3,8 @@
 // A job is a request, or one query token of a sparse call. Its tokens come in tiles, and its query rows (tokens times
 // heads) in blocks. The GPU's blocks form teams, whose members take different row blocks over the same tiles at the
 // same time, so that memory is read once. A job with more row blocks than a team has members takes several passes.
-// Every pass's tiles lie end to end on one line, and each team takes an equal stretch of it.
+// Every pass's tiles lie on one line, and each team takes an equal stretch of it. In a large batch a gap comes before
+// each pass, so that a team that has many passes to start gets fewer tiles.
 #pragma once
 
 #include <bit>
@@ -17,6 +18,12 @@ namespace lkv {
 constexpr int kTileTokens = 64;
 constexpr int kMaxTeamSize = 8;
 constexpr int kMaxInvariantPieces = 32;
+
+// What a further piece costs a block, in tiles.
+constexpr int kPieceCost = 3;
+
+// Up to this many jobs have no gaps between them. A plain call pads them instead.
+constexpr int kMaxPaddedJobs = 32;
 
 // Divides numbers below 2^31 by one that is known ahead.
 class Divider {
@@ -56,6 +63,7 @@ struct Schedule {
   int32_t team_size = 1;
   int32_t teams = 1;
   int32_t resident = 1;  // the most blocks that any shape gets
+  int32_t gap = 0;
   Divider by_pass_rows;
   Divider by_team_size;
   Divider by_teams;
@@ -69,6 +77,7 @@ struct Schedule {
     const int64_t passes = ceil_div<int64_t>(row_blocks, smaller(kMaxTeamSize, resident_blocks));
     team_size = static_cast<int32_t>(ceil_div(row_blocks, passes));
     teams = resident_blocks / team_size;
+    if (jobs > kMaxPaddedJobs && !problem.batch_invariant) gap = kPieceCost;
     by_pass_rows = Divider(block_rows * team_size);
     by_team_size = Divider(team_size);
     by_teams = Divider(teams);
@@ -101,8 +110,9 @@ struct Schedule {
   }
 
   // A job without tokens takes no place on the line: its rows are filled in apart.
+  [[nodiscard]] LKV_SHARED int32_t pass_cost(const Job& job) const { return job.length > 0 ? gap + job.tiles() : 0; }
   [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, const Job& job) const {
-    return int64_t{job.tiles()} * passes(problem, job.queries.count);
+    return int64_t{pass_cost(job)} * passes(problem, job.queries.count);
   }
 
   // How much of a line of this length each team takes.
@@ -126,7 +136,7 @@ LKV_SHARED int32_t invariant_piece_tiles(int32_t tiles) {
 // What one block does without a break: some tiles of a job, for one block of its rows.
 struct Piece {
   Job job;
-  int64_t origin = 0;  // where the pass starts on the line
+  int64_t origin = 0;  // where the pass's first tile lies on the line
   int32_t job_index = 0;
   int32_t first_row = 0;
   int32_t rows = 0;  // 0: there is no piece
@@ -200,12 +210,13 @@ struct Walk {
   // `job` starts at `origin` on the line, and holds begin().
   LKV_SHARED void start(const Problem& problem, const Schedule& schedule, int32_t index, const Job& job,
                         int64_t origin) {
-    const int64_t pass = begin() - origin < job.tiles() ? 0 : (begin() - origin) / job.tiles();
+    const int32_t pass_cost = schedule.pass_cost(job);
+    const int64_t pass = begin() - origin < pass_cost ? 0 : (begin() - origin) / pass_cost;
     piece.job = job;
     piece.job_index = index;
-    piece.origin = origin + pass * job.tiles();
+    piece.origin = origin + pass * pass_cost + schedule.gap;
     piece.first_row = static_cast<int32_t>(pass * schedule.team_size + member) * schedule.block_rows;
-    seek(problem, schedule, static_cast<int32_t>(begin() - piece.origin));
+    seek(problem, schedule, larger(static_cast<int32_t>(begin() - piece.origin), 0));
   }
 
   LKV_SHARED void advance(const Problem& problem, const Schedule& schedule) { seek(problem, schedule, piece.end_tile); }
@@ -245,11 +256,11 @@ struct Walk {
         piece.end_tile = smaller(piece.first_tile + size, tiles);
       }
       piece.rows = smaller(rows - piece.first_row, schedule.block_rows);
-      piece.last = piece.origin + piece.end_tile >= end;
+      piece.last = piece.origin + (piece.end_tile + schedule.gap) >= end;
       if (piece.first_tile < reach && piece.rows > 0) return;
 
       piece.rows = 0;
-      piece.origin += tiles;
+      piece.origin += schedule.pass_cost(piece.job);
       if (piece.origin >= end) return;
       piece.first_row += schedule.team_size * schedule.block_rows;
       if (tiles == 0 || piece.first_row - member * schedule.block_rows >= rows) {

@@ -43,7 +43,7 @@ struct Batch {
 Batch draw(std::mt19937& random) {
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   Batch batch{{}, {0}, 1 + below(130), below(3) == 0};
-  for (int count = 1 + below(40); count > 0; --count) {
+  for (int count = 1 + below(70); count > 0; --count) {
     batch.lengths.push_back(below(4) == 0 ? 0 : below(1 << below(16)));
     batch.qo_indptr.push_back(batch.qo_indptr.back() + below(below(8) == 0 ? 20 : 3));
   }
@@ -105,21 +105,22 @@ Tour walk_plain_call(const Problem& problem, const Schedule& schedule) {
   std::vector<int32_t> tiles(schedule.jobs);
   for (int job = 0; job < schedule.jobs; ++job) tiles[job] = schedule.job(problem, job).tiles();
   const auto sum = [&](auto of) { return std::transform_reduce(tiles.begin(), tiles.end(), 0, std::plus{}, of); };
-  const int32_t line = sum(std::identity{});
+  const int32_t all_tiles = sum(std::identity{});
+  const int32_t line = sum([&](int32_t of_job) { return of_job > 0 ? schedule.gap + of_job : 0; });
   const EvenDivision even(problem, schedule, schedule.teams / 32);
   Tour tour;
-  for (int index = 0, origin = 0; index < schedule.jobs; ++index) {
+  for (int index = 0, origin = schedule.gap; index < schedule.jobs; ++index) {
     const Job job = schedule.job(problem, index);
     Placing placing;
-    const bool is_even = even.place(schedule.jobs, line, std::ranges::max(tiles), index, placing);
+    const bool is_even = even.place(schedule.jobs, all_tiles, std::ranges::max(tiles), index, placing);
     if (!is_even) {
-      placing = {line, schedule.short_share(line), 0, job.tiles()};
+      placing = {line, schedule.short_share(line), 0, schedule.pass_cost(job)};
       pad_to_shares(schedule, placing, sum);
       placing.origin = std::exchange(origin, origin + placing.cost);
     }
     for (int block = 0; block < schedule.blocks(); ++block) {
       Walk walk = Walk::of_block(schedule, block, placing.line, placing.share);
-      if ((is_even && even.first_job(walk.team) != index) || !placing.holds(job, walk.team)) continue;
+      if ((is_even && even.first_job(walk.team) != index) || !placing.holds(schedule, job, walk.team)) continue;
       const int first_row = walk.member * schedule.block_rows;
       walk.piece = {job, 0, index, first_row, smaller(problem.heads - first_row, schedule.block_rows)};
       placing.cut(walk.team, walk.piece);
@@ -225,6 +226,34 @@ TEST(Schedule, SpreadsOneLongRequestOverAllBlocks) {
   const std::vector<Visit> visits = walk_all_blocks(problem, Schedule(problem, 16, 128)).visits;
   ASSERT_EQ(visits.size(), 128U);
   for (const Visit& visit : visits) EXPECT_EQ(visit.piece.end_tile - visit.piece.first_tile, 16);
+}
+
+TEST(Schedule, GivesABlockWithManyPiecesFewerTiles) {
+  Batch batch{{400'000}, {}};
+  batch.lengths.resize(100, 128);
+  for (const bool plain : {true, false}) {
+    const Problem problem = batch.problem();
+    const Schedule schedule(problem, 16, 132);
+    std::map<int, int> costs;  // by block
+    for (const Visit& visit : (plain ? walk_plain_call : walk_any_call)(problem, schedule).visits) {
+      costs[visit.block] += kPieceCost + visit.piece.end_tile - visit.piece.first_tile;
+    }
+    const int share = ceil_div(400'000 / 64 + 99 * 2 + 100 * kPieceCost, 132);
+    for (const auto& [block, cost] : costs) EXPECT_LE(cost, kPieceCost + share) << block;
+  }
+}
+
+// One that gave up waiting would leave the whole merge to a single block.
+TEST(Schedule, TellsABlockWithAShortStretchHowEarlyItIs) {
+  const Batch batch{{4096 * 64}, {}};
+  const Problem problem = batch.problem();
+  const Tour tour = walk_all_blocks(problem, Schedule(problem, 16, 100));
+  const auto tiles = [](const Visit& visit) { return visit.piece.end_tile - visit.piece.first_tile; };
+  ASSERT_LT(tiles(tour.visits.back()), tiles(tour.visits.front()));
+  for (const Visit& visit : tour.visits) {
+    const int expected = tiles(tour.visits.front()) - tiles(visit) + tiles(tour.visits.front()) / 16;
+    EXPECT_EQ(tour.duties.at(visit.block).lead, expected) << visit.block;
+  }
 }
 
 TEST(Divider, DividesExactly) {

@@ -37,10 +37,11 @@ class Meeting {
     if (!duty_.alone()) ptx::add_release(counter_, duty_.slices * kArrival);
   }
 
-  // Gives up once it has waited about as long as a sweep would take, and the most by which shares differ.
-  [[nodiscard]] __device__ bool wait_for_all(const Problem& problem) const {
+  // Gives up once it has waited about as long as a sweep would take, after the others should have finished.
+  [[nodiscard]] __device__ bool wait_for_all(const Problem& problem, int32_t lead) const {
+    constexpr uint32_t kTilePolls = 16;  // in the time that a tile of bf16 takes on an H100
     const uint32_t count = duty_.split.count;
-    const uint32_t lag = problem.batch_invariant ? duty_.piece.job.tiles() / 4 : 0;
+    const uint32_t lag = kTilePolls * lead + (problem.batch_invariant ? duty_.piece.job.tiles() / 4 : 0);
     LKV_KEEP_ROLLED
     for (uint32_t polls = 16 + 4 * count + lag; polls > 0; --polls) {
       if (ptx::load_acquire(counter_) % kDeparture == count) return true;
@@ -74,8 +75,9 @@ class Meeting {
 // Threads threads do one duty, and the inner passes that follow it. Once they have their first addresses they all call
 // announce(), in which thread 0 must arrive at the meeting, unless it has before.
 template <int Threads, class Announce>
-__device__ __forceinline__ void perform(const Call& call, PartialLayout layout, Duty& duty, int thread,
+__device__ __forceinline__ void perform(const Call& call, PartialLayout layout, Duties& duties, int which, int thread,
                                         uint32_t barrier, Announce announce) {
+  Duty& duty = duties.of[which];
   const Meeting meeting(call, duty, kept(thread));
   const bool goes = thread == 0 && !duty.alone();
   uint32_t before = 0;
@@ -87,7 +89,7 @@ __device__ __forceinline__ void perform(const Call& call, PartialLayout layout, 
     merge_slices<Threads>(call, layout, duty.piece, duty.split, first, end, thread, [&] {
       if (!opening) return true;
       announce(meeting);
-      all_there = !ptx::barrier_any(barrier, Threads, goes && !meeting.wait_for_all(call.problem));
+      all_there = !ptx::barrier_any(barrier, Threads, goes && !meeting.wait_for_all(call.problem, duties.lead));
       if (goes) before = meeting.leave(all_there);
       return all_there;
     });
@@ -109,7 +111,7 @@ __device__ __forceinline__ void merge_splits(const Call& call, PartialLayout lay
   LKV_KEEP_ROLLED
   for (int i = 0; i < count && thread == 0; ++i) Meeting(call, duties.of[i], 0).arrive();
   LKV_KEEP_ROLLED
-  for (int i = 0; i < count; ++i) perform<Threads>(call, layout, duties.of[i], thread, barrier, [](const Meeting&) {});
+  for (int i = 0; i < count; ++i) perform<Threads>(call, layout, duties, i, thread, barrier, [](const Meeting&) {});
 }
 
 }  // namespace lkv::cuda

@@ -13,12 +13,20 @@ constexpr uint32_t kPreparedBarrier = 14;
 constexpr uint32_t kPlanBarrier = 15;
 
 constexpr int kPlanners = 8;  // warps, the block's first
+static_assert(kMaxPaddedJobs == 32, "one planner pads its jobs, and knows of no gaps");
 
 // A piece, and all that its warps need to know of the schedule.
 struct alignas(16) Assignment {
   Piece piece;
   int64_t slot = 0;      // of its partial result
   bool new_rows = true;  // not those of the piece before
+};
+
+// Of one planner's jobs.
+struct alignas(16) WarpTiles {
+  int32_t sum;
+  int32_t longest;
+  int32_t cost;  // the sum, with the gaps
 };
 
 // One warp walks the schedule ahead of the others, and queues what it finds. The queue ends with a piece that is the
@@ -34,7 +42,7 @@ struct Plan {
   uint32_t touched[Warps];
   Duties duties;
   int64_t warp_costs[kPlanners];
-  int2 warp_tiles[kPlanners];  // their sum, and the longest job's
+  WarpTiles warp_tiles[kPlanners];
   uint64_t queued[kDepth];
   uint64_t finished[kDepth];
 
@@ -175,27 +183,29 @@ __device__ __forceinline__ Start plan_plain_call(const Call& call, Plan<Warps>& 
   if (static_cast<uint32_t>(length) <= static_cast<uint32_t>(call.row_tokens)) job.length += length;
   int tiles = __reduce_add_sync(kAllLanes, job.tiles());
   int longest = __reduce_max_sync(kAllLanes, job.tiles());
-  int2 other = {0, 0};
+  WarpTiles other = {};
   if (planners > 1) {
-    if (lane == 0) plan.warp_tiles[warp] = {tiles, longest};
+    const int cost = __reduce_add_sync(kAllLanes, schedule.pass_cost(job));
+    if (lane == 0) plan.warp_tiles[warp] = {tiles, longest, cost};
     ptx::barrier_sync(kPlanBarrier, planners * 32);
     if (lane < planners) other = plan.warp_tiles[lane];
-    tiles = __reduce_add_sync(kAllLanes, other.x);
-    longest = __reduce_max_sync(kAllLanes, other.y);
+    tiles = __reduce_add_sync(kAllLanes, other.sum);
+    longest = __reduce_max_sync(kAllLanes, other.longest);
   }
 
   Placing placing;
   bool publishes = index == smaller(even_job, schedule.jobs - 1);
   if (problem.batch_invariant || !call.even.place(schedule.jobs, tiles, longest, index, placing)) {
-    placing = {tiles, schedule.short_share(tiles), 0, job.tiles()};
+    const int line = planners > 1 ? __reduce_add_sync(kAllLanes, other.cost) : tiles;
+    placing = {line, schedule.short_share(line), 0, schedule.pass_cost(job)};
     if (!problem.batch_invariant)
       pad_to_shares(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
-    placing.origin =
-        __reduce_add_sync(kAllLanes, lane < warp ? other.x : 0) + sum_through_lane(placing.cost) - placing.cost;
-    publishes = placing.holds(job, team) || (index == 0 && team * placing.share >= placing.line);
+    placing.origin = __reduce_add_sync(kAllLanes, lane < warp ? other.cost : 0) + sum_through_lane(placing.cost) -
+                     placing.cost + schedule.gap;
+    publishes = placing.holds(schedule, job, team) || (index == 0 && team * placing.share >= placing.line);
   }
   if (!publishes) return {};
-  if (placing.holds(job, team)) {
+  if (placing.holds(schedule, job, team)) {
     if (problem.batch_invariant) return {true, index, job, placing.origin, placing.line, placing.share};
     placing.cut(team, piece);
     plan.queue[0] = {piece, block_slot(schedule, team, place.member, piece)};

@@ -41,7 +41,7 @@ __device__ __forceinline__ void merge_share(const Call& call, Duties& duties, bo
   if (!scorer) ptx::barrier_arrive(kWrittenBarrier, 2 * kHalfThreads);
   if (!scorer && count == 1) return;
   const uint32_t barrier = scorer ? kScoreBarrier : kValueBarrier;
-  perform<kHalfThreads>(call, T::kPartial, duties.of[scorer ? 0 : 1], thread, barrier, [&](const Meeting& meeting) {
+  perform<kHalfThreads>(call, T::kPartial, duties, scorer ? 0 : 1, thread, barrier, [&](const Meeting& meeting) {
     ptx::barrier_sync(scorer ? kWrittenBarrier : kValueBarrier, scorer ? 2 * kHalfThreads : kHalfThreads);
     if (thread == 0) meeting.arrive();
   });
