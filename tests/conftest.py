@@ -18,7 +18,7 @@ import latentkv as lkv
 from harness.spec import EMULATED
 
 MARKERS = {
-    "every_kernel": "runs on each instruction set of the CPU and, if small, on the portable CUDA kernel too",
+    "every_kernel": "runs on each instruction set of the CPU, and on the portable CUDA kernel too",
     "small": "few tokens, for the emulator and the sanitizers",
     "extended": "other widths, mixed formats, sparse attention, sinks and batch invariance",
     "heavy": "load, and ten times the usual size; runs only when -m names it",
@@ -69,7 +69,7 @@ def devices_for(test):
     if not EMULATED and "LATENTKV_CPU_ISA" not in os.environ:
         sets = lkv.system_info()["cpu"]["available"]
         cpus = [pytest.param(("cpu", {"LATENTKV_CPU_ISA": name}), id=f"cpu_{name}") for name in sets]
-    if test.get_closest_marker("small") and "LATENTKV_CUDA_KERNEL" not in os.environ:
+    if "LATENTKV_CUDA_KERNEL" not in os.environ:
         portable = {"LATENTKV_CUDA_KERNEL": "portable"}
         gpus.append(pytest.param(("cuda", portable), id="cuda_portable", marks=[NEEDS_CUDA, pytest.mark.extended]))
         if EMULATED:

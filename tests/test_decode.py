@@ -112,7 +112,7 @@ def test_mxfp4_scale_rows(device, row, changes):
     verify(Spec("mxfp4", (70, 333, 5), scale_gap=row - 18, **changes), device)
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", [pytest.param(16, marks=pytest.mark.small), 128])
 @pytest.mark.parametrize(
     ("format", "q_type"),
     [(format, q_type) for format in ("fp8", "mxfp4") for q_type in ("fp16", "fp8", "fp32")]

@@ -41,6 +41,7 @@ def test_mixed_formats(device, format, changes):
     verify(Spec(format, **changes), device)
 
 
+@pytest.mark.small
 @pytest.mark.parametrize("q_type", ["fp16", "fp32"])
 @pytest.mark.parametrize("format", MIXED_FORMATS)
 def test_mixed_formats_with_other_queries(device, format, q_type):

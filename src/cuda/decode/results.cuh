@@ -25,11 +25,11 @@ __device__ __forceinline__ void write_output(Scalar type, uint8_t* row, int pack
 // `packet` counts through all rows of the slot.
 __device__ __forceinline__ void write_partial(uint8_t* slot, PartialLayout layout, int packet, const Columns& x,
                                               float factor) {
-  // The floor keeps the factor of a packet of zeros finite.
   const auto top = [&](int i) {
     return fmaxf(fmaxf(fabsf(x[i]), fabsf(x[i + 1])), fmaxf(fabsf(x[i + 2]), fabsf(x[i + 3])));
   };
-  const float largest = fmaxf(fmaxf(top(0), top(4)), 0x1p-60F);
+  // The floor keeps the factor of a packet of zeros finite. The portable kernel's sums go down to 2^-56 times 2^-40.
+  const float largest = fmaxf(fmaxf(top(0), top(4)), 0x1p-110F);
   // The packet is stored over 2^(exponent - 127), which takes its largest value to the top of fp16's range.
   const uint32_t exponent = larger(__float_as_uint(largest * fabsf(factor)) >> 23, 32U) - 14;
   reinterpret_cast<uint4*>(slot)[static_cast<uint32_t>(packet)] =

@@ -171,7 +171,7 @@ class TwoTermQuery {
   // Both crews come here, and the first writes for them.
   __device__ TwoTermQuery(const StoredQuery& stored, typename T::Shared& shared)
       : terms_(kept_address(&shared.query_terms[threadIdx.x % kCrewThreads])) {
-    const int warp = warp_index();
+    const int warp = warp_index() - kValueWarps;
     ptx::barrier_sync(kWorkerBarrier, T::kCrews * kCrewThreads);
     write<Rope>(stored, kLaneOctets, warp % 2, warp < kCrewWarps);
 #pragma unroll
