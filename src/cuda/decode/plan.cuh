@@ -131,7 +131,7 @@ __device__ __forceinline__ Start plan_any_call(const Call& call, Plan<Warps>& pl
   const int64_t through = sum_through_lane(cost);
   if (lane == 31) plan.warp_costs[warp] = through;
   prepared();
-  ptx::barrier_sync(kPlanBarrier, kPlanners * 32);
+  ptx::barrier_sync_unaligned(kPlanBarrier, kPlanners * 32);
 
   const int64_t other = lane < kPlanners ? plan.warp_costs[lane] : 0;
   const int64_t line = warp_sum(other);
@@ -187,7 +187,7 @@ __device__ __forceinline__ Start plan_plain_call(const Call& call, Plan<Warps>& 
   if (planners > 1) {
     const int cost = __reduce_add_sync(kAllLanes, schedule.pass_cost(job));
     if (lane == 0) plan.warp_tiles[warp] = {tiles, longest, cost};
-    ptx::barrier_sync(kPlanBarrier, planners * 32);
+    ptx::barrier_sync_unaligned(kPlanBarrier, planners * 32);
     if (lane < planners) other = plan.warp_tiles[lane];
     tiles = __reduce_add_sync(kAllLanes, other.sum);
     longest = __reduce_max_sync(kAllLanes, other.longest);
@@ -237,7 +237,7 @@ __device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, 
   constexpr int kPreparedThreads = 32 * (kPlanners + 1);
   ptx::launch_dependents();
   if (warp < kPlanners) {
-    plan_first_piece(call, plan, [] { ptx::barrier_sync(kPreparedBarrier, kPreparedThreads); });
+    plan_first_piece(call, plan, [] { ptx::barrier_sync_unaligned(kPreparedBarrier, kPreparedThreads); });
     return;
   }
   if (warp == Warps - 1) {
@@ -248,7 +248,7 @@ __device__ __forceinline__ void open_block(const Call& call, Plan<Warps>& plan, 
     touch_arguments(call, plan);
     (touch_arguments(more_arguments, plan), ...);
   }
-  ptx::barrier_sync(kOpeningBarrier, 32 * (Warps - kPlanners));
+  ptx::barrier_sync_unaligned(kOpeningBarrier, 32 * (Warps - kPlanners));
 }
 
 // Notes the merge that the walk's piece brings. Returns whether another piece follows.

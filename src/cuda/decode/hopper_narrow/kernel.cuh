@@ -21,6 +21,7 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
     expect_warps(shared.weighed[i], kGroupWarps);
     expect_warps(shared.used[i], T::kValueWarps);
   }
+  expect_warps(shared.scorers_met, T::kScoreGroups * kGroupWarps);
   shared.plan.prepare(kWorkerWarps + kLoaders);
   ptx::async_proxy_fence();
 }

@@ -111,6 +111,7 @@ struct Traits {
     float peaks[kGroupWarps][kRows];
     Plan<kWarps> plan;
     uint64_t first_asked[kMaxStages], loaded[kMaxStages], scored[kMaxStages], weighed[kMaxStages], used[kMaxStages];
+    uint64_t scorers_met;
   };
 
   // A stage is a tile's place in a ring of rows, and its notes. Where the value warps read the rows, it is freed with

@@ -47,9 +47,14 @@ __device__ __forceinline__ void store_octet(uint32_t to, const float (&values)[8
   ptx::stmatrix(to, pairs);
 }
 
-template <class T>
-__device__ __forceinline__ void sync_scorers() {
-  ptx::barrier_sync(kScoreBarrier, T::kScoreGroups * kGroupThreads);
+// All score warps meet twice for each query. A named barrier would do, but racecheck loses track of one that a
+// warpgroup without a tile passes twice in a row.
+enum class QueryPhase : uint8_t { kLastIsDone, kWritten };
+
+template <class Shared>
+__device__ __forceinline__ void sync_scorers(Shared& shared, QueryPhase phase) {
+  signal(shared.scorers_met);
+  wait(shared.scorers_met, static_cast<uint32_t>(phase));
 }
 
 // The first two score warpgroups call this. Four quads share a row, 16 rows at a time.
@@ -99,7 +104,7 @@ __device__ __forceinline__ void write_query(const Call& call, const Piece& piece
       for (float& value : rope) value -= ptx::floats_from_bf16x2(ptx::bf16x2_from_floats(value, 0)).x;
     }
 
-    if (first_row == 0) sync_scorers<T>();  // all are done with the last query
+    if (first_row == 0) sync_scorers(shared, QueryPhase::kLastIsDone);
     if (lane % 16 == 0) {
       shared.query_factors[place_of_row(row)] = factor;
       shared.seen[place_of_row(row)] = seen;
@@ -122,9 +127,9 @@ __device__ __forceinline__ void stage_query(const Call& call, const Piece& piece
   if (T::kScoreGroups == 2 || group < 2) {
     write_query<T>(call, piece, shared);
   } else {
-    sync_scorers<T>();
+    sync_scorers(shared, QueryPhase::kLastIsDone);
   }
-  sync_scorers<T>();
+  sync_scorers(shared, QueryPhase::kWritten);
 }
 
 }  // namespace lkv::cuda::narrow

@@ -220,16 +220,19 @@ class TwoTermQuery {
   QueryOctet<Latent> latent_[kLaneOctets];
 };
 
-// Calls use(query) with the cheapest operands that hold the query exactly. In e4m3, warps need not agree on them.
+// Calls use(query) with the cheapest operands that hold the query exactly. A crew's warps agree on them, since they
+// must wait at the same barrier instructions.
 template <class T, class Use>
-__device__ __forceinline__ void with_query(const StoredQuery& stored, typename T::Shared& shared, Use use) {
+__device__ __forceinline__ void with_query(const StoredQuery& stored, typename T::Shared& shared, uint32_t crew,
+                                           Use use) {
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
   if constexpr (Latent::kBits == 8) {
     if (ptx::converts_e4m3() || stored.type == Scalar::kFp16) {
       const float lift = stored.lift_into_f16<kLaneOctets + (Rope::kBits == 8 ? 1 : 0)>();
       using F16Rope = std::conditional_t<Rope::kBits == 8, E4m3AsF16, Rope>;
-      if (lift != 0) return use(Query<E4m3AsF16, F16Rope, Rope::kBits == 16>(stored, lift));
+      if (!ptx::barrier_any(kScoredBarrier + crew, kCrewThreads, lift == 0))
+        return use(Query<E4m3AsF16, F16Rope, Rope::kBits == 16>(stored, lift));
     }
   } else if constexpr (Latent::kBits == 4) {
     if (stored.type == Scalar::kFp16) return use(TwoTermQuery<T>(stored, shared));

@@ -148,7 +148,7 @@ __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Sha
   for_each_piece(shared.plan, [&](const Assignment& assignment) {
     const auto stored = StoredQuery::load<typename T::Latent>(call, assignment.piece, Worker::among(kCrewWarps));
     RunningSums sums = no_sums();
-    with_query<T>(stored, shared, [&]<class Query>(const Query& query) {
+    with_query<T>(stored, shared, crew, [&]<class Query>(const Query& query) {
       const Worker worker = Worker::among(kCrewWarps);
       const float factor = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
       const ScoreProduct<T, Query> multiply(shared, query, crew, worker);

@@ -8,6 +8,9 @@ namespace lkv::ptx {
 inline void barrier_sync(uint32_t id, uint32_t threads, emulator::Site at = {}) {
   emulator::barrier(id, threads, true, false, at);
 }
+inline void barrier_sync_unaligned(uint32_t id, uint32_t threads, emulator::Site at = {}) {
+  barrier_sync(id, threads, at);
+}
 inline void barrier_arrive(uint32_t id, uint32_t threads, emulator::Site at = {}) {
   emulator::barrier(id, threads, false, false, at);
 }
