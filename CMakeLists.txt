@@ -37,7 +37,7 @@ if(development AND LATENTKV_PYTHON AND NOT CMAKE_LIBRARY_OUTPUT_DIRECTORY)
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_RPATH $ORIGIN)
-set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_BUILD_RPATH $ORIGIN) # so that a copy of the folder loads its own library, not the original
 
 if(LATENTKV_EMULATOR)
   set(LATENTKV_CUDA OFF) # the emulator takes its place

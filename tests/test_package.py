@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,12 @@ def test_no_library_is_tied_to_a_cuda_driver_a_pytorch_or_a_python(name):
     assert not [need for need in needs if re.search("cuda|torch|c10|python", need)]
     symbols = output_of("nm", "--dynamic", "--undefined-only", "--demangle", LIBRARY.with_name(name))
     assert not re.findall(r" (?:_?Py|cuda|cu[A-Z]|at::|c10::|torch::).*", symbols)
+
+
+def test_a_copy_of_the_libraries_loads_its_own(tmp_path, monkeypatch):
+    copy = shutil.copytree(LIBRARY.parent, tmp_path / "lib")
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    assert f"=> {copy / LIBRARY.name} " in output_of("ldd", copy / "liblatentkv_binding.so")
 
 
 def test_importing_loads_no_framework():
