@@ -98,6 +98,22 @@ TEST(Faults, ADeadlockNamesEachWait) {
   expect_in(report, "warp 1 (32 lanes) waits for a named barrier");
 }
 
+TEST(Faults, EveryPhaseOfAnMbarrierIsWaitedFor) {
+  const auto two_phases = [](bool waits, bool by_copy) {
+    return run(1, 1, [=](uint32_t tile) {
+      mbarrier_init(tile, 1);
+      mbarrier_arrive(tile);
+      if (waits) mbarrier_wait(tile, 0);
+      by_copy ? copy_async_arrive(tile) : mbarrier_arrive(tile);
+      mbarrier_wait(tile, 1);
+    });
+  };
+  for (const bool by_copy : {false, true}) {
+    EXPECT_EQ(two_phases(true, by_copy), "");
+    expect_in(two_phases(false, by_copy), "nothing waited for its phase 0");
+  }
+}
+
 TEST(Faults, BlocksAreNotAllResident) {
   static uint32_t arrived = 0;
   expect_in(run(100, 1,

@@ -42,6 +42,7 @@ void try_phase(Mbarrier& barrier) {
   if (barrier.pending != 0 || barrier.bytes != 0) return;
   barrier.pending = barrier.arrivals;
   ++barrier.phase;
+  barrier.end_seen = false;
 }
 
 void count_arrival(Mbarrier& barrier, Site at) {
@@ -117,6 +118,14 @@ Mbarrier& mbarrier_at(uint32_t address, Site at) {
   return found->second;
 }
 
+// PTX leaves an arrival undefined until some wait has seen the phase before it end.
+Mbarrier& mbarrier_to_arrive_at(uint32_t address, Site at) {
+  Mbarrier& state = mbarrier_at(address, at);
+  if (!state.end_seen)
+    fault(at, text("an mbarrier gets an arrival, but nothing waited for its phase ", state.phase - 1));
+  return state;
+}
+
 void mbarrier_init(uint32_t address, uint32_t arrivals, Site at) {
   shared_at(address, 8, 8, at);
   if (arrivals == 0 || arrivals >= kMbarrierLimit) fault(at, text("an mbarrier can't expect ", arrivals, " arrivals"));
@@ -134,10 +143,13 @@ void mbarrier_expect(uint32_t address, uint32_t bytes, Site at) {
   if (state.bytes >= kMbarrierLimit) fault(at, text("an mbarrier can't expect ", state.bytes, " bytes"));
 }
 
-void mbarrier_arrive(uint32_t address, Site at) { count_arrival(mbarrier_at(address, at), at); }
+void mbarrier_arrive(uint32_t address, Site at) { count_arrival(mbarrier_to_arrive_at(address, at), at); }
 
 bool mbarrier_test(uint32_t address, uint32_t parity, Site at) {
-  return mbarrier_at(address, at).phase % 2 != parity % 2;
+  Mbarrier& state = mbarrier_at(address, at);
+  const bool over = state.phase % 2 != parity % 2;
+  if (over) state.end_seen = true;
+  return over;
 }
 
 void mbarrier_wait(uint32_t address, uint32_t parity, Site at) {
@@ -146,6 +158,7 @@ void mbarrier_wait(uint32_t address, uint32_t parity, Site at) {
   while (state.phase % 2 == parity % 2) {
     if (!try_landing(state, at)) sleep_on(state.events, "an mbarrier", at);
   }
+  state.end_seen = true;
   running->mbarrier = 0;
 }
 

@@ -66,7 +66,7 @@ void copy_async_wait(size_t pending) {
 }
 
 void copy_async_arrive(uint32_t barrier, Site at) {
-  Mbarrier& state = mbarrier_at(barrier, at);
+  Mbarrier& state = mbarrier_to_arrive_at(barrier, at);
   state.copiers.emplace_back(running, running->landed + running->copies.size());
   ++state.events;
 }

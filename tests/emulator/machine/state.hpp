@@ -82,6 +82,7 @@ struct Mbarrier {
   uint32_t pending = 0;
   int64_t bytes = 0;  // expected, less landed
   uint32_t phase = 0;
+  bool end_seen = true;  // of the phase before, by any thread
   uint32_t events = 0;
   std::vector<Chunk> chunks;
   std::vector<std::pair<Thread*, size_t>> copiers;  // each arrives once its copies up to this number have landed
@@ -112,6 +113,7 @@ void sleep_on(const uint32_t& word, const char* what, Site at);
 void release_waiters();
 
 Mbarrier& mbarrier_at(uint32_t address, Site at);
+Mbarrier& mbarrier_to_arrive_at(uint32_t address, Site at);
 void land(const Chunk& chunk);
 void land_copies(Thread& thread, size_t end);
 

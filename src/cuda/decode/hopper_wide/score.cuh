@@ -93,6 +93,8 @@ class Scorer {
   // ptxas from folding a product's two swaps into one, for which it lacks the registers, so every format keeps it.
   __device__ void report_start() const {
     if (lane() == 0) signal(shared_.started[stage_.index]);
+    // PTX wants a waiter for every phase, and the value warps skip some.
+    wait(shared_.started[stage_.index], stage_.lap);
   }
 
   __device__ void hand_over() {
