@@ -11,10 +11,12 @@ namespace lkv::cuda {
 // A block's duties, which one thread notes as it walks.
 struct Duties : DutyList {
   uint64_t known;
+  uint64_t moved[2];  // a duty has become the next inner pass's
 
   __device__ void prepare() {
     count = 0;
     ptx::mbarrier_init(ptx::shared_address(&known), 1);
+    for (uint64_t& barrier : moved) ptx::mbarrier_init(ptx::shared_address(&barrier), 1);
   }
 
   [[nodiscard]] __device__ int wait_for_count() {
@@ -82,6 +84,7 @@ __device__ __forceinline__ void perform(const Call& call, PartialLayout layout, 
   const bool goes = thread == 0 && !duty.alone();
   uint32_t before = 0;
   bool all_there = false;
+  uint32_t moves = 0;
   LKV_KEEP_ROLLED
   for (bool opening = true;; opening = false) {
     const int first = opening ? duty.split.index : 0;
@@ -96,8 +99,11 @@ __device__ __forceinline__ void perform(const Call& call, PartialLayout layout, 
     const bool more = uniform(duty.inner_passes) != 0;
     if (ptx::barrier_any(barrier, Threads, opening && goes && meeting.close(before, all_there))) continue;
     if (!more) return;
-    if (thread == 0) duty.move_inward(call.problem, call.schedule);
-    ptx::barrier_sync(barrier, Threads);
+    if (thread == 0) {
+      duty.move_inward(call.problem, call.schedule);
+      signal(duties.moved[which]);
+    }
+    wait(duties.moved[which], moves++ % 2);
   }
 }
 
