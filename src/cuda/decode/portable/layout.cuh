@@ -31,7 +31,7 @@ constexpr int kStepTokens = 2 * kGroupTokens;
 
 enum NamedBarrier : uint8_t {
   kWorkerBarrier,
-  kScoredBarrier,  // for each crew: its quarters' scores are there, and then that they have been read
+  kScoredBarrier,  // for each crew: its quarters' scores are there
 };
 
 // A lane of the matrix instruction meets two query rows, `quad` and the one eight further.
@@ -168,6 +168,11 @@ class Turns {
     wait(shared.weighed[crew()], turn_ / T::kCrews % 2);
   }
 
+  // Those of the crew's previous turn, which all its warps have read once they have weighed them.
+  __device__ void wait_until_scores_read(typename T::Shared& shared) const {
+    wait(shared.weighed[crew()], (turn_ / T::kCrews % 2) ^ 1);
+  }
+
   // The value warps say that they have taken this turn's weights, and the next turn's crew waits for that.
   __device__ void signal_taken(typename T::Shared& shared) const { signal(shared.taken[crew()]); }
   __device__ void wait_until_taken(typename T::Shared& shared) const {
@@ -185,6 +190,24 @@ class Turns {
       work(token);
       stage_.step();
       pass();
+    }
+  }
+
+  // The same, at those that are one crew's turn.
+  template <class Work>
+  __device__ void run_through(const Piece& piece, uint32_t own_crew, Work work) {
+    const Stretch stretch(piece);
+    int token = stretch.begin;
+    const auto skip = [&](int stages) {
+      stage_.step(stages);
+      turn_ += stages;
+      token += stages * T::kStageTokens;
+    };
+    if (crew() != own_crew && token < stretch.end) skip(1);
+    LKV_KEEP_ROLLED
+    while (token < stretch.end) {
+      work(token);
+      skip(token + T::kStageTokens < stretch.end ? T::kCrews : 1);
     }
   }
 

@@ -27,8 +27,9 @@ class ScoreProduct {
     scores_ = kept_address(&shared.scores[crew][worker.part][0][worker.lane]);
   }
 
-  // Leaves this quarter's part of the stage's scores in shared memory.
-  __device__ void operator()(uint32_t stage) const {
+  // Leaves this quarter's part of the stage's scores in shared memory, once wait_for_room() has returned.
+  template <class Wait>
+  __device__ void operator()(uint32_t stage, Wait wait_for_room) const {
 #pragma unroll
     for (int first = 0; first < T::kGroups; first += kGroups) {
       const uint32_t rows = stage + T::row_offset(first * kGroupTokens);
@@ -38,6 +39,7 @@ class ScoreProduct {
       add_latent(rows, scales, partial);
       if constexpr (Latent::kBits == 8) restore(scales, partial);
       if constexpr (Rope::kBits != Latent::kBits) add_rope(rows, scales, partial);
+      if (first == 0) wait_for_room();
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const Sums& sums = partial.sums[group];
@@ -63,7 +65,7 @@ class ScoreProduct {
   template <class Codes>
   __device__ static uint32_t load_multiplier(uint32_t from) {
     if constexpr (Codes::kBits == 4) {
-      return ptx::load_shared<uint16_t>(from) * 0x10001U;
+      return ptx::prmt(ptx::load_shared<uint16_t>(from), 0, 0x1010);  // ptxas folds this into the multiplication
     } else {
       return 0;
     }
@@ -142,7 +144,7 @@ class ScoreProduct {
 template <class T>
 __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Shared& shared, int warp) {
   const Problem& problem = call.problem;
-  const uint32_t crew = T::kCrews > 1 ? warp / kCrewWarps : 0;
+  const uint32_t crew = T::kCrews > 1 ? uniform(warp / kCrewWarps) : 0;
   if (T::kCrews > 1 && crew == 0) passed_sums(shared) = no_sums();
   Turns<T> turns;
   for_each_piece(shared.plan, [&](const Assignment& assignment) {
@@ -153,15 +155,14 @@ __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Sha
       const float factor = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
       const ScoreProduct<T, Query> multiply(shared, query, crew, worker);
       Softmax<T> softmax(call, shared, assignment.piece, crew, worker, factor, sums);
-      turns.run_through(assignment.piece, [&](int token) {
-        if (turns.crew() != crew) return;
+      turns.run_through(assignment.piece, crew, [&](int token) {
         wait(shared.loaded[turns.stage().index], turns.stage().lap);
-        multiply(turns.stage_offset());
-        turns.wait_until_taken(shared);
+        multiply(turns.stage_offset(), [&] { turns.wait_until_scores_read(shared); });
         ptx::barrier_sync(kScoredBarrier + crew, kCrewThreads);
-        softmax.weigh(turns.stage_offset(), token);
+        const auto scores = softmax.read_scores(turns.stage_offset(), token);
+        turns.wait_until_taken(shared);  // late, since only what follows can't overlap with the turn before
+        softmax.weigh(scores);
         turns.signal_weighed(shared);
-        ptx::barrier_sync(kScoredBarrier + crew, kCrewThreads);
       });
     });
     if (turns.crew() == crew) {

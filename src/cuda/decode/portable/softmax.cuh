@@ -52,23 +52,33 @@ class Softmax {
     if constexpr (T::kCrews > 1) passed_sums_ = kept_address(&passed_sums(shared));
   }
 
-  // Turns the quarters' products into weights, and the factor by which the row's earlier output must shrink. `stage` is
-  // an offset from the first.
-  __device__ void weigh(uint32_t stage, int first_token) {
-    if constexpr (T::kCrews > 1) sums_ = ptx::load_shared<RunningSums>(passed_sums_);
-    float2 scores[T::kSteps];
+  struct Scores {
+    float2 of_step[T::kSteps];
     float peak = -INFINITY;
+  };
+
+  // Adds up the quarters' products. `stage` is an offset from the first.
+  [[nodiscard]] __device__ Scores read_scores(uint32_t stage, int first_token) const {
+    Scores scores;
 #pragma unroll
     for (int step = 0; step < T::kSteps; ++step) {
       const float2 bias = bias_of(stage, step, seen_ - first_token);
       const float2 products = add_quarters(step);
-      scores[step] = {products.x * factor_ + bias.x, products.y * factor_ + bias.y};
-      peak = fmaxf(peak, fmaxf(scores[step].x, scores[step].y));
+      const float2 pair = {products.x * factor_ + bias.x, products.y * factor_ + bias.y};
+      scores.of_step[step] = pair;
+      scores.peak = fmaxf(scores.peak, fmaxf(pair.x, pair.y));
     }
-    const float shrink = follow(peak);
+    return scores;
+  }
+
+  // Writes the weights, and the factor by which the row's earlier output must shrink.
+  __device__ void weigh(const Scores& scores) {
+    if constexpr (T::kCrews > 1) sums_ = ptx::load_shared<RunningSums>(passed_sums_);
+    const float shrink = follow(scores.peak);
 #pragma unroll
     for (int step = 0; step < T::kSteps; ++step) {
-      write_weights(step, {ptx::ex2(scores[step].x - sums_.reference), ptx::ex2(scores[step].y - sums_.reference)});
+      const float2 pair = scores.of_step[step];
+      write_weights(step, {ptx::ex2(pair.x - sums_.reference), ptx::ex2(pair.y - sums_.reference)});
     }
     if (Seat::speaks()) ptx::store_shared(weights_ - sizeof(Shared::row_factors), shrink);
     if constexpr (T::kCrews > 1) ptx::store_shared(passed_sums_, sums_);
