@@ -11,17 +11,27 @@ namespace lkv::cuda {
 // A block's duties, which one thread notes as it walks.
 struct Duties : DutyList {
   uint64_t known;
-  uint64_t moved[2];  // a duty has become the next inner pass's
+  uint64_t moving[2];
 
-  __device__ void prepare() {
+  // `merging_warps` do a duty together.
+  __device__ void prepare(int merging_warps) {
     count = 0;
     ptx::mbarrier_init(ptx::shared_address(&known), 1);
-    for (uint64_t& barrier : moved) ptx::mbarrier_init(ptx::shared_address(&barrier), 1);
+    for (uint64_t& barrier : moving) expect_warps(barrier, merging_warps);
   }
 
   [[nodiscard]] __device__ int wait_for_count() {
     wait(known, 0);
     return uniform(count);
+  }
+
+  // By all who do the duty. Named barriers would serve too, but racecheck reports hazards across those here.
+  __device__ void move_inward(const Call& call, int which, int thread) {
+    signal(moving[which]);
+    wait(moving[which], 0);
+    if (thread == 0) of[which].move_inward(call.problem, call.schedule);
+    signal(moving[which]);
+    wait(moving[which], 1);
   }
 };
 
@@ -79,12 +89,11 @@ class Meeting {
 template <int Threads, class Announce>
 __device__ __forceinline__ void perform(const Call& call, PartialLayout layout, Duties& duties, int which, int thread,
                                         uint32_t barrier, Announce announce) {
-  Duty& duty = duties.of[which];
+  const Duty& duty = duties.of[which];
   const Meeting meeting(call, duty, kept(thread));
   const bool goes = thread == 0 && !duty.alone();
   uint32_t before = 0;
   bool all_there = false;
-  uint32_t moves = 0;
   LKV_KEEP_ROLLED
   for (bool opening = true;; opening = false) {
     const int first = opening ? duty.split.index : 0;
@@ -99,11 +108,7 @@ __device__ __forceinline__ void perform(const Call& call, PartialLayout layout, 
     const bool more = uniform(duty.inner_passes) != 0;
     if (ptx::barrier_any(barrier, Threads, opening && goes && meeting.close(before, all_there))) continue;
     if (!more) return;
-    if (thread == 0) {
-      duty.move_inward(call.problem, call.schedule);
-      signal(duties.moved[which]);
-    }
-    wait(duties.moved[which], moves++ % 2);
+    duties.move_inward(call, which, thread);
   }
 }
 

@@ -46,14 +46,14 @@ struct Plan {
   uint64_t queued[kDepth];
   uint64_t finished[kDepth];
 
-  // By one thread. `followers` warps will call for_each_piece.
-  __device__ void prepare(int followers) {
+  // By one thread. `followers` warps will call for_each_piece, and `mergers` will do each duty.
+  __device__ void prepare(int followers, int mergers) {
     for (int i = 0; i < kDepth; ++i) {
       ptx::mbarrier_init(ptx::shared_address(&queued[i]), 1);
       expect_warps(finished[i], followers);
     }
     queue[0].piece.rows = 0;
-    duties.prepare();
+    duties.prepare(mergers);
   }
 };
 

@@ -22,7 +22,7 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
     expect_warps(shared.used[i], T::kValueWarps);
   }
   expect_warps(shared.scorers_met, T::kScoreGroups * kGroupWarps);
-  shared.plan.prepare(kWorkerWarps + kLoaders);
+  shared.plan.prepare(kWorkerWarps + kLoaders, kHalfWarps);
   ptx::async_proxy_fence();
 }
 

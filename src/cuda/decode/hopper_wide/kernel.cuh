@@ -16,7 +16,7 @@ __device__ __forceinline__ void prepare(Shared& shared, const Boxes& boxes) {
     expect_warps(shared.scored[i], kScoreWarps);
   }
   for (uint64_t& barrier : shared.landed) expect_warps(barrier, 1);
-  shared.plan.prepare(kWarps);
+  shared.plan.prepare(kWarps, kWarps);
   ptx::async_proxy_fence();
   if (boxes.usable) ptx::prefetch_tensor_map(&boxes.latent);
   if (boxes.usable && !boxes.joined) ptx::prefetch_tensor_map(&boxes.rope);

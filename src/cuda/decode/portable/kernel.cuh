@@ -19,7 +19,7 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
     expect_warps(shared.weighed[i], kCrewWarps);
     expect_warps(shared.taken[i], kValueWarps);
   }
-  shared.plan.prepare(T::kWorkerWarps + T::kLoaders);
+  shared.plan.prepare(T::kWorkerWarps + T::kLoaders, T::kWorkerWarps);
 }
 
 template <class T>

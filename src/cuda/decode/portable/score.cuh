@@ -144,7 +144,7 @@ class ScoreProduct {
 template <class T>
 __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Shared& shared, int warp) {
   const Problem& problem = call.problem;
-  const uint32_t crew = T::kCrews > 1 ? uniform(warp / kCrewWarps) : 0;
+  const uint32_t crew = T::kCrews > 1 ? warp / kCrewWarps : 0;
   if (T::kCrews > 1 && crew == 0) passed_sums(shared) = no_sums();
   Turns<T> turns;
   for_each_piece(shared.plan, [&](const Assignment& assignment) {
@@ -158,7 +158,7 @@ __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Sha
       turns.run_through(assignment.piece, crew, [&](int token) {
         wait(shared.loaded[turns.stage().index], turns.stage().lap);
         multiply(turns.stage_offset(), [&] { turns.wait_until_scores_read(shared); });
-        ptx::barrier_sync(kScoredBarrier + crew, kCrewThreads);
+        ptx::barrier_sync(kScoredBarrier + turns.crew(), kCrewThreads);
         const auto scores = softmax.read_scores(turns.stage_offset(), token);
         turns.wait_until_taken(shared);  // late, since only what follows can't overlap with the turn before
         softmax.weigh(scores);
