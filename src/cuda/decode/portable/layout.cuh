@@ -193,7 +193,7 @@ class Turns {
     }
   }
 
-  // The same, at those that are one crew's turn.
+  // The same, at those that are one crew's turn. Stepping over the others is faster than testing each.
   template <class Work>
   __device__ void run_through(const Piece& piece, uint32_t own_crew, Work work) {
     const Stretch stretch(piece);
