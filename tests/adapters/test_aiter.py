@@ -232,6 +232,22 @@ def test_other_refusals():
             dynamic_mxfp4_quant(torch.zeros(2, 64), **{name: value})
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8])
+def test_bytes_of_another_type_are_refused(dtype):
+    for name in ("kv", "q"):
+        program = Program("cpu", **FP8)
+        setattr(program, name, getattr(program, name).view(dtype))
+        with pytest.raises(TypeError, match=f"^{name}"):
+            program.decode()
+    program = Program("cpu", **FP8)
+    program.out = torch.empty_like(program.out, dtype=dtype)
+    with pytest.raises(TypeError, match="the output has dtype"):
+        program.decode()
+    for function in (mxfp4_to_f32, e8m0_to_f32):
+        with pytest.raises(TypeError, match=f"has dtype {dtype}"):
+            function(torch.zeros(2, 16, dtype=torch.uint8).view(dtype))
+
+
 def test_mxfp4_utilities(device):
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)
     values = torch.cat([magnitudes, -magnitudes]).repeat(3, 4)

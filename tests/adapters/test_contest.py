@@ -50,3 +50,14 @@ def test_refusals():
     for name, value in (("num_kv_heads", 2), ("v_head_dim", 128)):
         with pytest.raises(NotImplementedError, match=rf"config\['{name}'\] is {value}"):
             custom_kernel((*data[:4], data[4] | {name: value}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz])
+@pytest.mark.parametrize(("format", "part"), [("fp8", 0), ("mxfp4", 0), ("mxfp4", 1)])
+def test_bytes_of_another_type_are_refused(format, part, dtype):
+    data, _ = contest_input("cpu")
+    tensors = list(data[1][format])
+    tensors[part] = tensors[part].view(dtype)
+    data[1][format] = tensors
+    with pytest.raises(TypeError, match="has dtype"):
+        custom_kernel(data, format)

@@ -1,10 +1,12 @@
 """FlashMLA's calls, old and new."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
+import latentkv as lkv
 from adapter_tools import from_plus_infinity, graphed
 from harness.cases import Case
 from harness.checker import assert_same_bits, check_result
@@ -91,6 +93,77 @@ def test_dense_fp8(device):
     check(case, *call(case, flash_mla.flash_mla_with_kvcache_fp8, **scales))
 
 
+def test_vllm_keeps_its_fp8_schedule_in_the_metadata(device):
+    case = Case(BASE.but(format="fp8", q_type="fp8", raw_bytes=True), device)
+    lengths = case.arguments["seq_lens"]
+    metadata, _ = flash_mla.get_mla_metadata(lengths, 32, 1, is_fp8_kvcache=True)
+    assert (metadata.tile_scheduler_metadata, metadata.have_initialized) == (None, False)
+    schedule, splits = flash_mla.get_mla_metadata_dense_fp8(lengths, 32, 1)
+    assert (schedule.shape[1], splits.shape) == (8, (5,))
+    metadata.tile_scheduler_metadata, metadata.num_splits = schedule, splits
+    given = dict(tile_scheduler_metadata=metadata.tile_scheduler_metadata, num_splits=metadata.num_splits)
+    scales = dict(descale_q=case.arguments["q_scale"], descale_k=case.pool.cache.scale)
+    check(case, *call(case, flash_mla.flash_mla_with_kvcache_fp8, **given, **scales))
+
+
+@pytest.mark.parametrize("flags", [{}, dict(is_fp8_kvcache=True, use_legacy=True, kv_format=None)])
+def test_sglang_gives_its_fp8_scales_to_the_main_call(device, flags):
+    case = Case(BASE.but(format="fp8", q_type="fp8"), device)
+    schedule, splits = flash_mla.get_mla_metadata(case.arguments["seq_lens"], 32, 1, is_fp8_kvcache=True)
+    scales = dict(descale_q=case.arguments["q_scale"], descale_k=case.pool.cache.scale)
+    check(case, *call(case, tile_scheduler_metadata=schedule, num_splits=splits, **scales, **flags))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint8, torch.int8])
+def test_sglang_sparse_with_its_empty_table(device, dtype):
+    case = sparse_case(device, q_len=1)
+    unused = dict(block_table=torch.empty(4, 0, dtype=torch.int32, device=device), cache_seqlens=case.indices([9] * 4))
+    check(case, *call(case, k_cache=k_cache_of(case).view(dtype), kv_format="V32", **unused))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_writes_to_a_given_output(device, sparse):
+    case = sparse_case(device) if sparse else Case(BASE, device)
+    out, lse = call(case, out=case.out.tensor)
+    assert out is case.out.tensor
+    check(case, out, lse)
+
+
+@pytest.mark.parametrize("how", ["flag", "sparse_flag", "one_part", "one_part_on_a_tensor", "not_asked"])
+def test_batch_invariance(device, how):
+    spec = BASE.but(lengths=(3000, 70))
+    case = SparseCase(spec.but(format="fp8_ds_mla"), device, 1024) if how == "sparse_flag" else Case(spec, device)
+    metadata = flash_mla.get_mla_metadata(*(() if how == "one_part" else (case.indices(spec.lengths), 32, 1)))[0]
+    if how.startswith("one_part"):
+        metadata.tile_scheduler_metadata = torch.zeros(1, 8, dtype=torch.int32, device=device)
+    with mock.patch.object(lkv, case.function, wraps=getattr(lkv, case.function)) as core:
+        out, _ = call(case, tile_scheduler_metadata=metadata, enable_batch_invariant=how.endswith("flag"))
+    assert core.call_args.kwargs["batch_invariant"] == (how != "not_asked")
+    assert_same_bits(out, case.call(batch_invariant=how != "not_asked"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e8m0fnu, torch.bool])
+def test_bytes_of_another_type_are_refused(dtype):
+    sparse, fp8 = sparse_case("cpu"), Case(BASE.but(format="fp8", q_type="fp8"), "cpu")
+    extra = dict(extra_k_cache=k_cache_of(sparse).view(dtype), extra_indices_in_kvcache=sparse.arguments["indices"])
+    for case, name, changes in [
+        (sparse, "k_cache", dict(k_cache=k_cache_of(sparse).view(dtype))),
+        (sparse, "extra_k_cache", extra),
+        (fp8, "k_cache", dict(k_cache=k_cache_of(fp8).view(dtype))),
+        (fp8, "k_cache", dict(k_cache=k_cache_of(fp8).view(dtype), function=flash_mla.flash_mla_with_kvcache_fp8)),
+        (fp8, "q", dict(q=fp8.q.view(dtype))),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} "):
+            call(case, **changes)
+
+
+@pytest.mark.parametrize("row_bytes", [584, 528, 352, 288])
+def test_later_models_rows_are_refused(row_bytes):
+    case = sparse_case("cpu", rope_dim=0)
+    with pytest.raises(NotImplementedError, match=f"k_cache has rows of {row_bytes} bytes; .* rows of 656 bytes"):
+        call(case, k_cache=torch.zeros(2, 64, 1, row_bytes, dtype=torch.uint8))
+
+
 @pytest.mark.parametrize("format", ["fp8_ds_mla", "bf16"])
 def test_sparse_skips_negative_and_too_large_slots(device, format):
     case = sparse_case(device, format=format)
@@ -123,6 +196,7 @@ def test_the_sink_scales_the_output_and_stays_out_of_the_lse(device):
 
 def test_refusals():
     dense, sparse = Case(BASE, "cpu"), sparse_case("cpu")
+    fp8 = Case(BASE.but(format="fp8"), "cpu")
     lengths, k_cache = dense.arguments["seq_lens"], k_cache_of(sparse)
     fp8_function = flash_mla.flash_mla_with_kvcache_fp8
     for case, changes, error, message in [
@@ -131,11 +205,17 @@ def test_refusals():
         (dense, dict(is_fp8_kvcache=True), TypeError, "is_fp8_kvcache is True"),
         (dense, dict(q=dense.q[0]), ValueError, r"q has shape \[2, 16, 576\]"),
         (dense, dict(k_cache=k_cache_of(dense).expand(-1, -1, 3, -1)), ValueError, "k_cache has 3 KV heads"),
-        (dense, dict(function=fp8_function, descale_k=torch.ones(4)), NotImplementedError, "descale_k is a tensor"),
+        (fp8, dict(function=fp8_function, descale_k=torch.ones(4)), NotImplementedError, "descale_k is a tensor"),
         (sparse, dict(causal=True), ValueError, "causal is True"),
         (sparse, dict(attn_sink=torch.zeros(1)), ValueError, r"attn_sink has shape \[1\]"),
         (sparse, dict(extra_k_cache=k_cache), ValueError, "without extra_indices_in_kvcache"),
-        (sparse, dict(k_cache=k_cache[..., :584]), NotImplementedError, "k_cache is .* rows of 656 bytes"),
+        (sparse, dict(topk_length=lengths[:1]), ValueError, r"lengths of indices have shape \[1\]"),
+        (sparse, dict(descale_k=torch.ones(1)), ValueError, "descale_k is given"),
+        (dense, dict(descale_q=torch.ones(1)), ValueError, "descale_q is given"),
+        (dense, dict(out=True), TypeError, "out is True"),
+        (sparse, dict(kv_format="V32_NO_ROPE"), NotImplementedError, "kv_format is 'V32_NO_ROPE'"),
+        (sparse, dict(heads_per_group=8), NotImplementedError, "heads_per_group is 8"),
+        (sparse, dict(function=flash_mla.flash_mla_sparse_fwd), NotImplementedError, "flash_mla_sparse_fwd is"),
     ]:
         with pytest.raises(error, match=message):
             call(case, **changes)

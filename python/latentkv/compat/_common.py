@@ -5,8 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+import latentkv as lkv
+
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
+
+_DS_MLA_LATENT, _DS_MLA_ROW_BYTES = 512, 656
 
 
 def unsupported(name: str, value: object, allowed: str) -> NotImplementedError:
@@ -24,3 +29,35 @@ def require_axes(name: str, tensor: Tensor, *axes: str) -> None:
 def mark_empty_rows(lse: Tensor) -> Tensor:
     """Turns the -inf of a row with nothing to attend into +inf, in place, as FlashMLA and aiter have it."""
     return lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
+def require_dtype(name: str, tensor: Tensor, *allowed: str) -> None:
+    """Comes before every view of a tensor as another type, which would take any bytes for what it expects."""
+    if str(tensor.dtype).removeprefix("torch.") not in allowed:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {' or '.join(allowed)}")
+
+
+def result_dtype(q_dtype: torch.dtype) -> torch.dtype:
+    import torch
+
+    return torch.bfloat16 if q_dtype.itemsize == 1 else q_dtype
+
+
+def ds_mla_cache(name: str, rows: Tensor, latent_dim: int) -> lkv.Cache:
+    """Wraps DeepSeek V3.2's rows. Later models' have other sizes, and one of those is also ours with no rope part."""
+    import torch
+
+    require_dtype(name, rows, "float8_e4m3fn", "uint8", "int8")
+    if latent_dim == _DS_MLA_LATENT and rows.shape[-1] != _DS_MLA_ROW_BYTES:
+        raise NotImplementedError(
+            f"{name} has rows of {rows.shape[-1]} bytes; with latentkv it must be in DeepSeek V3.2's layout, with rows "
+            f"of {_DS_MLA_ROW_BYTES} bytes"
+        )
+    return lkv.Cache(rows.view(torch.uint8), "fp8_ds_mla", latent_dim=latent_dim)
+
+
+def keep_first(indices: Tensor, counts: Tensor) -> Tensor:
+    """Top-k lists with -1 after their first `counts` entries. `counts` has the lists' axes but the last."""
+    import torch
+
+    return torch.where(torch.arange(indices.shape[-1], device=indices.device) < counts[..., None], indices, -1)

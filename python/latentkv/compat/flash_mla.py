@@ -1,26 +1,42 @@
-"""FlashMLA's decode calls, in their old and new forms."""
+"""FlashMLA's decode calls: its old and new forms, and those of vLLM's and SGLang's forks."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import latentkv as lkv
-from latentkv.compat._common import mark_empty_rows, require_axes, unsupported
+from latentkv.compat._common import (
+    ds_mla_cache,
+    keep_first,
+    mark_empty_rows,
+    require_axes,
+    require_dtype,
+    result_dtype,
+    unsupported,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "flash_mla_with_kvcache_fp8", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "flash_mla_with_kvcache_fp8",
+    "get_mla_decoding_metadata",
+    "get_mla_metadata",
+    "get_mla_metadata_dense_fp8",
+]
 
-_SCHEDULE_SHAPE = (1, 8)  # the old form's [SM parts, fields of a part]
-_DS_MLA_LATENT, _DS_MLA_ROW_BYTES = 512, 656
+# The old form's [SM parts, fields of a part]. Ours has two parts, since a schedule of one asks for batch invariance.
+_SCHEDULE_SHAPE = (2, 8)
 
 
 @dataclasses.dataclass
 class FlashMLASchedMeta:
-    """Stands where FlashMLA keeps its schedule. It stays empty, so one serves any shapes and lengths."""
+    """Stands where FlashMLA keeps its schedule. No call fills it, so one serves any shapes and lengths."""
 
     have_initialized: bool = False
     config: None = None
@@ -29,14 +45,29 @@ class FlashMLASchedMeta:
 
 
 def get_mla_metadata(cache_seqlens: Tensor | None = None, *hints: Any, **named_hints: Any) -> tuple[Any, Any]:
-    """A schedule that nothing reads, since each call divides its work on the device.
+    """A schedule whose contents nothing reads, since each call divides its work on the device.
 
-    With no arguments it is `(FlashMLASchedMeta(), None)`. With the old form's, it is two int32 tensors, which engines
-    copy into their graph buffers.
+    With no arguments it is `(FlashMLASchedMeta(), None)`. With the old form's, it is two int32 tensors, which SGLang
+    copies into its graph buffers. vLLM passes the same arguments and expects a `FlashMLASchedMeta`, so the first tensor
+    has that class's attributes too.
     """
     if cache_seqlens is None:
         return FlashMLASchedMeta(), None
+    schedule, num_splits = get_mla_decoding_metadata(cache_seqlens)
+    vars(schedule).update(vars(FlashMLASchedMeta()))
+    return schedule, num_splits
+
+
+def get_mla_decoding_metadata(cache_seqlens: Tensor, *hints: Any, **named_hints: Any) -> tuple[Tensor, Tensor]:
+    """The old form's two int32 tensors, under SGLang's name for the call."""
     return cache_seqlens.new_zeros(_SCHEDULE_SHAPE).int(), cache_seqlens.new_zeros(len(cache_seqlens) + 1).int()
+
+
+def get_mla_metadata_dense_fp8(
+    cache_seqlens: Tensor, num_q_tokens_per_head_k: int, num_heads_k: int
+) -> tuple[Tensor, Tensor]:
+    """The old form's two int32 tensors, under vLLM's name for the call."""
+    return get_mla_decoding_metadata(cache_seqlens)
 
 
 def flash_mla_with_kvcache(
@@ -49,20 +80,32 @@ def flash_mla_with_kvcache(
     num_splits: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    is_fp8_kvcache: bool = False,
+    is_fp8_kvcache: bool | None = None,
     indices: Tensor | None = None,
     attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None,
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    *,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+    kv_format: str | None = None,
+    use_legacy: bool = True,
+    heads_per_group: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Dense attention, or with `indices` sparse. Returns `out` and `lse`, which is `[batch, heads, q_len]`.
 
-    `lse` is +inf for a row with nothing to attend, and leaves `attn_sink` out.
+    A cache of bytes whose rows are as wide as `q` is fp8 with the one scale `descale_k`. Any other is in DeepSeek
+    V3.2's layout. `lse` is +inf for a row with nothing to attend, and leaves `attn_sink` out.
     """
-    out, lse = _results_for(q, head_dim_v)
-    sm_scale = _scale_for(q, softmax_scale)
+    out, lse = _results_for(q, head_dim_v, out)
+    if kv_format not in (None, "V32"):
+        raise unsupported("kv_format", kv_format, "None or 'V32'")
+    if heads_per_group:
+        raise unsupported("heads_per_group", heads_per_group, "0, with one token in each row of q")
     if attn_sink is not None and attn_sink.shape != q.shape[2:3]:
         raise ValueError(f"attn_sink has shape {list(attn_sink.shape)}; it must be [{q.shape[2]}], one for each head")
     _require_with("indices", indices, topk_length=topk_length, extra_k_cache=extra_k_cache)
@@ -73,18 +116,24 @@ def flash_mla_with_kvcache(
         extra_indices_in_kvcache=extra_indices_in_kvcache,
         extra_topk_length=extra_topk_length,
     )
-    caches = _head_caches("k_cache", k_cache, head_dim_v, is_fp8_kvcache)
+    layout = (q.shape[-1], head_dim_v, is_fp8_kvcache, descale_k)
+    caches = _head_caches("k_cache", k_cache, *layout)
+    options = {
+        "sm_scale": 1 / math.sqrt(q.shape[-1]) if softmax_scale is None else softmax_scale,
+        "q_scale": _fp8_scale("descale_q", descale_q, "q", q.element_size() == 1),
+        "batch_invariant": enable_batch_invariant or _has_one_part(tile_scheduler_metadata),
+    }
 
     if indices is None:
-        _attend_dense(q, caches, block_table, cache_seqlens, out, lse, sm_scale=sm_scale, causal=causal)
+        _attend_dense(q, caches, block_table, cache_seqlens, out, lse, causal=causal, **options)
     elif causal:
         raise ValueError("causal is True; with indices it must be False")
     else:
         lists = [_top_k("indices", caches, indices, topk_length)]
         if extra_k_cache is not None and extra_indices_in_kvcache is not None:
-            extra = _head_caches("extra_k_cache", extra_k_cache, head_dim_v, is_fp8_kvcache)
+            extra = _head_caches("extra_k_cache", extra_k_cache, *layout)
             lists.append(_top_k("extra_indices_in_kvcache", extra, extra_indices_in_kvcache, extra_topk_length))
-        _attend_sparse(q, lists, out, lse, sm_scale)
+        _attend_sparse(q, lists, out, lse, **options)
 
     if attn_sink is not None:
         # decode's own `sink` would enter `lse`, and a large one can't be taken out again.
@@ -107,19 +156,33 @@ def flash_mla_with_kvcache_fp8(
     descale_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Dense attention over a cache with one fp8 scale, as in vLLM's fork of FlashMLA."""
-    for name, scale in (("descale_q", descale_q), ("descale_k", descale_k)):
-        if scale is not None and scale.numel() != 1:
-            raise unsupported(name, scale, "one scale for the whole tensor")
-    out, lse = _results_for(q, head_dim_v)
-    caches = [lkv.Cache(rows, "fp8", descale_k, latent_dim=head_dim_v) for rows in _head_rows("k_cache", k_cache)]
-    q_scale = 1.0 if descale_q is None and q.element_size() == 1 else descale_q
-    sm_scale = _scale_for(q, softmax_scale)
-    _attend_dense(q, caches, block_table, cache_seqlens, out, lse, sm_scale=sm_scale, causal=causal, q_scale=q_scale)
-    return out, mark_empty_rows(lse.mT)
+    require_dtype("k_cache", k_cache, "float8_e4m3fn", "uint8")
+    leading = (q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits)
+    return flash_mla_with_kvcache(*leading, softmax_scale, causal, descale_q=descale_q, descale_k=descale_k)
 
 
-def _scale_for(q: Tensor, softmax_scale: float | None) -> float:
-    return 1 / math.sqrt(q.shape[-1]) if softmax_scale is None else softmax_scale
+def flash_mla_sparse_fwd(*arguments: Any, **named: Any) -> NoReturn:
+    """Refuses. Engines import this name along with the decode calls."""
+    raise NotImplementedError(
+        "flash_mla_sparse_fwd is FlashMLA's sparse prefill; latentkv takes its decode calls, flash_mla_with_kvcache "
+        "and flash_mla_with_kvcache_fp8"
+    )
+
+
+def _has_one_part(schedule: FlashMLASchedMeta | Tensor | None) -> bool:
+    """vLLM makes FlashMLA batch-invariant by putting a schedule of one part in the metadata, and passes no flag."""
+    own = getattr(schedule, "tile_scheduler_metadata", None)
+    return getattr(schedule if own is None else own, "shape", ())[:1] == (1,)
+
+
+def _fp8_scale(name: str, scale: Tensor | None, owner: str, has_scale: bool) -> Tensor | float | None:
+    if scale is None:
+        return 1.0 if has_scale else None
+    if scale.numel() != 1:
+        raise unsupported(name, scale, "one scale for the whole tensor")
+    if not has_scale:
+        raise ValueError(f"{name} is given; it must be None unless {owner} is fp8 with one scale")
+    return scale
 
 
 def _require_with(needed: str, value: Tensor | None, **dependents: Tensor | None) -> None:
@@ -128,37 +191,37 @@ def _require_with(needed: str, value: Tensor | None, **dependents: Tensor | None
             raise ValueError(f"{name} is given without {needed}; it must be None, or come with that")
 
 
-def _results_for(q: Tensor, head_dim_v: int) -> tuple[Tensor, Tensor]:
+def _results_for(q: Tensor, head_dim_v: int, out: Tensor | None) -> tuple[Tensor, Tensor]:
     """`out`, and `lse` as a `[batch, q_len, heads]` view of FlashMLA's layout."""
     import torch
 
     require_axes("q", q, "batch", "q_len", "heads", "width")
     batch, q_len, heads, _ = q.shape
-    out = q.new_empty((batch, q_len, heads, head_dim_v), dtype=torch.bfloat16 if q.element_size() == 1 else q.dtype)
+    if out is None:
+        out = q.new_empty((batch, q_len, heads, head_dim_v), dtype=result_dtype(q.dtype))
+    elif not isinstance(out, torch.Tensor):
+        raise TypeError(f"out is {out!r}; it must be a tensor or None, and enable_batch_invariant comes after it")
     return out, q.new_empty((batch, heads, q_len), dtype=torch.float32).mT
 
 
-def _head_rows(name: str, k_cache: Tensor) -> tuple[Tensor, ...]:
-    require_axes(name, k_cache, "pages", "page_size", "KV heads", "row")
-    return k_cache.unbind(2)
-
-
-def _head_caches(name: str, k_cache: Tensor, head_dim_v: int, is_fp8_kvcache: bool) -> list[lkv.Cache]:
+def _head_caches(
+    name: str, k_cache: Tensor, width: int, head_dim_v: int, is_fp8_kvcache: bool | None, descale_k: Tensor | None
+) -> list[lkv.Cache]:
     """A cache for each KV head."""
-    import torch
-
-    if is_fp8_kvcache != (k_cache.element_size() == 1):
+    require_axes(name, k_cache, "pages", "page_size", "KV heads", "row")
+    is_bytes = k_cache.element_size() == 1
+    if is_fp8_kvcache not in (None, is_bytes):
         raise TypeError(
             f"{name} has dtype {k_cache.dtype} and is_fp8_kvcache is {is_fp8_kvcache}; it must be True for a cache of "
             "bytes, and only then"
         )
-    if not is_fp8_kvcache:
-        return [lkv.Cache(rows, latent_dim=head_dim_v) for rows in _head_rows(name, k_cache)]
-    if head_dim_v == _DS_MLA_LATENT and k_cache.shape[-1] != _DS_MLA_ROW_BYTES:
-        raise unsupported(name, k_cache, f"in DeepSeek V3.2's layout, with rows of {_DS_MLA_ROW_BYTES} bytes")
-    return [
-        lkv.Cache(rows, "fp8_ds_mla", latent_dim=head_dim_v) for rows in _head_rows(name, k_cache.view(torch.uint8))
-    ]
+    scale = _fp8_scale("descale_k", descale_k, name, is_bytes and k_cache.shape[-1] == width)
+    if scale is not None:
+        require_dtype(name, k_cache, "float8_e4m3fn", "uint8")
+        return [lkv.Cache(rows, "fp8", scale, latent_dim=head_dim_v) for rows in k_cache.unbind(2)]
+    if is_bytes:
+        return [ds_mla_cache(name, rows, head_dim_v) for rows in k_cache.unbind(2)]
+    return [lkv.Cache(rows, latent_dim=head_dim_v) for rows in k_cache.unbind(2)]
 
 
 def _attend_dense(
@@ -192,15 +255,18 @@ def _top_k(name: str, caches: list[lkv.Cache], indices: Tensor, lengths: Tensor 
     if len(caches) != 1:
         raise ValueError(f"{name} is given for a cache of {len(caches)} KV heads; it must have one")
     last_slot = min(caches[0].pages * caches[0].page_size - 1, torch.iinfo(indices.dtype).max)
-    skipped = indices > last_slot
     if lengths is not None:
-        skipped |= torch.arange(indices.shape[-1], device=indices.device) >= lengths[:, None, None]
-    return caches[0], torch.where(skipped, -1, indices)
+        if lengths.shape != indices.shape[:1]:
+            raise ValueError(
+                f"the top-k lengths of {name} have shape {list(lengths.shape)}; it must be [{len(indices)}]"
+            )
+        indices = keep_first(indices, lengths[:, None])
+    return caches[0], torch.where(indices > last_slot, -1, indices)
 
 
-def _attend_sparse(q: Tensor, lists: list[tuple[lkv.Cache, Tensor]], out: Tensor, lse: Tensor, sm_scale: float) -> None:
+def _attend_sparse(q: Tensor, lists: list[tuple[lkv.Cache, Tensor]], out: Tensor, lse: Tensor, **options: Any) -> None:
     if len(lists) == 1:
-        lkv.sparse_decode(q, *lists[0], sm_scale=sm_scale, out=out, lse=lse)
+        lkv.sparse_decode(q, *lists[0], out=out, lse=lse, **options)
         return
-    outs, lses = zip(*(lkv.sparse_decode(q, *each, sm_scale=sm_scale, return_lse=True) for each in lists), strict=True)
+    outs, lses = zip(*(lkv.sparse_decode(q, *each, return_lse=True, **options) for each in lists), strict=True)
     lkv.merge(outs, lses, out=out, lse=lse)

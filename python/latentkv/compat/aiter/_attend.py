@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import latentkv as lkv
-from latentkv.compat._common import require_axes, unsupported
+from latentkv.compat._common import require_axes, require_dtype, result_dtype, unsupported
 from latentkv.integrations.context_parallel import Shard
 
 if TYPE_CHECKING:
@@ -22,8 +22,7 @@ def wrap_cache(kv_buffer: Tensor, page_size: int, nhead_kv: int, latent_dim: int
             f"kv_buffer has shape {list(kv_buffer.shape)}; with page_size {page_size} it must be "
             f"[pages, {page_size}, 1, width]"
         )
-    if not kv_buffer.is_floating_point():
-        raise TypeError(f"kv_buffer has dtype {kv_buffer.dtype}; it must be bfloat16, float16 or float8_e4m3fn")
+    require_dtype("kv_buffer", kv_buffer, "bfloat16", "float16", "float32", "float8_e4m3fn")
     return lkv.Cache(kv_buffer, scale=fp8_scale("kv_scale", kv_scale, kv_buffer), latent_dim=latent_dim)
 
 
@@ -58,9 +57,8 @@ def masking(
 
 def attend_into(out: Tensor, q: Tensor, cache: lkv.Cache, **options: Any) -> None:
     """aiter's output may have another dtype than latentkv's, which follows the query."""
-    import torch
-
-    if out.dtype == (torch.bfloat16 if q.element_size() == 1 else q.dtype):
+    require_dtype("the output", out, "bfloat16", "float16", "float32")
+    if out.dtype == result_dtype(q.dtype):
         lkv.decode(q, cache, out=out, **options)
     elif out.shape[:-1] == q.shape[:-1]:
         out.copy_(lkv.decode(q, cache, **options))

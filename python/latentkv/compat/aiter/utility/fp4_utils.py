@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import latentkv as lkv
-from latentkv.compat._common import require_axes, unsupported
+from latentkv.compat._common import require_axes, require_dtype, unsupported
 from latentkv.compat.aiter import dtypes
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def mxfp4_to_f32(x: Tensor) -> Tensor:
     """The unscaled values of pairs of e2m1 codes: the last axis doubles."""
     import torch
 
+    require_dtype("x", x, "float4_e2m1fn_x2", "uint8")
     pairs = x.view(torch.uint8).flatten()
     blocks = torch.nn.functional.pad(pairs, (0, -len(pairs) % (_BLOCK // 2))).view(-1, _BLOCK // 2)
     unscaled = lkv.Cache(blocks, "mxfp4", blocks.new_full((len(blocks), 1), _SCALE_OF_ONE), latent_dim=_BLOCK)
@@ -42,4 +43,5 @@ def mxfp4_to_f32(x: Tensor) -> Tensor:
 def e8m0_to_f32(scale_e8m0_biased: Tensor) -> Tensor:
     import torch
 
+    require_dtype("scale_e8m0_biased", scale_e8m0_biased, "float8_e8m0fnu", "uint8")
     return scale_e8m0_biased.view(torch.float8_e8m0fnu).float()
