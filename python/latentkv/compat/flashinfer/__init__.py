@@ -1,6 +1,6 @@
-"""FlashInfer's MLA wrapper, under both of its paths."""
+"""FlashInfer's MLA calls, under FlashInfer's module paths."""
 
-from latentkv.compat.flashinfer import mla
+from latentkv.compat.flashinfer import decode, mla
 from latentkv.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
 
-__all__ = ["BatchMLAPagedAttentionWrapper", "mla"]
+__all__ = ["BatchMLAPagedAttentionWrapper", "decode", "mla"]
