@@ -3,13 +3,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD := build/release
+VLLM_VENV := build/vllm$(VLLM)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
+UNBUILT := --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
 C_SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
 
-.PHONY: bench test lint format build clean
+.PHONY: bench test test-vllm lint format build clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -20,6 +22,14 @@ test: $(VENV)/has-test build
 	@if [ -x $(BUILD)/tests/cpp/latentkv_tests ]; then $(BIN)/ctest --test-dir $(BUILD) --output-on-failure; \
 	else echo "Skipping the C++ tests: GoogleTest is not installed (Debian: libgtest-dev)."; fi
 	$(BIN)/python -m pytest $(ARGS)
+
+# vLLM pins its own PyTorch, so it has an environment of its own. VLLM=0.32.0 picks a release.
+test-vllm: build
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VLLM_VENV)
+	$(BIN)/uv pip install --quiet --python $(VLLM_VENV) --upgrade-package vllm --upgrade-package transformers \
+	  --editable '.[vllm]' $(if $(VLLM),vllm==$(VLLM)) pytest pytest-xdist $(UNBUILT)
+	$(VLLM_VENV)/bin/python -m pytest tests/adapters/test_vllm.py tests/engines $(ARGS)
 
 lint: $(VENV)/has-lint
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
@@ -46,6 +56,5 @@ $(BIN)/python:
 
 # Installs an extra, and the package as a link to python/, where `make build` puts the libraries.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]' cmake ninja \
-	  --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]' cmake ninja $(UNBUILT)
 	touch $@

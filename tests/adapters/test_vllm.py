@@ -1,14 +1,15 @@
-"""The vLLM back end: its methods against float64, and a whole engine beside the stock one."""
+"""The vLLM back end's methods, against float64. tests/engines/ runs whole engines."""
 
-import functools
 import importlib.metadata
-import json
-import subprocess
+import importlib.util
+import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import latentkv as lkv
 from adapter_tools import EXAMPLES, graphed
@@ -17,6 +18,8 @@ from harness.checker import assert_same_bits
 from harness.spec import Spec, named
 from latentkv.integrations.context_parallel import Shard
 
+if importlib.util.find_spec("vllm") and not torch.cuda.is_available():  # its usual wheel finds no platform by itself
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 pytest.importorskip("vllm", minversion="0.32")
 
 BASE = Spec(lengths=(70, 3, 131, 0), q_len=(1, 3, 2, 0), padding=2, q_layout="pair", page_size=16, scale_tensors=True)
@@ -35,41 +38,113 @@ def implementation(spec=BASE, **changes):
         return LatentKVBackend.get_impl_cls()(**layer | changes)
 
 
-def forward(impl, case, rows, block_table, seq_lens):
-    from latentkv.integrations.vllm.backend import LatentKVDecodeMetadata
+def builder(drafts):
+    from latentkv.integrations.vllm.backend import LatentKVMetadataBuilder
 
+    made = object.__new__(LatentKVMetadataBuilder)  # vLLM's constructor needs a loaded model
+    speculation = SimpleNamespace(num_speculative_tokens=drafts, max_num_new_slots_for_drafting=0, parallel_drafting=0)
+    made.vllm_config = SimpleNamespace(speculative_config=speculation if drafts else None)
+    return made
+
+
+def metadata(case, drafts, bound, host_lengths=None, **changes):
     given = case.arguments
-    decode = LatentKVDecodeMetadata(block_table, seq_lens, given["seq_lens"], given["qo_indptr"], max_query_len=3)
-    metadata, layer = SimpleNamespace(decode=decode), SimpleNamespace(_k_scale=case.pool.cache.scale)
-    return graphed(case.device, lambda: impl.forward_mqa(case.q, rows, metadata, layer))
+    arguments = dict(block_table_tensor=given["block_table"], seq_lens_device=given["seq_lens"])
+    return builder(drafts)._build_decode(
+        **arguments | changes,
+        query_start_loc_cpu=torch.tensor((0, *(host_lengths or case.spec.q_lens))).cumsum(0),
+        query_start_loc_device=given["qo_indptr"],
+        max_query_len=bound,
+        dcp_tot_seq_lens_device=given["seq_lens"],
+    )
 
 
+def forward(impl, case, rows, decode):
+    layer = SimpleNamespace(_k_scale=case.pool.cache.scale)
+    return graphed(case.device, lambda: impl.forward_mqa(case.q, rows, SimpleNamespace(decode=decode), layer))
+
+
+# The queries' lengths, drafts a step, vLLM's bound, the lengths as the host knows them, and each call's max_q_len.
+STEPS = {
+    "drafts": ((1, 3, 2, 0), 2, 3, None, [3]),
+    "a_graph_captured_on_single_tokens": ((1, 3, 2, 0), 2, 3, (1, 1, 1, 1), [3]),
+    "beside_a_long_prefill": ((1, 1, 1, 0), 0, 128, None, [1]),
+    "beside_short_prefills": ((1, 1, 9, 0), 0, 9, None, [1, 9]),
+    "only_short_prefills": ((5, 1, 9, 0), 0, 128, None, [9]),
+    "drafts_trimmed_on_the_device": ((3, 1, 9, 0), 2, 128, (2, 2, 9, 0), [3, 9]),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
 @named({"bf16": {}, "fp8": dict(format="fp8")})
-def test_ragged_queries_in_a_padded_batch(device, changes):
-    case = Case(BASE.but(**changes), device)
-    given = case.arguments
-    out, lse = forward(implementation(case.spec), case, case.pool.cache.data, given["block_table"], given["seq_lens"])
+def test_ragged_queries_in_a_padded_batch(device, changes, step):
+    q_len, *known, bounds = STEPS[step]
+    case = Case(BASE.but(q_len=q_len, **changes), device)
+    decode = metadata(case, *known)
+    assert [group.max_query_len for group in decode.groups] == bounds
+    out, lse = forward(implementation(case.spec), case, case.pool.cache.data, decode)
     assert lse is None
     case.check(out)
 
 
-def test_context_parallel_ranks_merge_to_the_whole(device):
-    case, impl, parts = Case(BASE.but(q_layout="packed"), device), implementation(), []
+@pytest.mark.parametrize("step", STEPS)
+def test_context_parallel_ranks_merge_to_the_whole(device, step):
+    q_len, *known, _ = STEPS[step]
+    case, impl, parts = Case(BASE.but(q_len=q_len, q_layout="packed"), device), implementation(), []
     rows = case.pool.cache.data.flatten(0, 1)
     for rank in range(4):
         impl.dcp_world_size, impl.dcp_rank, impl.need_to_return_lse_for_decode = 4, rank, True
         shares = torch.nn.utils.rnn.pad_sequence([rows[case.slots_of(i)[rank::4]] for i in range(4)], batch_first=True)
         lengths = Shard(rank, 4).lengths(case.arguments["seq_lens"])
-        parts.append(forward(impl, case, shares, torch.arange(4, device=device)[:, None], lengths))
+        table = torch.arange(4, device=device)[:, None]
+        decode = metadata(case, *known, block_table_tensor=table, seq_lens_device=lengths)
+        parts.append(forward(impl, case, shares, decode))
     case.check(*lkv.merge(*zip(*parts, strict=True)))
 
 
-def test_the_cache_write_skips_padding(device):
+@pytest.mark.parametrize("drafts", [0, 7])
+def test_graphs_take_any_share_of_the_drafts(drafts):
+    """Adaptive verification asks this, and refuses to start if a graph can't hold all of a request's drafts."""
+    made = builder(drafts)
+    assert made.get_varlen_cudagraph_max_query_len(made.vllm_config, None) == 1 + drafts
+
+
+def profiled(spec):
+    impl = implementation(spec)
+    impl._config.model_config = SimpleNamespace(dtype=torch.bfloat16, max_model_len=4100)
+    impl._config.scheduler_config = SimpleNamespace(max_num_seqs=8, max_num_batched_tokens=512)
+    return impl
+
+
+@named({"bf16": {}, "fp8": dict(format="fp8")})
+def test_the_memory_profile_asks_about_the_largest_call(changes):
+    with mock.patch.object(lkv, "workspace_size", wraps=lkv.workspace_size) as ask:
+        profiled(BASE.but(**changes)).reserve_workspace()
+    (q, cache), table = ask.call_args.args, ask.call_args.kwargs["block_table"]
+    assert (q.shape, cache.format) == ((512, BASE.heads, 576), changes.get("format", "bf16"))
+    assert (len(table), table.shape[1] * cache.page_size) == (8, 4112)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_the_memory_profile_sees_the_scratch(cuda, batch_invariant):
+    case, impl = Case(BASE, cuda), profiled(BASE)
+    impl._batch_invariant = batch_invariant
+    needed = lkv.workspace_size(case.q, case.pool.cache, **case.arguments | dict(batch_invariant=batch_invariant))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    impl.reserve_workspace()
+    assert torch.cuda.max_memory_allocated() - before >= needed > 0
+    assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize("hint", [(), (False,)], ids=["0.32", "later"])
+def test_the_cache_write_skips_padding(device, hint):
     rows, scale = torch.randn(4, 576, device=device).bfloat16(), torch.tensor(0.25, device=device)
     cache, expected = (torch.zeros(2, 16, 576, dtype=torch.uint8, device=device) for _ in range(2))
     slots = torch.tensor([17, -1, 3], device=device)
     impl = implementation(BASE.but(format="fp8"))
-    graphed(device, lambda: impl.do_kv_cache_update(rows[:, :512], rows[:, None, 512:], cache, slots, "fp8", scale))
+    arguments = (rows[:, :512], rows[:, None, 512:], cache, slots, "fp8", scale, *hint)
+    graphed(device, lambda: impl.do_kv_cache_update(*arguments))
     expected.view(32, 576)[[17, 3]] = (rows[[0, 2]].float() / scale).to(torch.float8_e4m3fn).view(torch.uint8)
     assert_same_bits(cache, expected)
 
@@ -83,31 +158,37 @@ def test_refusals(name, value):
         implementation(**{name: value})
 
 
-@functools.cache
-def generated(*arguments):
-    """Whether the engine took latentkv, and the example's result."""
-    if "latentkv" not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
-        pytest.skip("the package runs from PYTHONPATH, with no entry point")
-    command = [sys.executable, EXAMPLES / "vllm_generate.py", *arguments]
-    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    result = next(json.loads(line) for line in lines if line.startswith('{"tokens"'))
-    return any("Using latentkv" in line for line in lines), result
+def test_the_extra_allows_the_releases_that_the_message_names():
+    from latentkv.integrations.vllm.checked import NEWEST, OLDEST
+
+    tomllib = pytest.importorskip("tomllib")
+    project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
+    (extra,) = project["optional-dependencies"]["vllm"]
+    allowed = list(Requirement(extra).specifier.filter(f"0.{minor}" for minor in range(100)))
+    assert (allowed[0], allowed[-1]) == (OLDEST, NEWEST)
 
 
-@pytest.mark.parametrize(("option", "bound"), [("", 0.05), ("--speculate", 0.05), ("--kv-cache-dtype=fp8", 0.25)])
-def test_an_engine_gives_the_stock_tokens(option, bound):
-    """Up to a near tie, which a random model has many of, and after which the two have different contexts."""
-    stock_took_ours, stock = generated("--backend", "auto")
-    took_ours, ours = generated(*option.split())
-    assert (stock_took_ours, took_ours) == (False, True)
+@pytest.mark.parametrize(
+    ("owner", "name", "change", "reason"),
+    [
+        ("MLAAttentionImpl", "forward_mqa", lambda self, q, cache, layer: None, r"forward_mqa takes \(self, q, cache"),
+        ("MLACommonMetadataBuilder", "_build_decode", lambda self, table: None, r"_build_decode takes \(self, table"),
+        ("AttentionBackend", "supports_batch_invariance", None, "it has no supports_batch_invariance"),
+        (None, "QueryLenSupport", None, "cannot import name 'QueryLenSupport'"),
+    ],
+)
+def test_other_hooks_are_named_with_the_releases_that_work(monkeypatch, owner, name, change, reason):
+    from vllm.model_executor.layers.attention import mla_attention
 
-    agreed = 0
-    for request in zip(ours["tokens"], stock["tokens"], ours["logprobs"], stock["logprobs"], strict=True):
-        for token, stock_token, logprobs, stock_logprobs in zip(*request, strict=True):
-            for chosen in (str(token), str(stock_token)):
-                assert logprobs[chosen] == pytest.approx(stock_logprobs[chosen], abs=bound)
-            if token != stock_token:
-                break
-            agreed += 1
-    print(f"{agreed} tokens agree")
-    assert agreed >= sum(map(len, stock["tokens"])) / 2
+    from latentkv.integrations.vllm import checked
+
+    target = getattr(mla_attention, owner) if owner else mla_attention
+    if change:
+        monkeypatch.setattr(target, name, change)
+    else:
+        monkeypatch.delattr(target, name)
+    if not owner:
+        monkeypatch.delitem(sys.modules, "latentkv.integrations.vllm.backend")  # so that it is imported again
+    installed = importlib.metadata.version("vllm").split("+")[0]
+    with pytest.raises(ImportError, match=f"vLLM is {installed}.* works with vLLM 0.32 to 0.36.*{reason}"):
+        checked.load()

@@ -4,7 +4,7 @@ from typing import Any
 
 __all__ = ["BACKEND", "register"]
 
-BACKEND = "latentkv.integrations.vllm.backend.LatentKVBackend"
+BACKEND = "latentkv.integrations.vllm.checked.LatentKVBackend"
 
 
 def register() -> None:

@@ -1,7 +1,9 @@
 """The classes of the vLLM back end. Long prefills and the projections around attention stay vLLM's."""
 
+import functools
+import itertools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +17,8 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, MultipleOf
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, MultipleOf, max_decode_query_len
 
 import latentkv as lkv
 from latentkv.integrations.context_parallel import Shard
@@ -24,6 +27,7 @@ logger = init_logger(f"vllm.{__name__}")  # vLLM shows only its own loggers
 
 _PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16")
 _FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
+_BLOCK = 16
 
 
 class LatentKVBackend(MLACommonBackend):
@@ -44,7 +48,7 @@ class LatentKVBackend(MLACommonBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(16)]
+        return [MultipleOf(_BLOCK)]
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
@@ -55,10 +59,18 @@ class LatentKVBackend(MLACommonBackend):
         return True
 
 
+class Group(NamedTuple):
+    """Neighbouring requests of a step that one call attends, and so with one kernel."""
+
+    requests: slice
+    tokens: slice
+    query_start_loc: Tensor  # counted from the group's first token
+    max_query_len: int
+
+
 @dataclass
 class LatentKVDecodeMetadata(MLACommonDecodeMetadata):
-    query_start_loc: Tensor
-    max_query_len: int
+    groups: list[Group]
 
 
 class LatentKVMetadataBuilder(MLACommonMetadataBuilder):
@@ -75,22 +87,50 @@ class LatentKVMetadataBuilder(MLACommonMetadataBuilder):
             self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True)
 
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        """A graph of decodes holds one call, which reads the queries' lengths on the device."""
+        return int(max_decode_query_len(vllm_config))
+
     def _build_decode(
         self,
         block_table_tensor: Tensor,
         seq_lens_device: Tensor,
+        query_start_loc_cpu: Tensor,
         query_start_loc_device: Tensor,
         max_query_len: int,
         dcp_tot_seq_lens_device: Tensor | None,
         **unused: Any,
     ) -> LatentKVDecodeMetadata:
+        decode_len = max_decode_query_len(self.vllm_config)
+        if max_query_len <= decode_len:
+            # A graph must suit each batch that replays it, so vLLM's bound is taken as it is.
+            groups = [Group(slice(None), slice(None), query_start_loc_device, max(max_query_len, 1))]
+        else:
+            groups = _decodes_then_prefills(query_start_loc_cpu.tolist(), query_start_loc_device, decode_len)
         return LatentKVDecodeMetadata(
             block_table=block_table_tensor,
             seq_lens=seq_lens_device,
             dcp_tot_seq_lens=dcp_tot_seq_lens_device,
-            query_start_loc=query_start_loc_device,
-            max_query_len=max(max_query_len, 1),  # it can be 0 during capture
+            groups=groups,
         )
+
+
+def _decodes_then_prefills(starts: list[int], device_starts: Tensor, decode_len: int) -> list[Group]:
+    """Groups a step that has prefills, whose lengths would otherwise send its decodes to a kernel for many rows.
+
+    Under adaptive verification the host knows how many tokens the decodes have in all, but not how they are shared out.
+    """
+    lengths = [end - start for start, end in itertools.pairwise(starts)]
+    count = next((i for i, length in enumerate(lengths) if length > decode_len), len(lengths))
+    longest_decode = decode_len if any(length > 1 for length in lengths[:count]) else 1
+    if count in (0, len(lengths)):
+        return [Group(slice(None), slice(None), device_starts, longest_decode if count else max(lengths))]
+    tokens = starts[count]
+    return [
+        Group(slice(count), slice(tokens), device_starts[: count + 1], longest_decode),
+        Group(slice(count, None), slice(tokens, None), device_starts[count:] - tokens, max(lengths)),
+    ]
 
 
 class LatentKVImpl(MLACommonImpl):
@@ -111,31 +151,55 @@ class LatentKVImpl(MLACommonImpl):
         super().__init__(**layer)
         self.supports_quant_query_input = False  # the query keeps its 16 bits over an fp8 cache
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
-        self._parallel_config = get_current_vllm_config().parallel_config
+        self._config = get_current_vllm_config()
         logger.info_once("Using latentkv %s for MLA decode.", lkv.__version__)
+
+    def reserve_workspace(self) -> None:
+        """vLLM measures its peak memory in a step that skips attention, so take the largest call's scratch here.
+
+        It is given back at once, as each call's is: a workspace that we kept would be shared by micro-batches.
+        """
+        limits, dtype = self._config.scheduler_config, self._config.model_config.dtype
+        requests, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
+        pages = -(-self._config.model_config.max_model_len // _BLOCK)
+        empty = functools.partial(torch.empty, device=current_platform.device_type)
+        nbytes = lkv.workspace_size(
+            empty(self.head_size, dtype=dtype).expand(tokens, self.num_heads * self.dcp_world_size, -1),
+            _cache(self, empty(1, _BLOCK, self.head_size, dtype=torch.uint8 if _is_fp8(self) else dtype), 1.0),
+            block_table=empty(pages, dtype=torch.int32).expand(requests, -1),
+            seq_lens=empty(requests, dtype=torch.int32),
+            qo_indptr=empty(requests + 1, dtype=torch.int32),
+            batch_invariant=self._batch_invariant,
+        )
+        empty(nbytes, dtype=torch.uint8)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        batch = attn_metadata.decode
-        visible = None
-        if self.dcp_world_size > 1 and batch.max_query_len > 1:
-            shard = Shard(self.dcp_rank, self.dcp_world_size, self._parallel_config.cp_kv_cache_interleave_size)
-            tokens = len(q[0] if isinstance(q, tuple) else q)
-            visible = shard.visible(batch.dcp_tot_seq_lens, tokens, batch.query_start_loc)
-        result = lkv.decode(
-            q,
-            self._wrap(kv_c_and_k_pe_cache, layer._k_scale),
-            sm_scale=self.scale,
-            block_table=batch.block_table,
-            seq_lens=batch.seq_lens,
-            qo_indptr=batch.query_start_loc,
-            max_q_len=batch.max_query_len,
-            visible=visible,
-            return_lse=self.need_to_return_lse_for_decode,
-            batch_invariant=self._batch_invariant,
-        )
-        return result if self.need_to_return_lse_for_decode else (result, None)
+        batch, cache = attn_metadata.decode, _cache(self, kv_c_and_k_pe_cache, layer._k_scale)
+        first = q[0] if isinstance(q, tuple) else q
+        out = first.new_empty((*first.shape[:2], self.kv_lora_rank))
+        lse = first.new_empty(first.shape[:2], dtype=torch.float32) if self.need_to_return_lse_for_decode else None
+        for requests, tokens, query_start_loc, max_query_len in batch.groups:
+            share, visible = out[tokens], None
+            if self.dcp_world_size > 1 and max_query_len > 1:
+                interleave = self._config.parallel_config.cp_kv_cache_interleave_size
+                shard = Shard(self.dcp_rank, self.dcp_world_size, interleave)
+                visible = shard.visible(batch.dcp_tot_seq_lens[requests], len(share), query_start_loc)
+            lkv.decode(
+                (q[0][tokens], q[1][tokens]) if isinstance(q, tuple) else q[tokens],
+                cache,
+                sm_scale=self.scale,
+                block_table=batch.block_table[requests],
+                seq_lens=batch.seq_lens[requests],
+                qo_indptr=query_start_loc,
+                max_q_len=max_query_len,
+                visible=visible,
+                out=share,
+                lse=None if lse is None else lse[tokens],
+                batch_invariant=self._batch_invariant,
+            )
+        return out, lse
 
     def do_kv_cache_update(
         self,
@@ -145,14 +209,20 @@ class LatentKVImpl(MLACommonImpl):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,  # only a hint, that k_scale is 1
     ) -> None:
         if kv_cache.numel() == 0:  # vLLM is measuring memory
             return
         slots = slot_mapping.flatten()
         rows = (kv_c_normed[: len(slots)], k_pe[: len(slots), 0])  # these may be padded further than the slots
-        lkv.append(self._wrap(kv_cache, k_scale), rows, slots)
+        lkv.append(_cache(self, kv_cache, k_scale), rows, slots)
 
-    def _wrap(self, kv_cache: Tensor, k_scale: Tensor) -> lkv.Cache:
-        if self.kv_cache_dtype in _FP8_CACHE_DTYPES:
-            return lkv.Cache(kv_cache, "fp8", k_scale, latent_dim=self.kv_lora_rank)
-        return lkv.Cache(kv_cache, latent_dim=self.kv_lora_rank)
+
+def _is_fp8(impl: LatentKVImpl) -> bool:
+    return impl.kv_cache_dtype in _FP8_CACHE_DTYPES
+
+
+def _cache(impl: LatentKVImpl, rows: Tensor, scale: Tensor | float) -> lkv.Cache:
+    if _is_fp8(impl):
+        return lkv.Cache(rows, "fp8", scale, latent_dim=impl.kv_lora_rank)
+    return lkv.Cache(rows, latent_dim=impl.kv_lora_rank)
