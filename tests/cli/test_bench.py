@@ -16,7 +16,7 @@ from latentkv.bench import probe, suites
 from latentkv.bench.cases import Case
 from latentkv.bench.clock import Clock
 from latentkv.bench.inputs import Inputs
-from latentkv.bench.report import Report
+from latentkv.bench.report import Report, Result, SuiteReport
 from latentkv.bench.runner import Runner
 from latentkv.cli import main, options
 
@@ -72,6 +72,87 @@ def test_the_plot_has_each_time_over_its_floor(tmp_path):
     report = Report.load(saved)
     (panel,) = plot.draw(report).axes
     assert panel.lines[0].get_xydata().tolist() == [[r.floor_us, r.us] for r in report.results]
+
+
+def report_of(card, **times):
+    """A run with one case in each of these suites."""
+    cases = {name: Result(f"{name}-case", "bf16", 1, 64, us=us, floor_us=1.0) for name, us in times.items()}
+    measured = [SuiteReport(name, name, [case], []) for name, case in cases.items()]
+    return Report("cuda", card, "abc", "2026-01-01", {}, 400, suites=measured)
+
+
+def test_saving_a_part_of_a_file_to_itself_loses_nothing(tmp_path):
+    saved, part = tmp_path / "run.json", tmp_path / "part.json"
+    report_of("H100", long=2.0, wide=3.0).save(saved)
+    before = saved.read_bytes()
+    assert main(["bench", "--load", str(saved), "--suite", "wide", "--json", str(saved)]) == 0
+    assert saved.read_bytes() == before
+    for suite in ("wide", "long"):
+        assert main(["bench", "--load", str(saved), "--suite", suite, "--json", str(part)]) == 0
+    assert Report.load_all(part) == [report_of("H100", wide=3.0, long=2.0)]
+
+
+def test_a_new_run_keeps_the_earlier_ones_under_their_own_headings(tmp_path, capsys):
+    saved, copy = tmp_path / "run.json", tmp_path / "copy.json"
+    old, newer = report_of("H100", long=2.0, wide=3.0), report_of("H100", wide=4.0)
+    old.save(saved)
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"note": "mine"}))
+    newer.save(saved)
+    assert main([*TINY, "--no-peers", "--format", "fp8", "--json", str(saved)]) == 0
+    latest, *earlier = Report.load_all(saved)
+    assert (latest.device, earlier) == ("cpu", [newer, old])
+    assert json.loads(saved.read_text())["earlier"][-1]["note"] == "mine"
+
+    capsys.readouterr()
+    assert main(["bench", "--load", str(saved), "--json", str(copy)]) == 0
+    printed = capsys.readouterr().out
+    assert printed.index("H100") < printed.index("long-case") < printed.index(latest.card) < printed.index("2x100")
+    assert Report.load_all(copy)[0] == latest
+    shown = {suite.name: suite.results[0].us for run in Report.load_all(copy)[1:] for suite in run.suites}
+    assert shown == {"long": 2.0, "wide": 4.0}
+
+
+def test_a_file_that_is_no_report_is_refused_before_measuring(tmp_path, capsys):
+    notes = tmp_path / "notes.svg"
+    notes.write_text("[1, 2]")
+    assert main([*TINY, "--json", str(notes)]) == 2
+    assert capsys.readouterr() == (
+        "",
+        f"latentkv bench: {notes} is not a report from `latentkv bench --json`: report is [1, 2], not a dict\n",
+    )
+    assert main(["bench", "--load", str(notes), "--plot", str(notes)]) == 2
+    assert "it must not be the file of --json or --load" in capsys.readouterr().err
+    assert notes.read_text() == "[1, 2]"
+
+
+@pytest.mark.parametrize(("option", "name"), [("--json", "old.json"), ("--plot", "old.png")])
+def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, option, name):
+    if option == "--plot":
+        pytest.importorskip("matplotlib.figure")  # which writes its font cache now
+    source, target = tmp_path / "run.json", tmp_path / name
+    report_of("H200", long=2.0).save(source)
+    report_of("H100", wide=3.0).save(target)
+    before = target.read_bytes()
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    command = [sys.executable, "-B", "-c", f"{limit}; import latentkv.cli; raise SystemExit(latentkv.cli.main())"]
+    ended = subprocess.run([*command, "bench", "--load", source, option, target], capture_output=True, text=True)
+    assert (ended.returncode, "File too large" in ended.stderr) == (2, True)
+    assert target.read_bytes() == before
+    assert set(tmp_path.iterdir()) == {source, target}
+
+
+def test_saving_keeps_a_link_a_mode_and_a_pipe(tmp_path):
+    target, link, pipe = tmp_path / "run.json", tmp_path / "latest.json", tmp_path / "pipe"
+    report = report_of("H100", long=2.0)
+    target.touch(0o600)
+    link.symlink_to(target)
+    report.save(link)
+    assert (link.is_symlink(), target.stat().st_mode & 0o777, Report.load(target)) == (True, 0o600, report)
+
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        report.save(pipe)
+        assert reader.read() == target.read_bytes()
 
 
 def test_with_no_gpu_it_says_so_and_measures_the_cpu(monkeypatch, capsys):

@@ -1,10 +1,12 @@
 """Draws each case's time against its read floor."""
 
+import io
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from latentkv.bench import files
 from latentkv.bench.report import OK, Report
 
 _PEER_MARKERS = "x+1234"
@@ -44,4 +46,6 @@ def draw(report: Report) -> Figure:
 
 
 def save(report: Report, path: Path) -> None:
-    draw(report).savefig(path, dpi=130)
+    picture = io.BytesIO()
+    draw(report).savefig(picture, format=path.suffix[1:], dpi=130)
+    files.replace(path, picture.getvalue())

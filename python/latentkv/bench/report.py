@@ -1,4 +1,7 @@
-"""The figures of one run, and their JSON file."""
+"""The figures of one run, and their JSON file.
+
+A file is the run that was saved last, with those that it held before in `earlier`, the latest first.
+"""
 
 import dataclasses
 import json
@@ -8,6 +11,8 @@ import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from latentkv.bench import files
 
 FORMAT_VERSION = 1
 
@@ -85,20 +90,52 @@ class Report:
         return list(found.values())
 
     def save(self, path: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        path.write_text(json.dumps(fields, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        """Adds this run to the file, or its suites to what the file has of this run."""
+        runs = held_runs(path)
+        held = [_decode(Report, run, "report") for run in runs]
+        if any(self._continues(run) and all(suite in run.suites for suite in self.suites) for run in held):
+            return
+        if held and self._continues(held[0]):
+            runs[0]["suites"] += [dataclasses.asdict(suite) for suite in self.suites if suite not in held[0].suites]
+        else:
+            runs.insert(0, {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
+        fields = {**runs[0], "earlier": runs[1:]} if len(runs) > 1 else runs[0]
+        files.replace(path, (json.dumps(fields, indent=1, allow_nan=False) + "\n").encode())
+
+    def _continues(self, other: "Report") -> bool:
+        """Whether the two were measured alike, and have no suite with different figures."""
+        theirs = {suite.name: suite for suite in other.suites}
+        agree = all(theirs.get(suite.name, suite) == suite for suite in self.suites)
+        return agree and dataclasses.replace(other, suites=self.suites) == self
 
     @staticmethod
     def load(path: Path) -> "Report":
-        try:
-            fields = json.loads(path.read_bytes())
-            version = _decode(dict[str, Any], fields, "report").get("format_version")
-            if version != FORMAT_VERSION:
-                raise ValueError(f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}")
-            report: Report = _decode(Report, fields, "report")
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not a report from `latentkv bench --json`: {error}") from None
-        return report
+        """The run that was saved last."""
+        return Report.load_all(path)[0]
+
+    @staticmethod
+    def load_all(path: Path) -> list["Report"]:
+        return [_decode(Report, run, "report") for run in _read(path)]
+
+
+def held_runs(path: Path) -> list[dict[str, Any]]:
+    """What saving to `path` must keep. A file that is something else is refused."""
+    return _read(path) if path.is_file() and path.stat().st_size else []
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    """The runs as they were parsed, so that saving keeps even fields that this release doesn't know."""
+    try:
+        latest = _decode(dict[str, Any], json.loads(path.read_bytes()), "report")
+        version = latest.get("format_version")
+        if version != FORMAT_VERSION:
+            raise ValueError(f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}")
+        earlier = latest.pop("earlier", [])
+        _decode(Report, latest, "report")
+        _decode(list[Report], earlier, "report.earlier")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a report from `latentkv bench --json`: {error}") from None
+    return [latest, *earlier]
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:

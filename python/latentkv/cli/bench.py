@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import latentkv as lkv
 from latentkv import FORMATS
-from latentkv.bench import suites, tables
+from latentkv.bench import files, suites, tables
 from latentkv.bench.cases import Case, equal_lengths, log_normal_lengths
-from latentkv.bench.report import FAILED, WRONG, Report, SuiteReport
+from latentkv.bench.report import FAILED, WRONG, Report, SuiteReport, held_runs
 from latentkv.bench.targets import Suite
 from latentkv.cli import options as shared
 from latentkv.cli.table import Output
@@ -48,7 +47,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
     output = parser.add_argument_group("output")
-    output.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
+    output.add_argument("--json", type=Path, metavar="FILE", help="add the figures to this file")
     output.add_argument("--plot", type=Path, metavar="FILE", help="draw time against the floor: .png, .svg or .pdf")
     output.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
     output.add_argument("--targets-only", action="store_true", help="print the targets without their cases")
@@ -68,8 +67,12 @@ def _check(options: argparse.Namespace) -> None:
     if options.lengths and not any(options.lengths):
         raise ValueError("--lengths are all 0; at least one must be positive")
     for name, path in (("--json", options.json), ("--plot", options.plot)):
-        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        if path and not files.can_replace(path):
             raise ValueError(f"{name} is {path}, which cannot be written")
+    if options.json:
+        held_runs(options.json)
+    if options.plot and options.plot.resolve() in [path.resolve() for path in (options.json, options.load) if path]:
+        raise ValueError(f"--plot is {options.plot}; it must not be the file of --json or --load")
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot is {options.plot}; it must end in .png, .svg or .pdf")
     if options.plot and not importlib.util.find_spec("matplotlib"):
@@ -133,24 +136,25 @@ def _start(options: argparse.Namespace, output: Output) -> tuple[Report, Iterato
     return machine.new_report(clock), _run_suites(chosen, runner, output)
 
 
-def _load(options: argparse.Namespace) -> tuple[Report, Iterator[SuiteReport]]:
-    report = Report.load(options.load)
-    saved = {suite.name: suite for suite in report.suites}
+def _load(options: argparse.Namespace) -> list[tuple[Report, Iterator[SuiteReport]]]:
+    """The latest figures of each suite, with the run that measured them; the oldest run first."""
+    reports = Report.load_all(options.load)
+    saved = {suite.name: (report, suite) for report in reversed(reports) for suite in report.suites}
     names = saved if not options.suite or "all" in options.suite else options.suite
     for name in names:
         if name not in saved:
             raise ValueError(f"--suite is {name!r}; {options.load} has: {', '.join(saved)}")
-    report.suites = []
-    return report, (saved[name] for name in names)
+    runs = []
+    for report in reversed(reports):
+        report.suites = []
+        if chosen := [saved[name][1] for name in names if saved[name][0] is report]:
+            runs.append((report, iter(chosen)))
+    return runs or [(reports[0], iter([]))]
 
 
-def run(options: argparse.Namespace) -> int:
-    _check(options)
-    output = Output(options.markdown)
-    report, pending = _load(options) if options.load else _start(options, output)
+def _show(report: Report, pending: Iterator[SuiteReport], options: argparse.Namespace, output: Output) -> None:
     for line in tables.heading(report):
         output.line(line)
-
     # Each suite is printed and saved as it ends, so that a run that is cut short keeps what it has.
     for suite in pending:
         shown = report.results
@@ -163,8 +167,16 @@ def run(options: argparse.Namespace) -> int:
 
     outcomes = Counter(verdict.outcome for suite in report.suites for verdict in suite.verdicts)
     output.line(f"Targets: {', '.join(f'{count} {outcome}' for outcome, count in outcomes.items())}.")
+
+
+def run(options: argparse.Namespace) -> int:
+    _check(options)
+    output = Output(options.markdown)
+    runs = _load(options) if options.load else [_start(options, output)]
+    for report, pending in runs:
+        _show(report, pending, options, output)
     if options.plot:
         from latentkv.bench import plot
 
-        plot.save(report, options.plot)
-    return int(any(result.status in (WRONG, FAILED) for result in report.results))
+        plot.save(runs[-1][0], options.plot)
+    return int(any(result.status in (WRONG, FAILED) for report, _ in runs for result in report.results))
