@@ -109,32 +109,26 @@ def test_graphs_take_any_share_of_the_drafts(drafts):
     assert made.get_varlen_cudagraph_max_query_len(made.vllm_config, None) == 1 + drafts
 
 
-def profiled(spec):
-    impl = implementation(spec)
+@named({"bf16": {}, "fp8": dict(format="fp8")})
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_the_memory_profile_makes_one_call_with_the_largest_workspace(device, changes, batch_invariant):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("vLLM's platform is the GPU")
+    case = Case(BASE.but(**changes), device)
+    impl = implementation(case.spec)
+    impl._batch_invariant = batch_invariant
     impl._config.model_config = SimpleNamespace(dtype=torch.bfloat16, max_model_len=4100)
     impl._config.scheduler_config = SimpleNamespace(max_num_seqs=8, max_num_batched_tokens=512)
-    return impl
-
-
-@named({"bf16": {}, "fp8": dict(format="fp8")})
-def test_the_memory_profile_asks_about_the_largest_call(changes):
-    with mock.patch.object(lkv, "workspace_size", wraps=lkv.workspace_size) as ask:
-        profiled(BASE.but(**changes)).reserve_workspace()
-    (q, cache), table = ask.call_args.args, ask.call_args.kwargs["block_table"]
-    assert (q.shape, cache.format) == ((512, BASE.heads, 576), changes.get("format", "bf16"))
-    assert (len(table), table.shape[1] * cache.page_size) == (8, 4112)
-
-
-@pytest.mark.parametrize("batch_invariant", [False, True])
-def test_the_memory_profile_sees_the_scratch(cuda, batch_invariant):
-    case, impl = Case(BASE, cuda), profiled(BASE)
-    impl._batch_invariant = batch_invariant
-    needed = lkv.workspace_size(case.q, case.pool.cache, **case.arguments | dict(batch_invariant=batch_invariant))
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    impl.reserve_workspace()
-    assert torch.cuda.max_memory_allocated() - before >= needed > 0
-    assert torch.cuda.memory_allocated() == before
+    with mock.patch.object(lkv, "decode", wraps=lkv.decode) as decode:
+        impl.reserve_workspace()
+        impl.reserve_workspace()
+    (((q, cache), options),) = decode.call_args_list
+    assert (q.shape[1:], cache.format) == ((BASE.heads, 576), case.pool.cache.format)
+    assert options["block_table"].shape == (8, 257)
+    assert options["batch_invariant"] == batch_invariant
+    full = q.new_empty(512, *q.shape[1:])
+    assert lkv.workspace_size(q, cache, **options) == lkv.workspace_size(full, cache, **options)
+    assert batch_invariant or len(q) <= 4
 
 
 @pytest.mark.parametrize("hint", [(), (False,)], ids=["0.32", "later"])

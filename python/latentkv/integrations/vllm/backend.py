@@ -152,26 +152,35 @@ class LatentKVImpl(MLACommonImpl):
         self.supports_quant_query_input = False  # the query keeps its 16 bits over an fp8 cache
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._config = get_current_vllm_config()
+        self._reserved = False
         logger.info_once("Using latentkv %s for MLA decode.", lkv.__version__)
 
     def reserve_workspace(self) -> None:
-        """vLLM measures its peak memory in a step that skips attention, so take the largest call's scratch here.
-
-        It is given back at once, as each call's is: a workspace that we kept would be shared by micro-batches.
+        """vLLM sizes its cache after a step that skips attention. The library keeps its largest workspace, so one call
+        of the largest shape here, over empty requests, has that counted. A `Workspace` of ours would not do, since
+        micro-batches overlap.
         """
-        limits, dtype = self._config.scheduler_config, self._config.model_config.dtype
-        requests, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
-        pages = -(-self._config.model_config.max_model_len // _BLOCK)
-        empty = functools.partial(torch.empty, device=current_platform.device_type)
-        nbytes = lkv.workspace_size(
-            empty(self.head_size, dtype=dtype).expand(tokens, self.num_heads * self.dcp_world_size, -1),
-            _cache(self, empty(1, _BLOCK, self.head_size, dtype=torch.uint8 if _is_fp8(self) else dtype), 1.0),
-            block_table=empty(pages, dtype=torch.int32).expand(requests, -1),
-            seq_lens=empty(requests, dtype=torch.int32),
-            qo_indptr=empty(requests + 1, dtype=torch.int32),
-            batch_invariant=self._batch_invariant,
-        )
-        empty(nbytes, dtype=torch.uint8)
+        if self._reserved:  # vLLM also comes here in every idle step
+            return
+        self._reserved = True
+        limits, model = self._config.scheduler_config, self._config.model_config
+        zeros = functools.partial(torch.zeros, device=current_platform.device_type)
+        cache = _cache(self, zeros(1, _BLOCK, self.head_size, dtype=torch.uint8 if _is_fp8(self) else model.dtype), 1.0)
+        batch: dict[str, Any] = {
+            "sm_scale": self.scale,
+            "block_table": zeros(-(-model.max_model_len // _BLOCK), dtype=torch.int32).expand(limits.max_num_seqs, -1),
+            "seq_lens": zeros(limits.max_num_seqs, dtype=torch.int32),
+            "qo_indptr": zeros(limits.max_num_seqs + 1, dtype=torch.int32),
+            "max_q_len": limits.max_num_batched_tokens,
+            "batch_invariant": self._batch_invariant,
+        }
+        heads = self.num_heads * self.dcp_world_size
+        q = zeros(self.head_size, dtype=model.dtype).expand(limits.max_num_batched_tokens, heads, -1)
+        # The query and the result would count towards vLLM's peak, so take as few tokens as need the same workspace.
+        largest = lkv.workspace_size(q, cache, **batch)
+        while len(q) > 1 and lkv.workspace_size(q[: len(q) // 2], cache, **batch) == largest:
+            q = q[: len(q) // 2]
+        lkv.decode(q.contiguous(), cache, **batch)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
