@@ -6,7 +6,7 @@ calls are replaced: the cache's `update`, `expand_kv` and the attention function
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,35 +21,22 @@ def enable(model: Model, format: str | None = None, *, fp8_scale: float | None =
 
     Args:
         model: a model whose attention layers cache the latent, such as DeepSeek V2 or V3 or MiniCPM3.
-        format: one of `latentkv.FORMATS`; by default the model's dtype.
-        fp8_scale: the scale of an `fp8` cache, by default 1. Values saturate at 448 times this.
+        format: one of `latentkv.FORMATS`. By default the cache holds what the stock model's does.
+        fp8_scale: one scale for all of an `fp8` cache, whose values then saturate at 448 times this. By default each
+            layer's weights give it scales that leave room for any input.
     """
-    from latentkv.integrations.transformers._layer import Switch
+    from latentkv.integrations.transformers._versions import check_transformers
 
-    switches = [(layer, Switch(layer, format, fp8_scale)) for layer in _latent_layers(model)]
-    for layer, switch in switches:
-        switch.attach(layer)
+    check_transformers()
+    from latentkv.integrations.transformers._switch import switch_on
+
+    switch_on(model, format, fp8_scale)
     return model
 
 
 def disable(model: Model) -> Model:
     """Undoes `enable`, if it was called, and returns the model."""
-    from latentkv.integrations.transformers._layer import detach
+    from latentkv.integrations.transformers._switch import switch_off
 
-    for module in model.modules():
-        detach(module)
+    switch_off(model)
     return model
-
-
-def _latent_layers(model: nn.Module) -> list[Any]:
-    layers = [module for module in model.modules() if hasattr(module, "kv_b_proj") and hasattr(module, "expand_kv")]
-    if not layers:
-        raise ValueError(
-            f"model is a {type(model).__name__}, with no layer that caches a latent; it must be an MLA model in the "
-            "code of transformers 5.17 or later, not a checkpoint's remote code"
-        )
-    if any(hasattr(layer, "indexer") for layer in layers):
-        raise NotImplementedError(
-            f"model is a {type(model).__name__}, with sparse attention; it must be a dense MLA model"
-        )
-    return layers
