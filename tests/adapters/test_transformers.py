@@ -41,7 +41,7 @@ OTHER_MODELS = {
     "glm4_moe_lite": EXPERTS | dict(mlp_layer_types=["dense"] * 2),
     # Its layers multiply the latent by sqrt(hidden_size / 512) after the norm, and come in pairs.
     "longcat_flash": EXPERTS
-    | dict(num_layers=1, hidden_size=2048, ffn_hidden_size=8, expert_ffn_hidden_size=8, moe_topk=1, zero_expert_num=1)
+    | dict(num_layers=1, hidden_size=2048, ffn_hidden_size=8, expert_ffn_hidden_size=8, moe_topk=2, zero_expert_num=1)
     | dict(initializer_range=0.02),
 }
 each_model = pytest.mark.parametrize("name", MODELS)
