@@ -123,7 +123,7 @@ def test_quantize(device, format, shape, source):
     rows = rows_for(spec, torch.Size(shape).numel(), device).to(formats.DTYPES[source])
     cache = lkv.quantize(rows.view(*shape, 576), format)
     assert (cache.format, cache.data.device.type) == (format, device)
-    scale = formats.fp8_scale_of(rows.float())
+    scale = 16 * formats.fp8_scale_of(rows.float()) if len(rows) else 1.0
     planes = formats.encode(rows.float(), format, scale=scale)
     for name, plane in planes.items():
         assert_same_bits(formats.as_bytes(getattr(cache, name)).view(plane.shape), plane, name)
@@ -143,7 +143,7 @@ def test_quantize_with_a_scale_tensor(device):
     [("bf16", 1152), ("fp16", 1152), ("fp8", 576), ("mxfp4", 306), ("mxfp4_rope16", 400), ("fp8_ds_mla", 656)],
 )
 def test_an_empty_cache(device, format, size):
-    cache = lkv.Cache.empty(3, 16, format, device=device)
+    cache = lkv.Cache.empty(3, 16, format, device=device, scale=1.0 if format == "fp8" else None)
     planes = [
         plane for plane in (cache.data, cache.rope, cache.scale if "mxfp4" in format else None) if plane is not None
     ]

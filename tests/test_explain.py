@@ -49,7 +49,7 @@ def test_a_workspace_size_never_falls_as_a_shape_grows(device, format, batch_inv
         "heads": (1, 8, 16, 17, 32, 48, 64, 65, 128),
         "pages": (1, 40, 3000),
     }
-    cache = lkv.Cache.empty(1, 64, format, device=device)
+    cache = lkv.Cache.empty(1, 64, format, device=device, scale=1.0 if format == "fp8" else None)
     row = torch.empty(576, dtype=torch.float16 if format == "fp16" else torch.bfloat16, device=device)
     entries = torch.empty(3000, dtype=torch.int32, device=device)
 

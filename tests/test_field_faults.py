@@ -121,7 +121,7 @@ def test_exactly_the_queried_workspace(device):
 def test_the_workspace_is_not_tiles_times_splits(device, format, heads):
     q = torch.empty(1, 4, heads, 576, dtype=torch.bfloat16, device=device).expand(512, -1, -1, -1)
     table = torch.empty(512, 2560, dtype=torch.int32, device=device)
-    cache = lkv.Cache.empty(1, 64, format, device=device)
+    cache = lkv.Cache.empty(1, 64, format, device=device, scale=1.0 if format == "fp8" else None)
     assert lkv.workspace_size(q, cache, sm_scale=1.0, block_table=table, seq_lens=table[0, :512]) <= 64 << 20
 
 

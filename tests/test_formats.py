@@ -169,15 +169,6 @@ def test_fp8_corner_cases(device):
     assert written[: len(cases) + 1].tolist() == [*cases.values(), 0x80]
 
 
-@pytest.mark.parametrize(
-    ("values", "scale"),
-    [([1, -896], 2), ([0, -0.0], 1), ([INF, NAN, 112], 0.25), ([NAN, -INF], 1), ([1e-44], 2.0**-126)],
-    ids=["largest", "zeros", "finite_only", "nothing_finite", "subnormal"],
-)
-def test_the_fp8_scale_takes_the_largest_finite_value_to_448(device, values, scale):
-    assert float(lkv.quantize(as_rows(values).float().to(device), "fp8").scale) == scale
-
-
 @pytest.mark.parametrize("exponent", [0, -125, 124])
 def test_mxfp4_rounds_to_nearest_even(device, exponent):
     blocks = as_rows(around_ties(formats.E2M1[:8]), 31)

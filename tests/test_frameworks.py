@@ -156,7 +156,6 @@ def test_pytorch_narrow_dtypes_and_gradients(device):
     typed = lkv.Cache(cache.data.view(torch.float4_e2m1fn_x2), scale=cache.scale.view(torch.float8_e8m0fnu))
     out = lkv.decode(torch.nn.Parameter(tensors.put(Q)), typed, sm_scale=0.1, **tensors.address())
     assert typed.format == "mxfp4"
-    assert not out.requires_grad
     assert torch.equal(out, lkv.decode(tensors.put(Q), cache, sm_scale=0.1, **tensors.address()))
 
 

@@ -58,7 +58,7 @@ def test_scales_are_read_at_replay(cuda):
 
 
 def test_the_librarys_workspace_outlives_its_growth(cuda):
-    """A graph keeps the workspace that it saw, though later calls on its stream need a larger one."""
+    """A graph keeps the workspace that it saw, though later calls need a larger one."""
     small, large = Case(Spec(lengths=(3000, 70)), cuda), Case(Spec(lengths=(3000,) * 5, heads=128, q_len=4), cuda)
 
     def work():

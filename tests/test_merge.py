@@ -59,6 +59,15 @@ def test_an_empty_parts_output_is_ignored(device, count):
     assert_merges(outs, lses)
 
 
+@pytest.mark.small
+@pytest.mark.parametrize("count", [2, 20])
+def test_plus_infinity_marks_an_empty_part_too(device, count):
+    outs, lses = partial_results(count, (3, 4, 512), "bf16", device)
+    lses[lses < 0], lses[:, 0] = -math.inf, -math.inf
+    outs[lses == -math.inf] = math.nan
+    assert_same_bits(lkv.merge(outs, lses.masked_fill(lses == -math.inf, math.inf)), lkv.merge(outs, lses))
+
+
 def test_nan_stays_in_its_row(device):
     outs, lses = partial_results(3, (4, 16, 512), "bf16", device)
     outs[1, 2, 3], lses[2, 0, 5], lses[:, 1, 1] = math.nan, math.nan, torch.tensor([-math.inf, math.nan, -math.inf])

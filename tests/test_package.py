@@ -24,6 +24,8 @@ EXPORTS = {
     "lkv_describe_system",
     "lkv_explain",
     "lkv_fp8_scale",
+    "lkv_set_graph_pool_query",
+    "lkv_workspace_prepare",
     "lkv_free",
     "lkv_last_error",
     "lkv_merge",

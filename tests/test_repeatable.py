@@ -156,6 +156,16 @@ def test_batch_invariance_where_a_block_holds_many_split_requests(device, heads)
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("q_len", [4, (4, 0, 70, 1) * 10], ids=["uniform", "ragged"])
+@pytest.mark.parametrize("heads", [12, 128])
+def test_a_batch_invariant_call_too_large_for_one_launch(cuda, heads, q_len):
+    batch = 256 if q_len == 4 else len(q_len)
+    spec = Spec("fp8", (600, 3, 0, 300) * (batch // 4), heads=heads, q_len=q_len, batch_invariant=True)
+    wide_table = Case(spec.but(spare_entries=2048), cuda)
+    assert wide_table.workspace_size() == 256 << 20
+    assert_same_bits(wide_table.verify(), Case(spec, cuda).verify(workspace=None))
+
+
 def test_batch_invariant_bits_ignore_the_thread_count():
     case = Case(Spec(lengths=(5000, 3), batch_invariant=True), "cpu")
     results = []

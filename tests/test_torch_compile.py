@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.config
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import latentkv as lkv
-from latentkv import _torch_ops
 
 FORMATS = ("bf16", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 
@@ -78,12 +78,11 @@ def test_a_cache_made_in_the_graph_with_given_outputs_and_scales_by_value(device
 
 
 def test_inputs_that_require_grad(device):
-    cache, q, rows, *rest = inputs(device, "bf16")
-    results = torch.compile(step, fullgraph=True, backend="aot_eager")(
-        cache, q.requires_grad_(), rows.requires_grad_(), *rest
-    )
-    torch.testing.assert_close(results, step(*inputs(device, "bf16")), rtol=0, atol=0)
-    assert not any(result.requires_grad for result in results)
+    cache, q, rows, *rest = inputs(device, "mxfp4")
+    results = torch.compile(step, fullgraph=True, backend="aot_eager")(cache, q, rows.requires_grad_(), *rest)
+    torch.testing.assert_close(results, step(*inputs(device, "mxfp4")), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        results[0].sum().backward()
 
 
 def test_bad_input_is_still_named(device):
@@ -93,14 +92,16 @@ def test_bad_input_is_still_named(device):
 
 
 @pytest.mark.parametrize("format", ["bf16", "mxfp4_rope16"])
-def test_opcheck(device, format, monkeypatch):
-    calls = []
-    for name in ("append", "decode"):
-        operator = getattr(_torch_ops, name)
-        monkeypatch.setattr(_torch_ops, name, lambda *arguments, operator=operator: calls.append((operator, arguments)))
-    with monkeypatch.context() as tracing, torch.no_grad():
-        given = inputs(device, format)
-        tracing.setattr(torch.compiler, "is_compiling", lambda: True)
+def test_opcheck(device, format):
+    calls, given = [], inputs(device, format)
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            if operator.namespace == "latentkv":
+                calls.append((operator, arguments))
+            return operator(*arguments, **(options or {}))
+
+    with Recorder():
         step(*given)
     assert len(calls) == 3
     for operator, arguments in calls:

@@ -103,7 +103,8 @@ typedef struct lkv_cache_info {
 enum {
   LKV_NOT_CAUSAL = 1,      /* every query token sees the whole request */
   LKV_BATCH_INVARIANT = 2, /* a request's bits depend on that request alone */
-  LKV_VALIDATE = 4         /* CUDA: wait for the stream, and refuse bad index values as the CPU does */
+  LKV_VALIDATE = 4,        /* CUDA: wait for the stream, and refuse bad values as the CPU does */
+  LKV_NO_SATURATION = 8    /* append: a row that fp8's scale would clip or flush is refused, or on CUDA becomes NaN */
 };
 
 /* One decode call. Address the cache with block_table and seq_lens; with kv_indptr, and optionally kv_indices and
@@ -124,7 +125,7 @@ typedef struct lkv_decode_args {
   lkv_tensor qo_indptr;   /* [batch + 1], for a q of [tokens, heads, ...] */
   lkv_tensor visible;     /* [batch, q_len] or [tokens]: how many rows each query token sees */
   lkv_tensor sink;        /* float32 [heads]: one more score, whose value is zero */
-  void* workspace;        /* prepared by lkv_workspace_init; NULL: the library's own for this device and stream */
+  void* workspace;        /* prepared by lkv_workspace_init; NULL: the library lends one */
   size_t workspace_bytes;
   void* stream;        /* a cudaStream_t */
   int64_t max_q_len;   /* the longest query in qo_indptr, to choose a kernel by; 0: unknown */
@@ -141,6 +142,7 @@ typedef struct lkv_append_args {
   lkv_tensor kv_rope; /* kv's shape with P last */
   lkv_tensor slots;   /* [tokens]; negative ones are skipped. Absent: row i goes to slot i */
   void* stream;
+  uint64_t flags; /* LKV_VALIDATE, LKV_NO_SATURATION. The second is implied where an fp8 cache has no scale */
 } lkv_append_args;
 
 /* Merges partial results over disjoint tokens. */
@@ -178,6 +180,15 @@ LKV_API lkv_status lkv_workspace_size(const lkv_decode_args* args, size_t* bytes
 /* Zeroes a workspace's counters, in stream order. Once is enough: every call leaves them ready for the next. */
 LKV_API lkv_status lkv_workspace_init(void* workspace, size_t bytes, lkv_device device, void* stream);
 
+/* The same for memory that has just been allocated, and it waits: the workspace is then ready on any stream. */
+LKV_API lkv_status lkv_workspace_prepare(void* workspace, size_t bytes, lkv_device device, void* stream);
+
+/* A graph owns the workspaces that the library lends its calls. Graphs that never run at the same time, such as those
+ * of one PyTorch memory pool, may share them: `query` is asked once for each capture, and returns the same number for
+ * all such graphs, or 0 for a graph that shares with none. It holds for the whole process; NULL removes it. */
+typedef uint64_t (*lkv_graph_pool_query)(lkv_device device, void* capturing_stream);
+LKV_API void lkv_set_graph_pool_query(lkv_graph_pool_query query);
+
 /* Memory for callers without an allocator of their own. */
 LKV_API lkv_status lkv_allocate(lkv_device device, size_t bytes, void** memory);
 LKV_API lkv_status lkv_free(lkv_device device, void* memory);
@@ -185,7 +196,8 @@ LKV_API lkv_status lkv_synchronize(lkv_device device, void* stream);
 
 LKV_API lkv_status lkv_append(const lkv_append_args* args);
 
-/* Writes into `scale`, one float32, the fp8 scale that takes kv's largest finite magnitude to 448; 1 if that is 0. */
+/* Writes into `scale`, one float32, an fp8 scale for kv that leaves room for larger values; docs/formats.md has the
+ * rule. Append with LKV_NO_SATURATION, so that a value past that room is not clipped. */
 LKV_API lkv_status lkv_fp8_scale(const lkv_tensor* kv, const lkv_tensor* scale, void* stream);
 
 /* `out` is float32 [pages, page_size, R + P]. */

@@ -89,11 +89,11 @@ class Buffer {
   size_t bytes_;
 };
 
-// Scratch memory for one decode call at a time.
+// Scratch memory for one decode call at a time, on any stream. Making it waits for `stream`.
 class Workspace : public Buffer {
  public:
   Workspace(size_t bytes, lkv_device device, void* stream = nullptr) : Buffer(bytes, device) {
-    check(lkv_workspace_init(data(), bytes, device, stream));
+    check(lkv_workspace_prepare(data(), bytes, device, stream));
   }
 };
 

@@ -5,9 +5,10 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from latentkv import _native
-from latentkv._call import call, is_traced, require_writable, split_pair
+from latentkv._arguments import NO_SATURATION, VALIDATE, Append, Dequantize, Describe, Fp8Scale
+from latentkv._call import call, require_writable, run, split_pair
 from latentkv._frameworks import Array, Device, default_framework, framework_of
+from latentkv._pytorch import needs_operator
 
 FORMATS = ("bf16", "fp16", "fp32", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 """The names of the cache formats, in the order of lkv_format."""
@@ -55,9 +56,11 @@ class Cache:
             scales: `[slots or more, blocks or more]` or `[pages, page_size, blocks or more]`.
         rope: the rope part, where it is an array of its own.
         latent_dim: how many of a row's values are latent.
+        saturate: whether `append` clips what is too large for a given `fp8` scale. Otherwise, and where no scale is
+            given, a row that the scale would clip or flush is refused, or on a GPU is written as NaN.
     """
 
-    __slots__ = ("_arrays", "_described", "_numbers")
+    __slots__ = ("_arrays", "_described", "_history", "_numbers", "_saturates")
 
     def __init__(
         self,
@@ -66,10 +69,14 @@ class Cache:
         scale: Array | float | None = None,
         rope: Array | None = None,
         latent_dim: int = 512,
+        *,
+        saturate: bool = True,
     ) -> None:
         self._arrays = (data, scale, rope)
         self._numbers = (0 if format is None else _format_code(format), latent_dim)
-        self._described = None if is_traced(data) else self._describe()
+        self._saturates = saturate
+        self._history: Array | None = None  # see `run`
+        self._described = None if needs_operator((data,)) else self._describe()
 
     @classmethod
     def empty(
@@ -82,7 +89,12 @@ class Cache:
         rope_dim: int = 64,
         scale: Array | float | None = None,
     ) -> "Cache":
-        """An uninitialized cache, in PyTorch's memory where it is installed. `scale` is fp8's, and defaults to 1."""
+        """An uninitialized cache, in PyTorch's memory where it is installed. `scale` is for fp8, which needs it."""
+        if format == "fp8" and scale is None:
+            raise ValueError(
+                "scale is missing; an empty fp8 cache needs one, such as the largest magnitude that it will hold over "
+                "448. The formats with block scales need none"
+            )
         place = Device.parse(device)
         framework = default_framework(place)
         slots = (check_size("pages", pages), check_size("page_size", page_size, 1))
@@ -129,7 +141,7 @@ class Cache:
         return self._described or self._describe()
 
     def _describe(self) -> _Info:
-        return _Info(*_CACHE_INFO.unpack_from(call(_native.cache_describe, self._arrays, self._numbers))[1:])
+        return _Info(*_CACHE_INFO.unpack_from(call("cache_describe", Describe(*self._arrays, *self._numbers)))[1:])
 
 
 def not_a_cache(value: object) -> TypeError:
@@ -146,7 +158,6 @@ def _allocate(
     if scale is not None and format != "fp8":
         raise ValueError(f"scale is given, but the format is {format}; only fp8 takes one")
     if format in _PLAIN_DTYPES:
-        scale = 1.0 if scale is None and format == "fp8" else scale
         return Cache(rows(width, _PLAIN_DTYPES[format]), format, scale, latent_dim=latent_dim)
     if format == "fp8_ds_mla":
         row_bytes = latent_dim + latent_dim // _DS_MLA_BLOCK * 4 + rope_dim * 2
@@ -158,7 +169,8 @@ def _allocate(
 def quantize(kv: Array, format: str, scale: Array | float | None = None, *, latent_dim: int = 512) -> Cache:
     """A new cache of the rows of `kv`, `[pages, page_size, R + P]` or `[tokens, R + P]`, in its framework.
 
-    Without `scale`, fp8's is the one that takes the largest finite magnitude to 448, found on the device.
+    Without `scale`, fp8's is found on the device, and leaves room for later rows. It never clips or flushes one: a row
+    that it doesn't fit is refused, or on a GPU is written as NaN.
     """
     framework = framework_of("kv", kv)
     latent_dim = check_size("latent_dim", latent_dim, _WIDTH_STEP, _WIDTH_STEP)
@@ -169,15 +181,17 @@ def quantize(kv: Array, format: str, scale: Array | float | None = None, *, late
         )
     if 0 in kv.shape[1:-1] or (kv.ndim == 4 and 1 not in kv.shape[1:3]):
         raise ValueError(f"kv has shape {list(kv.shape)}; its pages must hold 1 token or more, of one KV head")
-    if format == "fp8" and scale is None:
+    scale_is_ours = format == "fp8" and scale is None
+    if scale_is_ours:
         scale = framework.empty_beside(kv, (1,), "float32")
-        call(_native.fp8_scale, (kv, scale))
+        run("fp8_scale", Fp8Scale(kv, scale))
 
     def rows(row: int, dtype: str) -> Array:
         return framework.empty_beside(kv, (*kv.shape[:-1], row), dtype)
 
     cache = _allocate(rows, format, latent_dim, kv.shape[-1] - latent_dim, scale)
-    call(_native.append, (kv, None, None, *cache._arrays), cache._numbers)
+    cache._saturates = not scale_is_ours
+    _write(cache, kv, None, None, validate=False)
     return cache
 
 
@@ -187,30 +201,35 @@ def dequantize(cache: Cache) -> Array:
         raise not_a_cache(cache)
     shape = (cache.pages, cache.page_size, cache.latent_dim + cache.rope_dim)
     out = framework_of("cache.data", cache.data).empty_beside(cache.data, shape, "float32")
-    call(_native.dequantize, (*cache._arrays, out), cache._numbers)
+    run("dequantize", Dequantize(*cache._arrays, out, *cache._numbers), cache._history)
     return out
 
 
-def append(cache: Cache, kv: Array | Sequence[Array], slots: Array) -> None:
+def append(cache: Cache, kv: Array | Sequence[Array], slots: Array, validate: bool = False) -> None:
     """Quantizes the rows of `kv`, whole or as (latent, rope), and writes row i to `slots[i]`.
 
     A slot is `page * page_size + offset`. Negative slots are skipped. One past the end raises on the CPU, before
-    anything is written, and is skipped on a GPU.
+    anything is written. A GPU skips it, or with `validate` waits and raises as the CPU does.
     """
     if not isinstance(cache, Cache):
         raise not_a_cache(cache)
     if slots is None:
         raise TypeError("slots is None; it must be an array with a slot for each row of kv")
-    kv, kv_rope = split_pair("kv", kv)
-    data, scale, rope = cache._arrays
-    if is_traced(kv):
-        from latentkv._torch_ops import trace_append
+    for name, array in zip(("cache.data", "cache.rope", "cache.scale"), _written_arrays(cache), strict=True):
+        require_writable(name, array)
+    _write(cache, *split_pair("kv", kv), slots, validate)
 
-        trace_append(kv, kv_rope, slots, data, scale, rope, *cache._numbers)
-        return
-    require_writable("cache.data", data)
-    if rope is not None:
-        require_writable("cache.rope", rope)
-    if scale is not None and cache.format != "fp8":
-        require_writable("cache.scale", scale)
-    call(_native.append, (kv, kv_rope, slots, data, scale, rope), cache._numbers)
+
+def _written_arrays(cache: Cache) -> tuple[Array, Array | None, Array | None]:
+    """Its data, rope and block scales. fp8's one scale is only read."""
+    data, scale, rope = cache._arrays
+    return data, rope, scale if hasattr(scale, "dtype") and scale.dtype.itemsize == 1 else None
+
+
+def _write(cache: Cache, kv: Array, kv_rope: Array | None, slots: Array | None, validate: bool) -> None:
+    data, rope, block_scales = _written_arrays(cache)
+    scale = cache.scale if block_scales is None else None
+    flags = (VALIDATE if validate else 0) | (0 if cache._saturates else NO_SATURATION)
+    arguments = Append(kv, kv_rope, slots, data, block_scales, scale, rope, *cache._numbers, flags)
+    if (history := run("append", arguments, cache._history)) is not None:
+        cache._history = history

@@ -2,56 +2,105 @@
 
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
+from latentkv import _native
+from latentkv._arguments import ROLES, WRITTEN
 from latentkv._frameworks import TORCH, Array, find_framework, not_an_array
+from latentkv._pytorch import has_own_dispatch, is_tracing, needs_operator
 
 # Types that tvm-ffi passes by itself. PyTorch's join as they are met.
-DIRECT: set[type] = {type(None), float, int}
+PLAIN_TENSORS: set[type] = set()
+_NUMBERS = (int, float)
 _SEQUENCES = (tuple, list)
 
 
-def call(function: Callable[..., Any], arrays: tuple[Any, ...], scalars: tuple[Any, ...] = ()) -> Any:
-    """Calls a function of the binding."""
-    for value in arrays:  # a plain loop is the quickest way to ask this
-        if value is not None and type(value) not in DIRECT:
-            return _export_and_call(function, arrays, scalars)
+def run(name: str, arguments: tuple[Any, ...], history: Array | None = None) -> Array | None:
+    """Runs one of `_arguments.OPERATIONS`.
+
+    Where autograd follows its inputs, it returns a history: a tensor that depends on them, and whose backward pass
+    raises. Results carry that themselves, but a cache of bytes can't, so it is given back with each later call.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or history is not None or is_tracing(torch):
+        return _run_with_care(name, arguments, history)
+    # Every line from here on shows in an eager step's time.
+    follows_gradients = torch.is_grad_enabled()
+    for value in arguments:
+        if value is None or type(value) in _NUMBERS:
+            continue
+        if type(value) not in PLAIN_TENSORS or value.is_neg() or (follows_gradients and value.requires_grad):
+            return _run_with_care(name, arguments, None)
     try:
-        return function(*(arrays + scalars))
+        getattr(_native, name)(*arguments)
     except RuntimeError:
         # PyTorch's refusal to export a tensor names no argument. Asking first would slow every call.
-        if not any(find_framework(value) is TORCH and TORCH.export(value) is not value for value in arrays):
+        if all(type(value) not in PLAIN_TENSORS or TORCH.export(value) is value for value in arguments):
             raise
-    return _export_and_call(function, arrays, scalars)
+        call(name, arguments)
+    torch.autograd.graph.increment_version([arguments[i] for i in WRITTEN[name] if arguments[i] is not None])
+    return None
 
 
-def _export_and_call(function: Callable[..., Any], arrays: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
-    """The first array that has a current stream gives the call its stream."""
+def _run_with_care(name: str, arguments: tuple[Any, ...], history: Array | None) -> Array | None:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        call(name, arguments)
+        return None
+    values = [*_flattened(name, arguments), history]
+    written = [arguments[i] for i in WRITTEN[name] if isinstance(arguments[i], torch.Tensor)]
+    followed = [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
+    if len(followed) > 0 and torch.is_grad_enabled():
+        from latentkv._torch_ops import forbid_gradients
+
+        history = forbid_gradients(name, followed, written)
+    if needs_operator(values):
+        from latentkv._torch_ops import dispatch
+
+        dispatch(name, arguments)
+    else:
+        call(name, arguments)
+        torch.autograd.graph.increment_version(written)
+    return history
+
+
+def call(name: str, arguments: Sequence[Any]) -> Any:
+    """Calls a function of the binding on arrays of any framework. The first that has a current stream gives it."""
     exported = []
     streams: list[int | None] = []
     wait = False
-    for value in arrays:
-        framework = None if value is None else find_framework(value)
+    for value in _flattened(name, arguments):
+        framework = None if value is None or type(value) in _NUMBERS else find_framework(value)
         if framework is None:
             is_direct = value is None or isinstance(value, numbers.Real)
             # The binding knows the argument's name, and raises with it.
             exported.append(value if is_direct else not_an_array(value))
             continue
-        if framework is TORCH:
-            DIRECT.add(type(value))
+        if framework is TORCH and type(value) not in PLAIN_TENSORS:
+            if has_own_dispatch(value):
+                exported.append(f"is a {type(value).__name__}; here it must be a tensor with memory of its own")
+                continue
+            PLAIN_TENSORS.add(type(value))
         if not framework.orders_by_stream:
             wait = True
         elif not streams:
             streams.append(framework.stream(value))
         exported.append(framework.export(value))
-    return function(*exported, *scalars, streams[0] if streams else None, int(wait))
+    return getattr(_native, name)(*exported, streams[0] if streams else None, int(wait))
+
+
+def _flattened(name: str, arguments: Sequence[Any]) -> Sequence[Any]:
+    """The binding takes a list of parts as their count, then each of them."""
+    roles = ROLES.get(name, ())
+    if "parts" not in roles:
+        return arguments
+    pairs = zip(roles, arguments, strict=True)
+    return [part for role, value in pairs for part in ((len(value), *value) if role == "parts" else (value,))]
 
 
 def require_writable(name: str, array: Array) -> None:
-    if type(array) in DIRECT:
-        return
-    framework = find_framework(array)
+    framework = None if array is None else find_framework(array)
     if framework is not None and not framework.is_writable(array):
         raise ValueError(f"{name} is an immutable (read-only) {framework.module} array; this call writes to it")
 
@@ -63,12 +112,3 @@ def split_pair(name: str, rows: Any) -> tuple[Array, Array | None]:
     if len(rows) != 2:
         raise ValueError(f"{name} is a sequence of {len(rows)}; it must be one array, or a pair (latent, rope)")
     return rows[0], rows[1]
-
-
-def is_traced(array: object) -> bool:
-    """Whether torch.compile or torch.export is tracing this call, which must then go through a custom operator."""
-    torch = sys.modules.get("torch")
-    try:
-        return torch is not None and torch.compiler.is_compiling() and isinstance(array, torch.Tensor)
-    except AttributeError:  # PyTorch before 2.3
-        return False

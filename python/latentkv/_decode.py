@@ -1,18 +1,13 @@
 """Attention over the cache, and questions about it. The binding and the C ABI check the arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from latentkv import _native
+from latentkv._arguments import BATCH_INVARIANT, NOT_CAUSAL, VALIDATE, Decode
 from latentkv._cache import Cache, not_a_cache
-from latentkv._call import DIRECT, call, is_traced, require_writable, split_pair
+from latentkv._call import call, require_writable, run, split_pair
 from latentkv._frameworks import Array, framework_of
 from latentkv._workspace import Workspace
-
-# lkv_decode_args.flags
-_NOT_CAUSAL = 1
-_BATCH_INVARIANT = 2
-_VALIDATE = 4
 
 
 def decode(
@@ -56,7 +51,7 @@ def decode(
         out: where to write; q's shape with R last.
         lse: where to write the natural log of each softmax's sum; float32, q's shape without the last axis.
         return_lse: return `(out, lse)`.
-        workspace: scratch memory. By default the library keeps one for each device and stream.
+        workspace: scratch memory. By default the library lends one that no overlapping call has.
         q_scale: the scale of an fp8 `q`.
         sink: float32 `[heads]`: one more score, whose value is zero.
         batch_invariant: make each request's bits depend on that request alone.
@@ -65,9 +60,25 @@ def decode(
     Returns:
         `out`, or `(out, lse)`, in the framework of `q`.
     """
-    inputs = (q_scale, block_table, seq_lens, kv_indptr, kv_indices, None, qo_indptr, visible, sink)
-    numbers = (sm_scale, 0 if max_q_len is None else max_q_len, _flags(causal, batch_invariant, validate))
-    return _attend(q, cache, inputs, numbers, out, lse, return_lse, workspace)
+    out, lse = _results(q, cache, out, lse, return_lse)
+    arguments = Decode(
+        *_operands(q, cache, out, lse, workspace),
+        q_scale=q_scale,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        kv_indptr=kv_indptr,
+        kv_indices=kv_indices,
+        qo_indptr=qo_indptr,
+        visible=visible,
+        sink=sink,
+        format=cache._numbers[0],
+        latent_dim=cache._numbers[1],
+        sm_scale=sm_scale,
+        max_q_len=0 if max_q_len is None else max_q_len,
+        flags=_flags(causal, batch_invariant, validate),
+    )
+    run("decode", arguments, cache._history)
+    return (out, lse) if return_lse else out
 
 
 def sparse_decode(
@@ -92,9 +103,19 @@ def sparse_decode(
     """
     if indices is None:
         raise TypeError("indices is None; it must be an array with a row of slots for each query token")
-    inputs = (q_scale, None, None, None, None, indices, None, None, sink)
-    numbers = (sm_scale, 0, _flags(False, batch_invariant, validate))
-    return _attend(q, cache, inputs, numbers, out, lse, return_lse, workspace)
+    out, lse = _results(q, cache, out, lse, return_lse)
+    arguments = Decode(
+        *_operands(q, cache, out, lse, workspace),
+        q_scale=q_scale,
+        indices=indices,
+        sink=sink,
+        format=cache._numbers[0],
+        latent_dim=cache._numbers[1],
+        sm_scale=sm_scale,
+        flags=_flags(False, batch_invariant, validate),
+    )
+    run("decode", arguments, cache._history)
+    return (out, lse) if return_lse else out
 
 
 class Explanation(NamedTuple):
@@ -109,87 +130,75 @@ class Explanation(NamedTuple):
 
 def explain(q: Array | Sequence[Array], cache: Cache, indices: Array | None = None, **options: Any) -> Explanation:
     """Which kernel `decode`, or with `indices` `sparse_decode`, would take for these arguments, and why."""
-    return Explanation(*_ask(_native.explain, q, cache, indices, **options).split("\n", 1))
+    return Explanation(*_ask("explain", q, cache, indices, **options).split("\n", 1))
 
 
 def workspace_size(q: Array | Sequence[Array], cache: Cache, indices: Array | None = None, **options: Any) -> int:
     """The bytes of `Workspace` that `decode`, or with `indices` `sparse_decode`, needs for these shapes or smaller."""
-    return int(_ask(_native.workspace_size, q, cache, indices, **options))
+    return int(_ask("workspace_size", q, cache, indices, **options))
 
 
 def _flags(causal: bool, batch_invariant: bool, validate: bool) -> int:
-    return (
-        (0 if causal else _NOT_CAUSAL) | (_BATCH_INVARIANT if batch_invariant else 0) | (_VALIDATE if validate else 0)
-    )
+    return (0 if causal else NOT_CAUSAL) | (BATCH_INVARIANT if batch_invariant else 0) | (VALIDATE if validate else 0)
 
 
-def _attend(
-    query: Array | Sequence[Array],
-    cache: Cache,
-    inputs: tuple[Any, ...],
-    numbers: tuple[float, int, int],
-    out: Array | None,
-    lse: Array | None,
-    return_lse: bool,
-    workspace: Workspace | None,
-) -> Any:
-    """`inputs` and `numbers` are in the binding's order. Every Python call made here shows in an eager step's time."""
+def _results(
+    query: Array | Sequence[Array], cache: Cache, out: Array | None, lse: Array | None, return_lse: bool
+) -> tuple[Array, Array | None]:
+    """The arrays that a call writes to: the caller's, or new ones."""
     if not isinstance(cache, Cache):
         raise not_a_cache(cache)
+    if out is not None:
+        require_writable("out", out)
+    if lse is not None:
+        require_writable("lse", lse)
+    if out is None or (lse is None and return_lse):
+        q = split_pair("q", query)[0]
+        framework = framework_of("q", q)
+        if out is None:
+            dtype = "bfloat16" if q.dtype.itemsize == 1 else None
+            out = framework.empty_beside(q, (*q.shape[:-1], cache.latent_dim), dtype)
+        if lse is None and return_lse:
+            lse = framework.empty_beside(q, q.shape[:-1], "float32")
+    return out, lse
+
+
+def _operands(
+    query: Array | Sequence[Array], cache: Cache, out: Array | None, lse: Array | None, workspace: Workspace | None
+) -> tuple[Array, Array, Array, Array, Array, Array, Array, Array]:
+    """The fields of `Decode` that have no default."""
     if workspace is not None and not isinstance(workspace, Workspace):
         raise TypeError(f"workspace is of type {type(workspace).__name__}; it must be a latentkv.Workspace")
-    q, q_rope = split_pair("q", query)
-    traced = is_traced(q)
-    if out is None:
-        framework = framework_of("q", q)
-        dtype = "bfloat16" if q.dtype.itemsize == 1 else None
-        out = framework.empty_beside(q, (*q.shape[:-1], cache.latent_dim), dtype)
-    elif not traced and type(out) not in DIRECT:
-        require_writable("out", out)
-    if lse is not None and not traced:
-        require_writable("lse", lse)
-    elif lse is None and return_lse:
-        lse = framework_of("q", q).empty_beside(q, q.shape[:-1], "float32")
-
-    data, scale, rope = cache._arrays
-    arrays = (q, q_rope, out, lse, None if workspace is None else workspace.data, data, scale, rope)
-    if traced:
-        from latentkv._torch_ops import trace_decode
-
-        trace_decode(*arrays, *inputs, *cache._numbers, *numbers)
-    else:
-        call(_native.decode, arrays + inputs, cache._numbers + numbers)
-    return (out, lse) if return_lse else out
+    return (*split_pair("q", query), out, lse, None if workspace is None else workspace.data, *cache._arrays)
 
 
 def _ask(
-    question: Callable[..., Any],
+    question: str,
     q: Array | Sequence[Array],
     cache: Cache,
     indices: Array | None,
     *,
-    sm_scale: float = 1.0,
-    block_table: Array | None = None,
-    seq_lens: Array | None = None,
-    kv_indptr: Array | None = None,
-    kv_indices: Array | None = None,
-    qo_indptr: Array | None = None,
     max_q_len: int | None = None,
     causal: bool = True,
-    visible: Array | None = None,
     out: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
     workspace: Workspace | None = None,
-    q_scale: Array | float | None = None,
-    sink: Array | None = None,
     batch_invariant: bool = False,
     validate: bool = False,
+    **fields: Any,
 ) -> Any:
     """Takes all of decode's arguments, so that one set serves both, though no answer depends on some."""
     del return_lse, workspace
     if not isinstance(cache, Cache):
         raise not_a_cache(cache)
-    inputs = (q_scale, block_table, seq_lens, kv_indptr, kv_indices, indices, qo_indptr, visible, sink)
-    numbers = (sm_scale, 0 if max_q_len is None else max_q_len, _flags(causal, batch_invariant, validate))
-    return call(question, (*split_pair("q", q), out, lse, None, *cache._arrays, *inputs), cache._numbers + numbers)
+    arguments = Decode(
+        *_operands(q, cache, out, lse, None),
+        indices=indices,
+        format=cache._numbers[0],
+        latent_dim=cache._numbers[1],
+        max_q_len=0 if max_q_len is None else max_q_len,
+        flags=_flags(causal, batch_invariant, validate),
+        **fields,
+    )
+    return call(question, arguments)

@@ -103,6 +103,8 @@ class Torch(Framework):
             return f"is on {array.device}; it must be on the CPU or a CUDA device"
         if array.layout != sys.modules["torch"].strided:
             return f"has layout {array.layout}; it must be a dense tensor"
+        if array.is_neg():
+            return "has PyTorch's negative bit set; it must hold its own signs, as after .resolve_neg()"
         return array
 
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from latentkv import _native
-from latentkv._call import call, require_writable
+from latentkv._arguments import Merge
+from latentkv._call import require_writable, run
 from latentkv._frameworks import Array, framework_of
 
 
@@ -12,9 +12,9 @@ def merge(
 ) -> tuple[Array, Array]:
     """Merges partial results into `(out, lse)`, the attention over all their tokens.
 
-    Each of `outs` is `[..., R]` and each of `lses` float32 `[...]`, in natural log. An empty part's `lse` is -inf.
+    Each of `outs` is `[..., R]` and each of `lses` float32 `[...]`, in natural log. An empty part's `lse` is infinite.
     """
-    parts, part_lses = tuple(outs), tuple(lses)
+    parts, part_lses = list(outs), list(lses)
     if not parts or len(parts) != len(part_lses):
         raise ValueError(f"outs has {len(parts)} parts and lses {len(part_lses)}; both need the same number, 1 or more")
     require_writable("out", out)
@@ -25,5 +25,5 @@ def merge(
         out = framework.empty_beside(first, first.shape)
     if lse is None:
         lse = framework.empty_beside(first, first.shape[:-1], "float32")
-    call(_native.merge, (len(parts), *parts, *part_lses, out, lse))
+    run("merge", Merge(parts, part_lses, out, lse))
     return out, lse

@@ -9,6 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from latentkv._arguments import OPERATIONS, QUESTIONS
+from latentkv._pytorch import graph_pool
+
 
 def library_dir() -> str:
     """The variable picks another build, such as one with sanitizers. An editable install has several folders."""
@@ -24,7 +27,13 @@ def _load() -> Any:
     if not os.path.exists(path):
         raise ImportError(f"{path} is missing; build it with `pip install .` or, in a checkout, `make build`")
     tvm_ffi.register_error("NotImplementedError", NotImplementedError)
-    return tvm_ffi.load_module(path)
+    binding = tvm_ffi.load_module(path)
+    for name, arguments in (OPERATIONS | QUESTIONS).items():
+        theirs = tuple(getattr(binding, f"{name}_parameters")().replace("cache.", "").split())
+        if theirs != arguments._fields:
+            raise ImportError(f"{name} in {path} takes {theirs}, but this package passes {arguments._fields}; rebuild")
+    binding.set_graph_pool_query(graph_pool)
+    return binding
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

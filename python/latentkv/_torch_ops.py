@@ -1,82 +1,91 @@
 """The custom operators that stand for the library's calls in a traced PyTorch graph. Importing this registers them.
 
-They write into tensors that the traced code allocates, and take their arguments in the binding's order, except that a
-scale is a pair of an optional tensor and an optional float. PyTorch caches compiled graphs on disk without a key for
-an operator's signature, so a release that changes one must also rename it.
+There is one for each of `_arguments.OPERATIONS`, with the same arguments, except that a scale is a pair of an optional
+tensor and an optional float. They write into tensors that the traced code allocates.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from latentkv import _native
+from latentkv._arguments import OPERATIONS, ROLES, WRITTEN
 from latentkv._call import call
 
 
-@torch.library.custom_op("latentkv::decode", mutates_args=("out", "lse", "workspace"))
-def decode(
-    q: Tensor,
-    q_rope: Tensor | None,
-    out: Tensor,
-    lse: Tensor | None,
-    workspace: Tensor | None,
-    data: Tensor,
-    scale: Tensor | None,
-    scale_value: float | None,
-    rope: Tensor | None,
-    q_scale: Tensor | None,
-    q_scale_value: float | None,
-    block_table: Tensor | None,
-    seq_lens: Tensor | None,
-    kv_indptr: Tensor | None,
-    kv_indices: Tensor | None,
-    indices: Tensor | None,
-    qo_indptr: Tensor | None,
-    visible: Tensor | None,
-    sink: Tensor | None,
-    format: int,
-    latent_dim: int,
-    sm_scale: float,
-    max_q_len: int,
-    flags: int,
-) -> None:
-    """Dense or, with `indices`, sparse decode."""
-    cache = (data, scale_value if scale is None else scale, rope)
-    addressing = (block_table, seq_lens, kv_indptr, kv_indices, indices, qo_indptr, visible)
-    arrays = (q, q_rope, out, lse, workspace, *cache, q_scale_value if q_scale is None else q_scale, *addressing, sink)
-    call(_native.decode, arrays, (format, latent_dim, sm_scale, max_q_len, flags))
+def _schema(name: str) -> str:
+    arguments, declared = OPERATIONS[name], []
+    for number, (field, role) in enumerate(zip(arguments._fields, ROLES[name], strict=True)):
+        default = f"={arguments._field_defaults[field]}" if field in arguments._field_defaults else ""
+        kind = {"written": f"Tensor(a{number}!)?", "parts": "Tensor[]", "int": "SymInt", "float": "float"}
+        declared.append(f"{kind.get(role, 'Tensor?')} {field}{default}")
+        if role == "scale":
+            declared.append(f"float? {field}_value{default}")
+    return f"({', '.join(declared)}) -> ()"
 
 
-@torch.library.custom_op("latentkv::append", mutates_args=("data", "block_scales", "rope"))
-def append(
-    kv: Tensor,
-    kv_rope: Tensor | None,
-    slots: Tensor,
-    data: Tensor,
-    block_scales: Tensor | None,
-    scale: Tensor | None,
-    scale_value: float | None,
-    rope: Tensor | None,
-    format: int,
-    latent_dim: int,
-) -> None:
-    """MXFP4's scales are written, and fp8's only read, so they are different arguments."""
-    given_scale = next((given for given in (block_scales, scale) if given is not None), scale_value)
-    call(_native.append, (kv, kv_rope, slots, data, given_scale, rope), (format, latent_dim))
+def _register(name: str) -> None:
+    def implementation(*given: Any) -> None:
+        rest, arguments = list(given), []
+        while rest:  # the dispatcher leaves out the last arguments where they have their defaults
+            arguments.append(rest.pop(0))
+            if ROLES[name][len(arguments) - 1] == "scale" and rest and (value := rest.pop(0)) is not None:
+                arguments[-1] = value
+        call(name, OPERATIONS[name](*arguments))
+
+    written = [OPERATIONS[name]._fields[i] for i in WRITTEN[name]]
+    torch.library.custom_op(f"latentkv::{name}", implementation, mutates_args=written, schema=_schema(name))
 
 
-def _tensor_and_value(scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
-    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
+for _name in OPERATIONS:
+    _register(_name)
 
 
-def trace_decode(*arguments: Any) -> None:
-    q, q_rope, out, lse, workspace, data, scale, rope, q_scale, *rest = arguments
-    decode(q, q_rope, out, lse, workspace, data, *_tensor_and_value(scale), rope, *_tensor_and_value(q_scale), *rest)
+def dispatch(name: str, arguments: Sequence[Any]) -> None:
+    given: list[Any] = []
+    for role, value in zip(ROLES[name], arguments, strict=True):
+        is_tensor = isinstance(value, Tensor)
+        given += ([value, None] if is_tensor else [None, value]) if role == "scale" else [value]
+        for tensor in value if role == "parts" else [value] if is_tensor else []:
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(f"latentkv's {name} has no forward-mode derivative; detach its inputs")
+    getattr(torch.ops.latentkv, name).default(*given)
 
 
-def trace_append(*arguments: Any) -> None:
-    kv, kv_rope, slots, data, scale, *rest = arguments
-    is_written = isinstance(scale, Tensor) and scale.element_size() == 1
-    scales = (scale, None, None) if is_written else (None, *_tensor_and_value(scale))
-    append(kv, kv_rope, slots, data, *scales, *rest)
+def forbid_gradients(name: str, inputs: list[Tensor], written: list[Tensor]) -> Tensor:
+    """Makes a backward pass raise if it reaches `inputs` through `written`, or through the tensor returned."""
+    history: Tensor = _depend_on(name, inputs)
+    for tensor in written:
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            tensor.unsqueeze(0)[:0].copy_(history)  # it writes nothing, but autograd takes note
+    return history
+
+
+@torch.library.custom_op("latentkv::depend_on", mutates_args=())
+def _depend_on(name: str, inputs: list[Tensor]) -> Tensor:
+    return inputs[0].new_zeros((), dtype=torch.float32)
+
+
+# It is an operator so that a compiled backward pass raises when it runs, not when it is traced.
+@torch.library.custom_op("latentkv::refuse_gradient", mutates_args=())
+def _refuse_gradient(name: str, gradient: Tensor) -> Tensor:
+    raise RuntimeError(
+        f"a gradient was asked of latentkv's {name}, which has no backward pass; call it under torch.no_grad(), or "
+        "detach its inputs"
+    )
+
+
+def _remember_inputs(ctx: Any, inputs: tuple[str, list[Tensor]], output: Tensor) -> None:
+    ctx.operation, ctx.layouts = inputs[0], [(tensor.shape, tensor.dtype) for tensor in inputs[1]]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[None, list[Tensor]]:
+    refused = _refuse_gradient(ctx.operation, gradient)
+    return None, [refused.to(dtype).expand(shape) for shape, dtype in ctx.layouts]
+
+
+_depend_on.register_fake(lambda name, inputs: inputs[0].new_empty((), dtype=torch.float32))
+_depend_on.register_autograd(_backward, setup_context=_remember_inputs)
+_refuse_gradient.register_fake(lambda name, gradient: torch.empty_like(gradient))

@@ -1,15 +1,15 @@
 """Scratch memory that the caller owns."""
 
-from latentkv import _native
+from latentkv._arguments import PrepareWorkspace
 from latentkv._cache import check_size
-from latentkv._call import call
+from latentkv._call import run
 from latentkv._frameworks import Array, Device, default_framework
 
 
 class Workspace:
     """Scratch memory for one decode call at a time; `workspace_size` says how much a call needs.
 
-    Its counters are zeroed here, on the current stream, and every call leaves them ready for the next.
+    Making one waits for the current stream. It is then ready on any stream, and each call leaves it so.
     """
 
     __slots__ = ("_data", "_framework")
@@ -18,7 +18,7 @@ class Workspace:
         place = Device.parse(device)
         self._framework = default_framework(place)
         self._data = self._framework.empty((check_size("nbytes", nbytes),), "uint8", place)
-        call(_native.workspace_init, (self._data,))
+        run("workspace_prepare", PrepareWorkspace(self._data))
 
     @property
     def data(self) -> Array:

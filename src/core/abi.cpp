@@ -1,6 +1,7 @@
 // The C ABI: each function checks its arguments, hands the work to a back end, and turns a failure into a status.
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <new>
 #include <string>
 #include <string_view>
@@ -151,6 +152,15 @@ lkv_status lkv_workspace_init(void* workspace, size_t bytes, lkv_device device, 
   });
 }
 
+lkv_status lkv_workspace_prepare(void* workspace, size_t bytes, lkv_device device, void* stream) {
+  return guarded([&] {
+    check_workspace(workspace, bytes, device);
+    if (bytes != 0) backend_for(device).prepare_workspace({workspace, bytes}, {device.index, stream});
+  });
+}
+
+void lkv_set_graph_pool_query(lkv_graph_pool_query query) { graph_pool_query = query; }
+
 lkv_status lkv_allocate(lkv_device device, size_t bytes, void** memory) {
   return guarded([&] {
     void*& result = checked_pointer("memory", memory);
@@ -171,9 +181,15 @@ lkv_status lkv_synchronize(lkv_device device, void* stream) {
 
 lkv_status lkv_append(const lkv_append_args* args) {
   return guarded([&] {
-    const auto [job, device] = check_append(checked_struct("args", args));
-    if (!runs_on_cuda(device)) check_values(job);
-    if (job.rows.count != 0) backend_for(device).append(job, {device.index, args->stream});
+    const lkv_append_args complete = checked_copy("args", args, offsetof(lkv_append_args, flags));
+    const auto [job, device] = check_append(complete);
+    const Queue queue{device.index, complete.stream};
+    if (!runs_on_cuda(device)) {
+      check_values(job);
+    } else if ((complete.flags & LKV_VALIDATE) != 0) {
+      check_values_on_device(job, backend_for(device), queue);
+    }
+    if (job.rows.count != 0) backend_for(device).append(job, queue);
   });
 }
 

@@ -252,17 +252,22 @@ Factor check_factor(const Argument& tensor, float value) {
   return {reinterpret_cast<const float*>(tensor.data()), 1};
 }
 
-void check_struct(const char* name, const void* given, size_t size) {
+void check_flags(uint64_t flags, uint64_t known) {
+  if ((flags & ~known) != 0) fail(LKV_ERROR_VALUE, "flags is ", flags, "; only the bits of ", known, " have a meaning");
+}
+
+size_t check_struct(const char* name, const void* given, size_t size, size_t first_size) {
   const auto* bytes = &checked_pointer(name, static_cast<const uint8_t*>(given));
   size_t claimed = 0;
   std::memcpy(&claimed, bytes, sizeof claimed);
-  if (claimed < size || claimed > kMaxStructBytes) {
+  if (claimed < first_size || claimed > kMaxStructBytes) {
     fail(LKV_ERROR_VALUE, name, ".struct_size is ", claimed, "; it must be the struct's sizeof, ", size);
   }
-  if (std::any_of(bytes + size, bytes + claimed, [](uint8_t byte) { return byte != 0; })) {
+  if (claimed > size && std::any_of(bytes + size, bytes + claimed, [](uint8_t byte) { return byte != 0; })) {
     fail(LKV_ERROR_UNSUPPORTED, name, ".struct_size is ", claimed, " and a field of a later release is set; this one ",
          "knows the first ", size, " bytes");
   }
+  return smaller(claimed, size);
 }
 
 }  // namespace lkv

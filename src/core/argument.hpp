@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 #include <iosfwd>
 
@@ -128,13 +129,26 @@ Rows shifted(Rows rows, int64_t bytes) {
 // A scale given as one float32 or by value, where 0 means not given.
 Factor check_factor(const Argument& tensor, float value);
 
-// Refuses a null or short struct. One from a later release passes if it leaves its new fields zero.
-void check_struct(const char* name, const void* given, size_t size);
+void check_flags(uint64_t flags, uint64_t known);
 
+// Refuses a null struct, or one shorter than in its first release. One from a later release passes if it leaves its new
+// fields zero. Returns how many of its bytes this release knows.
+size_t check_struct(const char* name, const void* given, size_t size, size_t first_size);
+
+// For a struct that has never grown.
 template <class Struct>
 const Struct& checked_struct(const char* name, const Struct* given) {
-  check_struct(name, given, sizeof(Struct));
+  check_struct(name, given, sizeof(Struct), sizeof(Struct));
   return *given;
+}
+
+// For one that has. The fields that an earlier release lacks are zero in the copy.
+template <class Struct>
+Struct checked_copy(const char* name, const Struct* given, size_t first_size) {
+  Struct copy{};
+  const size_t known = check_struct(name, given, sizeof(Struct), first_size);
+  std::memcpy(&copy, given, known);
+  return copy;
 }
 
 template <class T>

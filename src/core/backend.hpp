@@ -1,7 +1,9 @@
 // All that the core asks of a kind of device. Every method reports failure by throwing Failure.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <optional>
 #include <string>
 
 #include "core/jobs.hpp"
@@ -46,7 +48,8 @@ class Backend {
   virtual void dequantize(const DequantizeJob& job, Queue queue) const = 0;
   virtual void merge(const MergeJob& job, Queue queue) const = 0;
 
-  virtual void init_workspace(Workspace workspace, Queue queue) const = 0;
+  virtual void init_workspace(Workspace workspace, Queue queue) const = 0;       // in the queue's order
+  virtual void prepare_workspace(Workspace workspace, Queue queue) const = 0;    // for every queue
   [[nodiscard]] virtual void* allocate(size_t bytes, int32_t device) const = 0;  // aligned to 256 bytes
   virtual void free(void* memory, int32_t device) const = 0;
   virtual void synchronize(Queue queue) const = 0;
@@ -55,10 +58,20 @@ class Backend {
   virtual void read(void* host, const void* memory, size_t bytes, Queue queue) const = 0;
 };
 
+// What lkv_set_graph_pool_query was given.
+inline std::atomic<lkv_graph_pool_query> graph_pool_query{nullptr};
+
 namespace cpu {
 const Backend& backend();
 void set_threads(int threads);  // 0 follows OpenMP
 int threads();
+
+// A row that is to be written, and that the fp8 cache's scale doesn't fit.
+struct UnfitRow {
+  int64_t index = 0;
+  float peak = 0;  // its largest magnitude
+};
+std::optional<UnfitRow> first_unfit_row(const AppendJob& job);
 }  // namespace cpu
 
 namespace cuda {

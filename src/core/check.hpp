@@ -38,5 +38,6 @@ void check_values(const AppendJob& job);
 
 // Waits for the queue, and checks copies.
 void check_values_on_device(const Problem& problem, const Backend& backend, Queue queue);
+void check_values_on_device(const AppendJob& job, const Backend& backend, Queue queue);
 
 }  // namespace lkv

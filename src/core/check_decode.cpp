@@ -7,7 +7,6 @@ namespace lkv {
 namespace {
 
 constexpr DtypeSet kQueryTypes{LKV_BFLOAT16, LKV_FLOAT16, LKV_FLOAT32, LKV_FLOAT8_E4M3};
-constexpr uint32_t kKnownFlags = LKV_NOT_CAUSAL | LKV_BATCH_INVARIANT | LKV_VALIDATE;
 
 void refuse_both(const Argument& one, const Argument& other) {
   if (one && other) fail(LKV_ERROR_VALUE, one.name(), " and ", other.name(), " are both given; at most one may be");
@@ -167,9 +166,7 @@ class DecodeCheck {
 
   void check_options() {
     if (!std::isfinite(args_.sm_scale)) fail(LKV_ERROR_VALUE, "sm_scale is ", args_.sm_scale, "; it must be finite");
-    if ((args_.flags & ~kKnownFlags) != 0) {
-      fail(LKV_ERROR_VALUE, "flags is ", args_.flags, "; only the bits of ", kKnownFlags, " have a meaning");
-    }
+    check_flags(args_.flags, LKV_NOT_CAUSAL | LKV_BATCH_INVARIANT | LKV_VALIDATE);
     problem_.sm_scale = args_.sm_scale;
     problem_.causal = (args_.flags & LKV_NOT_CAUSAL) == 0 && !problem_.sparse;
     problem_.batch_invariant = (args_.flags & LKV_BATCH_INVARIANT) != 0;

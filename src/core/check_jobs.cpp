@@ -62,7 +62,10 @@ Checked<AppendJob> check_append(const lkv_append_args& args) {
   cache.data.require_sole_owner({&kv, &kv_rope, &slots, &cache.scale, &cache.rope});
   cache.rope.require_sole_owner({&kv, &kv_rope, &slots, &cache.scale});
   if (view.format != Format::kFp8) cache.scale.require_sole_owner({&kv, &kv_rope, &slots});
-  return {{view, rows, slots.indices()}, cache.data.device()};
+  check_flags(args.flags, LKV_VALIDATE | LKV_NO_SATURATION);
+  const bool scale_is_ours = !cache.scale && args.cache->scale_value == 0;
+  const bool must_fit = view.format == Format::kFp8 && (scale_is_ours || (args.flags & LKV_NO_SATURATION) != 0);
+  return {{view, rows, slots.indices(), must_fit}, cache.data.device()};
 }
 
 Checked<SourceRows> check_fp8_scale(const lkv_tensor& kv_tensor, const lkv_tensor& scale_tensor) {

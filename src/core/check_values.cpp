@@ -4,12 +4,15 @@
 #include <vector>
 
 #include "core/check.hpp"
+#include "core/codec.hpp"
 
 namespace lkv {
 namespace {
 
-void check_finite(const char* name, Factor factor) {
-  if (!std::isfinite(factor.get())) fail(LKV_ERROR_VALUE, name, " is ", factor.get(), "; it must be finite");
+void check_scale(const char* name, Factor factor) {
+  if (!std::isfinite(factor.get())) {
+    fail(LKV_ERROR_VALUE, name, " is ", factor.stored(), "; it must be finite and not zero");
+  }
 }
 
 void check_indptr(const char* name, Indices indptr, int32_t batch, int64_t limit, const char* limit_name) {
@@ -97,6 +100,14 @@ class HostCopies {
     indices.data = copy.data();
   }
 
+  void fetch(Plane& plane, const SourceRows& rows, int32_t width) {
+    if (rows.count == 0 || width == 0) return;
+    const uint8_t* last = plane.row(rows.count / rows.page_size - 1, rows.page_size - 1);
+    std::vector<uint8_t>& copy = copies_.emplace_back(last - plane.base + int64_t{width} * bytes_of(rows.type));
+    backend_.read(copy.data(), plane.base, copy.size(), queue_);
+    plane.base = copy.data();
+  }
+
   void fetch(Factor& factor) const {
     if (factor.address != nullptr) backend_.read(&factor.value, factor.address, sizeof factor.value, queue_);
     factor.address = nullptr;
@@ -123,11 +134,11 @@ int64_t visible_extent(const Problem& problem) {
 
 }  // namespace
 
-void check_values(const CacheView& cache) { check_finite("cache.scale", cache.tensor_scale); }
+void check_values(const CacheView& cache) { check_scale("cache.scale", cache.tensor_scale); }
 
 void check_values(const Problem& problem) {
   check_values(problem.cache);
-  check_finite("q_scale", problem.q_scale);
+  check_scale("q_scale", problem.q_scale);
   if (problem.sparse) {
     check_sparse(problem);
   } else {
@@ -142,6 +153,24 @@ void check_values(const AppendJob& job) {
     fail(LKV_ERROR_VALUE, Name{"slots", i}, " is ", job.slots[i], "; it must be one of the cache's ", job.cache.slots(),
          " slots, or negative to skip");
   }
+  if (const auto unfit = job.must_fit ? cpu::first_unfit_row(job) : std::nullopt) {
+    const float scale = std::abs(job.cache.tensor_scale.get());
+    fail(LKV_ERROR_VALUE, "row ", unfit->index, " of kv has a largest magnitude of ", unfit->peak,
+         "; under the fp8 scale ", scale, " it must be 0, or ", scale * kE4m3LeastNormal, " to ", scale * kE4m3Max,
+         ". Give the cache a scale of your own, which saturates, or use a format with block scales");
+  }
+}
+
+void check_values_on_device(const AppendJob& job, const Backend& backend, Queue queue) {
+  AppendJob on_host = job;
+  HostCopies copies(backend, queue);
+  copies.fetch(on_host.slots, job.rows.count);
+  copies.fetch(on_host.cache.tensor_scale);
+  if (job.must_fit) {
+    copies.fetch(on_host.rows.latent, job.rows, job.rows.latent_dim);
+    copies.fetch(on_host.rows.rope, job.rows, job.rows.rope_dim);
+  }
+  check_values(on_host);
 }
 
 void check_values_on_device(const Problem& problem, const Backend& backend, Queue queue) {

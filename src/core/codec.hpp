@@ -12,9 +12,11 @@ constexpr int kMxBlock = 32;   // values that share one e8m0 scale
 constexpr int kDsBlock = 128;  // values that share one of fp8_ds_mla's float scales
 
 constexpr float kE4m3Max = 448;
+constexpr float kE4m3LeastNormal = 0x1p-6F;
 constexpr float kE2m1Max = 6;
 
 constexpr uint32_t kInfinityBits = 0x7F800000;
+constexpr uint32_t kLeastNanBits = kInfinityBits + 1;
 constexpr uint32_t kNanBits = 0x7FC00000;
 constexpr uint16_t kNan16 = 0x7FFF;  // in bf16 and in fp16
 constexpr uint8_t kE4m3Nan = 0x7F;
@@ -24,10 +26,10 @@ constexpr uint8_t kE8m0Nan = 0xFF;
 // any NaN in it.
 LKV_SHARED uint32_t magnitude_bits(float value) { return bits_as<uint32_t>(value) & 0x7FFFFFFFU; }
 
-// The same, but 0 for infinity and NaN.
-LKV_SHARED uint32_t finite_magnitude_bits(float value) {
+// The same, but 0 from `limit` up: by default, for infinity and NaN.
+LKV_SHARED uint32_t finite_magnitude_bits(float value, uint32_t limit = kInfinityBits) {
   const uint32_t bits = magnitude_bits(value);
-  return bits < kInfinityBits ? bits : 0;
+  return bits < limit ? bits : 0;
 }
 
 // For exponents from -126 to 127.
@@ -120,9 +122,24 @@ LKV_SHARED uint8_t to_mxfp4(float value, uint8_t scale) {
 
 LKV_SHARED float from_mxfp4(uint8_t code, uint8_t scale) { return from_e2m1(code) * from_e8m0(scale); }
 
-// The scale of an fp8 tensor, from the largest finite_magnitude_bits in it. It is never subnormal.
-LKV_SHARED float fp8_tensor_scale(uint32_t largest) {
-  return largest == 0 ? 1.0F : larger(bits_as<float>(largest) / kE4m3Max, power_of_two(-126));
+// The scale of an fp8 tensor, from its rows' peaks (their largest finite_magnitude_bits): the highest, and the lowest
+// other than 0. It leaves room for values 16 times as large, or less where the smallest row needs the range.
+LKV_SHARED float fp8_tensor_scale(uint32_t highest_peak, uint32_t lowest_peak) {
+  constexpr float kMostRoom = 16;
+  constexpr float kLeastScaledPeak = 4 * kE4m3LeastNormal;
+  if (highest_peak == 0) return 1;
+  const float tight = bits_as<float>(highest_peak) / kE4m3Max;
+  float room = kMostRoom;
+  while (room > 1 && bits_as<float>(lowest_peak) < tight * room * kLeastScaledPeak) room /= 2;
+  return larger(tight * room, power_of_two(-126));
+}
+
+// Whether a row keeps e4m3's precision under `scale`: its peak, which may be infinite, is neither clipped nor
+// subnormal.
+LKV_SHARED bool fp8_scale_fits(uint32_t peak, float scale) {
+  constexpr float kLargestUnclipped = 464;  // it rounds to 448
+  const auto scaled = bits_as<float>(magnitude_bits(bits_as<float>(peak) / scale));
+  return peak == 0 || (scaled >= kE4m3LeastNormal && scaled <= kLargestUnclipped);
 }
 
 // The scale of an fp8_ds_mla block, from the largest finite_magnitude_bits in it: the least power of two, from 2^-126

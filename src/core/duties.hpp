@@ -21,17 +21,18 @@ struct Duty {
     const int32_t step = inner_passes > 0 ? 1 : -1;
     const int32_t pass_rows = schedule.block_rows * schedule.team_size;
     const int32_t member_row = piece.first_row - schedule.by_pass_rows(piece.first_row) * pass_rows;
-    const auto rows = [&] { return piece.job.queries.count * problem.heads; };
+    RowRange rows = schedule.rows_of(problem, piece.job_index, piece.job);
     piece.first_row += step * pass_rows;
     LKV_KEEP_ROLLED
-    while (piece.first_row < 0 || piece.first_row >= rows() ||
+    while (piece.first_row < rows.first || piece.first_row >= rows.end ||
            piece.job.tiles() <= invariant_piece_tiles(piece.job.tiles())) {
       piece.job_index += step;
       piece.job = schedule.job(problem, piece.job_index);
-      const int32_t pass = step > 0 ? 0 : schedule.by_pass_rows(larger(rows() - 1 - member_row, 0));
-      piece.first_row = member_row + pass * pass_rows;
+      rows = schedule.rows_of(problem, piece.job_index, piece.job);
+      const int32_t last_pass = schedule.by_pass_rows(larger(rows.end - 1 - member_row, 0));
+      piece.first_row = member_row + (step > 0 ? rows.first : last_pass * pass_rows);
     }
-    piece.rows = smaller(rows() - piece.first_row, schedule.block_rows);
+    piece.rows = smaller(rows.end - piece.first_row, schedule.block_rows);
     piece.first_tile = 0;
     split = invariant_split(problem, schedule, piece);
     slices = split.count;
@@ -69,7 +70,12 @@ struct DutyList {
       }
       --count;
     }
-    of[count++] = {walk.piece, walk.split(problem, schedule), 1, inner_passes};
+    // Field by field, since the whole would take more registers than the warp that walks has.
+    Duty& duty = of[count++];
+    duty.piece = walk.piece;
+    duty.slices = 1;
+    duty.inner_passes = inner_passes;
+    duty.split = walk.split(problem, schedule);
   }
 };
 

@@ -23,6 +23,9 @@ struct AppendJob {
   CacheView cache;
   SourceRows rows;
   Indices slots;  // absent: row i goes to slot i. A back end skips slots outside the cache
+  // An fp8 row that fails fp8_scale_fits is refused by the core where it checks values, and is otherwise written as
+  // NaN.
+  bool must_fit = false;
 };
 
 struct DequantizeJob {

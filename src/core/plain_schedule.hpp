@@ -12,7 +12,7 @@ namespace lkv {
 inline bool is_plain(const Problem& problem, const Schedule& schedule) {
   const PageMap& map = problem.map;
   return !problem.visible && !problem.qo_indptr && !map.lengths.wide && !map.indptr.wide && schedule.jobs > 0 &&
-         schedule.passes(problem, problem.sparse ? 1 : problem.q_len) == 1 &&
+         schedule.end_row_block == 0 && schedule.passes(problem.heads * (problem.sparse ? 1 : problem.q_len)) == 1 &&
          most_tiles(problem) + 1 + kPieceCost < (INT32_MAX / 4) / schedule.jobs;
 }
 

@@ -56,6 +56,12 @@ struct Job {
   }
 };
 
+// Some of a job's query rows.
+struct RowRange {
+  int32_t first = 0;
+  int32_t end = 0;
+};
+
 // All that is fixed by the call's shapes.
 struct Schedule {
   int32_t jobs = 0;
@@ -64,6 +70,10 @@ struct Schedule {
   int32_t teams = 1;
   int32_t resident = 1;  // the most blocks that any shape gets
   int32_t gap = 0;
+  // A batch-invariant call may need more partial results than a workspace should hold. It then takes several launches.
+  // Each has the passes whose first row block, counted through the batch, lies in this range. Otherwise it is empty.
+  int32_t first_row_block = 0;
+  int32_t end_row_block = 0;
   Divider by_pass_rows;
   Divider by_team_size;
   Divider by_teams;
@@ -105,14 +115,33 @@ struct Schedule {
     return {tokens.first_entry, index, valid ? tokens.length : 0, queries, valid};
   }
 
-  [[nodiscard]] LKV_SHARED int32_t passes(const Problem& problem, int32_t query_tokens) const {
-    return by_pass_rows(query_tokens * problem.heads + block_rows * team_size - 1);
+  [[nodiscard]] LKV_SHARED int32_t passes(int32_t rows) const {
+    return by_pass_rows(rows + block_rows * team_size - 1);
+  }
+
+  // An upper bound on a job's first row block, counted through the batch. Ragged jobs may each end in a partial block.
+  [[nodiscard]] LKV_SHARED int32_t row_blocks_before(const Problem& problem, int32_t index, int32_t token) const {
+    if (problem.qo_indptr) return token * problem.heads / block_rows + index;
+    return index * ceil_div(problem.heads * (problem.sparse ? 1 : problem.q_len), block_rows);
+  }
+
+  // The rows of a job that this launch attends. They start with a pass.
+  [[nodiscard]] LKV_SHARED RowRange rows_of(const Problem& problem, int32_t index, const Job& job) const {
+    const int32_t rows = job.queries.count * problem.heads;
+    if (end_row_block == 0) return {0, rows};
+    const int32_t before = row_blocks_before(problem, index, job.queries.first_token);
+    const auto rows_before = [&](int32_t block) {
+      const int32_t passes = by_team_size(clamped(block - before, 0, INT32_MAX / 2 / block_rows + 1) + team_size - 1);
+      return smaller(passes * team_size * block_rows, rows);
+    };
+    return {rows_before(first_row_block), rows_before(end_row_block)};
   }
 
   // A job without tokens takes no place on the line: its rows are filled in apart.
   [[nodiscard]] LKV_SHARED int32_t pass_cost(const Job& job) const { return job.length > 0 ? gap + job.tiles() : 0; }
-  [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, const Job& job) const {
-    return int64_t{pass_cost(job)} * passes(problem, job.queries.count);
+  [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, int32_t index, const Job& job) const {
+    const RowRange rows = rows_of(problem, index, job);
+    return int64_t{pass_cost(job)} * passes(rows.end - rows.first);
   }
 
   // How much of a line of this length each team takes.
@@ -169,22 +198,34 @@ LKV_SHARED int32_t invariant_slots_a_block(const Problem& problem) {
   return static_cast<int32_t>(smaller<int64_t>((most_tiles(problem) + 3) / 4, kMaxInvariantPieces));
 }
 
-// An upper bound on a job's first row block, counted through the batch. Ragged jobs may each end in a partial block.
-LKV_SHARED int64_t row_blocks_before(const Problem& problem, const Schedule& schedule, int32_t job, int32_t token) {
-  if (problem.qo_indptr) return token * problem.heads / schedule.block_rows + job;
-  const int32_t rows = problem.heads * (problem.sparse ? 1 : problem.q_len);
-  return int64_t{job} * ceil_div(rows, schedule.block_rows);
-}
-
+// Of a launch.
 LKV_SHARED int64_t partial_slots(const Problem& problem, const Schedule& schedule) {
   if (!problem.batch_invariant) return int64_t{2} * schedule.resident;
-  return row_blocks_before(problem, schedule, schedule.jobs, problem.q_tokens) * invariant_slots_a_block(problem);
+  const int64_t blocks = schedule.end_row_block == 0
+                             ? schedule.row_blocks_before(problem, schedule.jobs, problem.q_tokens)
+                             : schedule.end_row_block - schedule.first_row_block + schedule.team_size - 1;
+  return blocks * invariant_slots_a_block(problem);
+}
+
+// Calls launch(its schedule) for each of the launches that a call takes if none may have more than `most_slots`.
+template <class Launch>
+void for_each_launch(const Problem& problem, Schedule schedule, int64_t most_slots, const Launch& launch) {
+  if (partial_slots(problem, schedule) <= most_slots) return launch(schedule);
+  const int64_t blocks = schedule.row_blocks_before(problem, schedule.jobs, problem.q_tokens);
+  // A pass that starts in the range may end past it.
+  const int64_t most_blocks = most_slots / invariant_slots_a_block(problem) - (schedule.team_size - 1);
+  const int64_t step = ceil_div(blocks, ceil_div(blocks, most_blocks));
+  for (int64_t first = 0; first < blocks; first += step) {
+    schedule.first_row_block = static_cast<int32_t>(first);
+    schedule.end_row_block = static_cast<int32_t>(first + step);
+    launch(schedule);
+  }
 }
 
 LKV_SHARED Split invariant_split(const Problem& problem, const Schedule& schedule, const Piece& piece) {
   const int32_t size = invariant_piece_tiles(piece.job.tiles());
-  const int64_t block = row_blocks_before(problem, schedule, piece.job_index, piece.job.queries.first_token) +
-                        piece.first_row / schedule.block_rows;
+  const int64_t block = schedule.row_blocks_before(problem, piece.job_index, piece.job.queries.first_token) +
+                        piece.first_row / schedule.block_rows - schedule.first_row_block;
   return {block * invariant_slots_a_block(problem), 0, ceil_div(piece.job.tiles(), size), piece.first_tile / size};
 }
 
@@ -215,7 +256,8 @@ struct Walk {
     piece.job = job;
     piece.job_index = index;
     piece.origin = origin + pass * pass_cost + schedule.gap;
-    piece.first_row = static_cast<int32_t>(pass * schedule.team_size + member) * schedule.block_rows;
+    piece.first_row = schedule.rows_of(problem, index, job).first +
+                      static_cast<int32_t>(pass * schedule.team_size + member) * schedule.block_rows;
     seek(problem, schedule, larger(static_cast<int32_t>(begin() - piece.origin), 0));
   }
 
@@ -263,11 +305,13 @@ struct Walk {
       piece.origin += schedule.pass_cost(piece.job);
       if (piece.origin >= end) return;
       piece.first_row += schedule.team_size * schedule.block_rows;
-      if (tiles == 0 || piece.first_row - member * schedule.block_rows >= rows) {
+      if (tiles == 0 ||
+          piece.first_row - member * schedule.block_rows >= schedule.rows_of(problem, piece.job_index, piece.job).end) {
         if (++piece.job_index >= schedule.jobs) return;
         piece.job = schedule.job(problem, piece.job_index);
-        piece.first_row = member * schedule.block_rows;
-        if (piece.job.queries.count == 0) piece.job.length = 0;
+        const RowRange range = schedule.rows_of(problem, piece.job_index, piece.job);
+        piece.first_row = range.first + member * schedule.block_rows;
+        if (range.first == range.end) piece.job.length = 0;
       }
     }
   }

@@ -23,6 +23,9 @@ struct SoftmaxState {
   // The state of a normalized output, or of a sink.
   LKV_SHARED static SoftmaxState from_lse(float lse) { return {lse, lse == -INFINITY ? 0.0F : 1.0F}; }
 
+  // Of a part that a caller gives to merge. FlashMLA and aiter mark an empty one with +inf.
+  LKV_SHARED static SoftmaxState of_part(float lse) { return from_lse(lse == INFINITY ? -INFINITY : lse); }
+
   // An empty side's output may hold anything: skip it, since 0 * NaN is NaN.
   [[nodiscard]] LKV_SHARED bool empty() const { return sum == 0; }
 

@@ -41,12 +41,16 @@ struct Indices {
   }
 };
 
-// A float given by value, or one to be read where the call runs.
+// A scale given by value, or one to be read where the call runs. A GPU can't refuse a scale of 0, so that reads as NaN.
 struct Factor {
   const float* address = nullptr;
   float value = 1;
 
-  [[nodiscard]] LKV_SHARED float get() const { return address != nullptr ? *address : value; }
+  [[nodiscard]] LKV_SHARED float stored() const { return address != nullptr ? *address : value; }
+  [[nodiscard]] LKV_SHARED float get() const {
+    const float scale = stored();
+    return scale == 0 ? __builtin_nanf("") : scale;
+  }
 };
 
 // One part of every row of a paged array. Strides count bytes.

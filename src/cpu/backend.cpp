@@ -39,6 +39,7 @@ class CpuBackend final : public Backend {
   // Scratch memory belongs to the calling thread, so that no workspace has to know the thread count.
   [[nodiscard]] size_t workspace_size(const Problem& /*problem*/, Queue /*queue*/) const override { return 0; }
   void init_workspace(Workspace /*workspace*/, Queue /*queue*/) const override {}
+  void prepare_workspace(Workspace /*workspace*/, Queue /*queue*/) const override {}
 
   void decode(const Problem& problem, Workspace /*workspace*/, Queue /*queue*/) const override {
     cpu::decode(problem, chosen_set());

@@ -18,7 +18,30 @@ SourceRow source_row(const SourceRows& rows, int64_t index) {
   return {rows.latent.row(page, offset), rows.rope_dim > 0 ? rows.rope.row(page, offset) : nullptr};
 }
 
+uint32_t row_peak(const SourceRows& rows, int64_t index, const RowRoutines& routines, uint32_t limit) {
+  const SourceRow source = source_row(rows, index);
+  return larger(routines.largest_finite(rows.type, source.latent, rows.latent_dim, limit),
+                routines.largest_finite(rows.type, source.rope, rows.rope_dim, limit));
+}
+
 }  // namespace
+
+std::optional<UnfitRow> first_unfit_row(const AppendJob& job) {
+  const RowRoutines& routines = chosen_set().routines->rows;
+  std::mutex mutex;
+  std::optional<UnfitRow> first;
+  for_row_ranges(job.rows.count, job.rows.latent_dim + job.rows.rope_dim, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (job.slots && job.slots[i] < 0) continue;
+      const uint32_t peak = row_peak(job.rows, i, routines, kLeastNanBits);
+      if (fp8_scale_fits(peak, job.cache.tensor_scale.get())) continue;
+      const std::scoped_lock lock(mutex);
+      if (!first || i < first->index) first = {i, bits_as<float>(peak)};
+      return;
+    }
+  });
+  return first;
+}
 
 void append(const AppendJob& job, const RowRoutines& routines) {
   const CacheView& cache = job.cache;
@@ -35,18 +58,21 @@ void append(const AppendJob& job, const RowRoutines& routines) {
 
 float fp8_scale(const SourceRows& rows, const RowRoutines& routines) {
   std::mutex mutex;
-  uint32_t overall = 0;
+  uint32_t highest_peak = 0;
+  uint32_t lowest_peak = kInfinityBits;
   for_row_ranges(rows.count, rows.latent_dim + rows.rope_dim, [&](int64_t begin, int64_t end) {
-    uint32_t largest = 0;
+    uint32_t highest = 0;
+    uint32_t lowest = kInfinityBits;
     for (int64_t i = begin; i < end; ++i) {
-      const SourceRow source = source_row(rows, i);
-      largest = larger(largest, routines.largest_finite(rows.type, source.latent, rows.latent_dim));
-      largest = larger(largest, routines.largest_finite(rows.type, source.rope, rows.rope_dim));
+      const uint32_t peak = row_peak(rows, i, routines, kInfinityBits);
+      highest = larger(highest, peak);
+      if (peak != 0) lowest = smaller(lowest, peak);
     }
     const std::scoped_lock lock(mutex);
-    overall = larger(overall, largest);
+    highest_peak = larger(highest_peak, highest);
+    lowest_peak = smaller(lowest_peak, lowest);
   });
-  return fp8_tensor_scale(overall);
+  return fp8_tensor_scale(highest_peak, lowest_peak);
 }
 
 void dequantize(const DequantizeJob& job, const RowRoutines& routines) {

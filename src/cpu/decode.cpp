@@ -9,6 +9,7 @@
 #include "cpu/arena.hpp"
 #include "cpu/division.hpp"
 #include "cpu/operations.hpp"
+#include "cpu/threads.hpp"
 
 namespace lkv::cpu {
 namespace {
@@ -65,6 +66,12 @@ class Call {
   }
 
   void run() const {
+    if (threads_ == 1) return run_team();
+    lead_team([this] { run_team(); });
+  }
+
+ private:
+  void run_team() const {
 #pragma omp parallel num_threads(threads_) if (threads_ > 1)
     {
       const Worker& worker = workers_[omp_get_thread_num()];
@@ -87,7 +94,6 @@ class Call {
     }
   }
 
- private:
   struct Worker {
     uint8_t* scratch;
     Sums piece;

@@ -16,7 +16,7 @@ void merge_row(const MergeJob& job, const RowRoutines& routines, int64_t index) 
   const auto state_of = [&](const Partial& part) {
     float lse = 0;
     std::memcpy(&lse, part.lse.row(request, token, head), sizeof lse);
-    return SoftmaxState::from_lse(lse);
+    return SoftmaxState::of_part(lse);
   };
 
   SoftmaxState whole;

@@ -71,7 +71,8 @@ LKV_SHARED CacheRow row_at(const CacheView& cache, int64_t page, int64_t offset)
 struct RowRoutines {
   void (*read)(const CacheView& cache, CacheRow row, float* values);
   void (*write)(const CacheView& cache, CacheRow row, Scalar type, const uint8_t* latent, const uint8_t* rope);
-  uint32_t (*largest_finite)(Scalar type, const uint8_t* values, int64_t count);  // as finite_magnitude_bits
+  // The largest finite_magnitude_bits(value, limit).
+  uint32_t (*largest_finite)(Scalar type, const uint8_t* values, int64_t count, uint32_t limit);
   void (*add_scaled)(Scalar type, const uint8_t* values, int64_t count, float factor, float* sums);
   void (*store_scaled)(const float* values, int64_t count, float factor, Scalar type, uint8_t* out);
 };

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "core/backend.hpp"
 #include "core/portable.hpp"
 
 namespace lkv::cpu {
+
+// Runs `region`, which opens a parallel region, on a thread that can lead OpenMP's team. It must not throw.
+void lead_team(const std::function<void()>& region);
 
 // Calls body(begin, end) on ranges that cover `rows` rows of `width` values. The body must not throw.
 template <class Body>
@@ -17,8 +21,10 @@ void for_row_ranges(int64_t rows, int64_t width, const Body& body) {
   if (ranges == 1) return body(0, rows);
   const int64_t step = ceil_div(rows, ranges);
   // Always the whole team: libgomp ends and restarts threads whenever a team's size changes.
-#pragma omp parallel for num_threads(threads()) schedule(static)
-  for (int64_t range = 0; range < ranges; ++range) body(smaller(range * step, rows), smaller((range + 1) * step, rows));
+  lead_team([&, team = threads()] {
+#pragma omp parallel for num_threads(team) schedule(static)
+    for (int64_t i = 0; i < ranges; ++i) body(smaller(i * step, rows), smaller((i + 1) * step, rows));
+  });
 }
 
 }  // namespace lkv::cpu

@@ -6,7 +6,8 @@
 #include "cuda/decode/decode.hpp"
 #include "cuda/device.hpp"
 #include "cuda/ops/ops.hpp"
-#include "cuda/workspace.hpp"
+#include "cuda/workspace/allocation.hpp"
+#include "cuda/workspace/workspace.hpp"
 
 namespace lkv::cuda {
 namespace {
@@ -73,8 +74,12 @@ class CudaBackend final : public Backend {
 
   void init_workspace(Workspace workspace, Queue queue) const override {
     const DeviceGuard guard(queue.device);
-    check(cudaMemsetAsync(workspace.memory, 0, smaller(workspace.bytes, kCounterBytes), stream_of(queue)),
-          "zero a workspace's counters");
+    zero_counters(workspace.memory, workspace.bytes, stream_of(queue));
+  }
+
+  void prepare_workspace(Workspace workspace, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    cuda::prepare_workspace(workspace.memory, workspace.bytes, guard.device(), stream_of(queue));
   }
 
   [[nodiscard]] void* allocate(size_t bytes, int32_t device) const override {

@@ -47,7 +47,7 @@ void fail_with(cudaError_t error, const char* action) {
 }
 
 void* driver_function(const char* name) {
-  constexpr unsigned kInterfaceVersion = 12000;
+  constexpr unsigned kInterfaceVersion = 12030;
   void* function = nullptr;
   cudaDriverEntryPointQueryResult result{};
   check(cudaGetDriverEntryPointByVersion(name, &function, kInterfaceVersion, cudaEnableDefault, &result),

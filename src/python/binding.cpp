@@ -1,5 +1,7 @@
 // The functions that python/latentkv calls: tensors in, C ABI out. tvm-ffi releases the GIL around each.
-// One that takes tensors takes them first, then its numbers, then optionally a stream and whether to wait for it.
+// Each takes the fields of its class in _arguments.py, then optionally a stream and whether to wait for it.
+#include <algorithm>
+#include <array>
 #include <string>
 #include <vector>
 
@@ -95,6 +97,7 @@ void decode(PackedCall& call) {
 
 void explain(PackedCall& call) {
   const DecodeCall decode(call);
+  call.end_of_arguments();
   const char* kernel = nullptr;
   const char* reason = nullptr;
   check(lkv_explain(&decode.args, &kernel, &reason));
@@ -103,21 +106,24 @@ void explain(PackedCall& call) {
 
 void workspace_size(PackedCall& call) {
   const DecodeCall decode(call);
+  call.end_of_arguments();
   size_t bytes = 0;
   check(lkv_workspace_size(&decode.args, &bytes));
   call.give(static_cast<int64_t>(bytes));
 }
 
-void workspace_init(PackedCall& call) {
+void workspace_prepare(PackedCall& call) {
   const lkv_tensor memory = call.tensor("workspace");
-  run_on_stream(call, memory.device,
-                [&](void* stream) { return lkv_workspace_init(memory.data, memory.shape[0], memory.device, stream); });
+  run_on_stream(call, memory.device, [&](void* stream) {
+    return lkv_workspace_prepare(memory.data, memory.shape[0], memory.device, stream);
+  });
 }
 
 void cache_describe(PackedCall& call) {
   auto cache = blank<lkv_cache>();
   read_cache_tensors(call, cache);
   read_cache_numbers(call, cache);
+  call.end_of_arguments();
   auto info = blank<lkv_cache_info>();
   check(lkv_cache_describe(&cache, &info));
   call.give_bytes({reinterpret_cast<const char*>(&info), sizeof info});
@@ -129,9 +135,13 @@ void append(PackedCall& call) {
   call.read("kv_rope", args.kv_rope);
   call.read("slots", args.slots);
   auto cache = blank<lkv_cache>();
-  read_cache_tensors(call, cache);
+  call.read("cache.data", cache.data);
+  call.read("block_scales", cache.scale);
+  call.scale("cache.scale", cache.scale, cache.scale_value);
+  call.read("cache.rope", cache.rope);
   read_cache_numbers(call, cache);
   args.cache = &cache;
+  args.flags = call.small_integer("flags");
   run_on_stream(call, cache.data.device, [&](void* stream) {
     args.stream = stream;
     return lkv_append(&args);
@@ -152,14 +162,11 @@ void dequantize(PackedCall& call) {
   run_on_stream(call, out.device, [&](void* stream) { return lkv_dequantize(&cache, &out, stream); });
 }
 
-// Its count comes first, since it says where the tensors end.
 void merge(PackedCall& call) {
   auto args = blank<lkv_merge_args>();
-  args.count = call.small_integer("count");
-  std::vector<lkv_tensor> outs(args.count);
-  std::vector<lkv_tensor> lses(args.count);
-  for (lkv_tensor& out : outs) out = call.tensor("one of outs");
-  for (lkv_tensor& lse : lses) lse = call.tensor("one of lses");
+  const std::vector<lkv_tensor> outs = call.tensors("outs");
+  const std::vector<lkv_tensor> lses = call.tensors("lses");
+  args.count = static_cast<int64_t>(std::min(outs.size(), lses.size()));
   args.outs = outs.data();
   args.lses = lses.data();
   call.read("out", args.out);
@@ -167,6 +174,24 @@ void merge(PackedCall& call) {
   run_on_stream(call, args.out.device, [&](void* stream) {
     args.stream = stream;
     return lkv_merge(&args);
+  });
+}
+
+// The function is given a device's index and a stream. If it raises, the graph shares with none.
+void set_graph_pool_query(PackedCall& call) {
+  static TVMFFIObjectHandle query = nullptr;
+  query = call.function("query");
+  lkv_set_graph_pool_query([](lkv_device device, void* stream) -> uint64_t {
+    std::array<TVMFFIAny, 2> arguments{};
+    arguments[0].type_index = arguments[1].type_index = kTVMFFIInt;
+    arguments[0].v_int64 = device.index;
+    arguments[1].v_int64 = reinterpret_cast<intptr_t>(stream);
+    TVMFFIAny pool{};
+    if (TVMFFIFunctionCall(query, arguments.data(), arguments.size(), &pool) == 0) return pool.v_int64;
+    TVMFFIObjectHandle error = nullptr;
+    TVMFFIErrorMoveFromRaised(&error);
+    TVMFFIObjectDecRef(error);
+    return 0;
   });
 }
 
@@ -189,15 +214,24 @@ void threads(PackedCall& call) { call.give(lkv_threads()); }
     return lkv::python::serve(lkv::python::name, arguments, count, result);                                      \
   }
 
-LKV_EXPORT(decode)
-LKV_EXPORT(explain)
-LKV_EXPORT(workspace_size)
-LKV_EXPORT(workspace_init)
-LKV_EXPORT(cache_describe)
-LKV_EXPORT(append)
-LKV_EXPORT(fp8_scale)
-LKV_EXPORT(dequantize)
-LKV_EXPORT(merge)
+// For one that takes arrays. Python compares its parameters with its own list of them.
+#define LKV_EXPORT_WITH_PARAMETERS(name)                                                          \
+  LKV_EXPORT(name)                                                                                \
+  namespace lkv::python {                                                                         \
+  static void name##_parameters(PackedCall& call) { call.give(PackedCall::parameters_of(name)); } \
+  }                                                                                               \
+  LKV_EXPORT(name##_parameters)
+
+LKV_EXPORT_WITH_PARAMETERS(decode)
+LKV_EXPORT_WITH_PARAMETERS(explain)
+LKV_EXPORT_WITH_PARAMETERS(workspace_size)
+LKV_EXPORT_WITH_PARAMETERS(workspace_prepare)
+LKV_EXPORT_WITH_PARAMETERS(cache_describe)
+LKV_EXPORT_WITH_PARAMETERS(append)
+LKV_EXPORT_WITH_PARAMETERS(fp8_scale)
+LKV_EXPORT_WITH_PARAMETERS(dequantize)
+LKV_EXPORT_WITH_PARAMETERS(merge)
+LKV_EXPORT(set_graph_pool_query)
 LKV_EXPORT(describe_system)
 LKV_EXPORT(set_threads)
 LKV_EXPORT(threads)

@@ -114,7 +114,25 @@ int raise(const char* exception, const char* message) {
   return -1;
 }
 
+struct AllNamed : std::exception {};
+
 }  // namespace
+
+std::string PackedCall::parameters_of(void (*function)(PackedCall&)) {
+  std::string names;
+  PackedCall call({}, nullptr);
+  call.names_ = &names;
+  try {
+    function(call);
+  } catch (const AllNamed&) {
+    return names;
+  }
+  fail(LKV_ERROR_TYPE, "a function of the binding never ends its arguments");
+}
+
+void PackedCall::end_of_arguments() const {
+  if (names_ != nullptr) throw AllNamed();
+}
 
 void PackedCall::convert(const char* name, const TVMFFIAny& value, lkv_tensor& field) {
   if (value.type_index == kTVMFFITensor) {
@@ -135,6 +153,20 @@ lkv_tensor PackedCall::tensor(const char* name) {
   return tensor;
 }
 
+std::vector<lkv_tensor> PackedCall::tensors(const char* name) {
+  std::vector<lkv_tensor> all(small_integer(name));
+  const std::string each = text("one of ", name);
+  for (size_t i = 0; i < all.size() && names_ == nullptr; ++i) read(each.c_str(), all[i]);
+  return all;
+}
+
+TVMFFIObjectHandle PackedCall::function(const char* name) {
+  const TVMFFIAny& value = next(name);
+  if (value.type_index != kTVMFFIFunction) fail(LKV_ERROR_TYPE, name, " must be a function");
+  TVMFFIObjectIncRef(value.v_obj);
+  return value.v_obj;
+}
+
 void PackedCall::scale(const char* name, lkv_tensor& as_tensor, float& as_value) {
   if (!is_number(peek())) {
     read(name, as_tensor);
@@ -146,7 +178,8 @@ void PackedCall::scale(const char* name, lkv_tensor& as_tensor, float& as_value)
 }
 
 float PackedCall::number(const char* name) {
-  const TVMFFIAny& value = next();
+  const TVMFFIAny& value = next(name);
+  if (names_ != nullptr) return 1;
   if (!is_number(value)) fail(LKV_ERROR_TYPE, name, " is ", words_for(value), "; it must be a float");
   const double wide = value.type_index == kTVMFFIFloat ? value.v_float64 : static_cast<double>(value.v_int64);
   if (std::abs(wide) > std::numeric_limits<float>::max()) {
@@ -156,7 +189,8 @@ float PackedCall::number(const char* name) {
 }
 
 int64_t PackedCall::integer(const char* name) {
-  const TVMFFIAny& value = next();
+  const TVMFFIAny& value = next(name);
+  if (names_ != nullptr) return 1;
   if (value.type_index != kTVMFFIInt) fail(LKV_ERROR_TYPE, name, " is ", words_for(value), "; it must be an integer");
   return value.v_int64;
 }
@@ -168,10 +202,11 @@ int32_t PackedCall::small_integer(const char* name) {
 }
 
 void* PackedCall::stream(lkv_device device) {
+  end_of_arguments();
   if (!done() && peek().type_index != kTVMFFINone) {
     return reinterpret_cast<void*>(integer("stream"));  // NOLINT(performance-no-int-to-ptr): a handle
   }
-  if (!done()) next();
+  if (!done()) next("stream");
   return device.type == LKV_DEVICE_CUDA ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
 }
 

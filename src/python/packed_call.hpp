@@ -5,7 +5,9 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/error.hpp"
 #include "latentkv/latentkv.h"
@@ -16,13 +18,19 @@ class PackedCall {
  public:
   PackedCall(std::span<const TVMFFIAny> arguments, TVMFFIAny* result) : rest_(arguments), result_(result) {}
 
+  // Runs `function` on made-up arguments until it has read them all, and returns their names.
+  static std::string parameters_of(void (*function)(PackedCall&));
+
   // None, a DLPack tensor, or the bytes of an lkv_tensor. A string says why Python could make none of these.
   lkv_tensor tensor(const char* name);
 
   // Into a zeroed field, which None leaves alone: most of a decode's tensors are None.
   void read(const char* name, lkv_tensor& field) {
-    if (const TVMFFIAny& value = next(); value.type_index != kTVMFFINone) convert(name, value, field);
+    if (const TVMFFIAny& value = next(name); value.type_index != kTVMFFINone) convert(name, value, field);
   }
+
+  // Their count, then each of them.
+  std::vector<lkv_tensor> tensors(const char* name);
 
   // None, a tensor or a number.
   void scale(const char* name, lkv_tensor& as_tensor, float& as_value);
@@ -30,6 +38,12 @@ class PackedCall {
   float number(const char* name);
   int64_t integer(const char* name);
   int32_t small_integer(const char* name);
+
+  // A Python function, which stays alive for good.
+  TVMFFIObjectHandle function(const char* name);
+
+  // A function calls this once it has read its arguments, and before it acts on them.
+  void end_of_arguments() const;
 
   [[nodiscard]] bool done() const { return rest_.empty(); }
 
@@ -44,17 +58,25 @@ class PackedCall {
   static void convert(const char* name, const TVMFFIAny& value, lkv_tensor& field);
 
   [[nodiscard]] const TVMFFIAny& peek() const {
+    if (names_ != nullptr) return kMadeUp;
     if (done()) fail(LKV_ERROR_TYPE, "the binding got too few arguments; reinstall latentkv");
     return rest_.front();
   }
 
-  const TVMFFIAny& next() {
+  const TVMFFIAny& next(const char* name) {
     const TVMFFIAny& value = peek();
-    rest_ = rest_.subspan(1);
+    if (names_ != nullptr) {
+      names_->append(name).push_back(' ');
+    } else {
+      rest_ = rest_.subspan(1);
+    }
     return value;
   }
 
+  static constexpr TVMFFIAny kMadeUp{};
+
   std::span<const TVMFFIAny> rest_;
+  std::string* names_ = nullptr;  // only under parameters_of
   TVMFFIAny* result_;
 };
 

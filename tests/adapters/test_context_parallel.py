@@ -49,7 +49,8 @@ def own_call(case, interleave):
     """Copies this rank's share of the case into a cache of its own, and returns the call on that."""
     lengths, device = case.arguments["seq_lens"], case.device
     table = torch.randperm(len(lengths) * 40, device=device).view(len(lengths), 40)
-    cache = lkv.Cache.empty(table.numel(), PAGE_SIZE, case.spec.format, device)
+    scale = 1.0 if case.spec.format == "fp8" else None
+    cache = lkv.Cache.empty(table.numel(), PAGE_SIZE, case.spec.format, device, scale=scale)
     cache.data.fill_(math.nan)
     positions = torch.arange(max(case.lengths), device=device)
     live = positions < lengths[:, None]

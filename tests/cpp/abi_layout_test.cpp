@@ -48,8 +48,8 @@ TEST(AbiLayout, DecodeArgs) {
 TEST(AbiLayout, AppendArgs) {
   using T = lkv_append_args;
   EXPECT_EQ((Numbers{offsetof(T, struct_size), offsetof(T, cache), offsetof(T, kv), offsetof(T, kv_rope),
-                     offsetof(T, slots), offsetof(T, stream), sizeof(T)}),
-            (Numbers{0, 8, 16, 104, 192, 280, 288}));
+                     offsetof(T, slots), offsetof(T, stream), offsetof(T, flags), sizeof(T)}),
+            (Numbers{0, 8, 16, 104, 192, 280, 288, 296}));
 }
 
 TEST(AbiLayout, MergeArgs) {
@@ -69,8 +69,9 @@ TEST(AbiLayout, Constants) {
   EXPECT_EQ((Numbers{LKV_FORMAT_INFER, LKV_FORMAT_BF16, LKV_FORMAT_FP16, LKV_FORMAT_FP32, LKV_FORMAT_FP8,
                      LKV_FORMAT_MXFP4, LKV_FORMAT_MXFP4_ROPE16, LKV_FORMAT_FP8_DS_MLA}),
             (Numbers{0, 1, 2, 3, 4, 5, 6, 7}));
-  EXPECT_EQ((Numbers{LKV_DEVICE_CPU, LKV_DEVICE_CUDA, LKV_NOT_CAUSAL, LKV_BATCH_INVARIANT, LKV_VALIDATE}),
-            (Numbers{0, 1, 1, 2, 4}));
+  EXPECT_EQ(
+      (Numbers{LKV_DEVICE_CPU, LKV_DEVICE_CUDA, LKV_NOT_CAUSAL, LKV_BATCH_INVARIANT, LKV_VALIDATE, LKV_NO_SATURATION}),
+      (Numbers{0, 1, 1, 2, 4, 8}));
 }
 
 }  // namespace

@@ -121,9 +121,12 @@ TEST(Scales, DsMlaTakesTheLeastPowerOfTwoThatFits) {
 }
 
 TEST(Scales, AnFp8TensorScaleIsNeverZeroOrSubnormal) {
-  EXPECT_EQ(fp8_tensor_scale(magnitude_bits(-896)), 2);
-  EXPECT_EQ(fp8_tensor_scale(0), 1);
-  EXPECT_EQ(fp8_tensor_scale(1), 0x1p-126F);
+  const uint32_t highest = magnitude_bits(-896);
+  EXPECT_EQ(fp8_tensor_scale(highest, highest), 32);
+  EXPECT_EQ(fp8_tensor_scale(highest, magnitude_bits(0.5F)), 8);
+  EXPECT_EQ(fp8_tensor_scale(highest, 1), 2);
+  EXPECT_EQ(fp8_tensor_scale(0, kInfinityBits), 1);
+  EXPECT_EQ(fp8_tensor_scale(1, 1), 0x1p-126F);
 }
 
 TEST(Mxfp4, EveryCodeAndScaleDecodesExactly) {

@@ -86,7 +86,7 @@ struct Tour {
 Tour walk_any_call(const Problem& problem, const Schedule& schedule) {
   std::vector<int64_t> origins{0};
   for (int job = 0; job < schedule.jobs; ++job) {
-    origins.push_back(origins.back() + schedule.cost(problem, schedule.job(problem, job)));
+    origins.push_back(origins.back() + schedule.cost(problem, job, schedule.job(problem, job)));
   }
   Tour tour;
   for (int block = 0; block < schedule.blocks(); ++block) {
@@ -135,6 +135,11 @@ Tour walk_all_blocks(const Problem& problem, const Schedule& schedule) {
                                                                  : walk_any_call(problem, schedule);
 }
 
+struct Launch {
+  Schedule schedule;
+  Tour tour;
+};
+
 template <class Check>
 void for_random_batches(Check check) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
@@ -142,15 +147,32 @@ void for_random_batches(Check check) {
     SCOPED_TRACE(round);
     const Batch batch = round % 2 == 0 ? draw(random) : draw_plain(random);
     const Problem problem = batch.problem();
-    const Schedule schedule(problem, 16 << round % 3, 1 + static_cast<int>(random() % 140));
-    check(problem, schedule, walk_all_blocks(problem, schedule));
+    const Schedule whole(problem, 16 << round % 3, 1 + static_cast<int>(random() % 140));
+    const int64_t least_slots = int64_t{kMaxInvariantPieces} * kMaxTeamSize;
+    const int64_t most_slots = batch.invariant ? least_slots << random() % 8 : INT64_MAX;
+    std::vector<Launch> launches;
+    for_each_launch(problem, whole, most_slots, [&](const Schedule& schedule) {
+      EXPECT_LE(partial_slots(problem, schedule), most_slots);
+      launches.push_back({schedule, walk_all_blocks(problem, schedule)});
+    });
+    check(problem, launches);
   }
 }
 
+template <class Check>
+void for_random_launches(Check check) {
+  for_random_batches([&](const Problem& problem, const std::vector<Launch>& launches) {
+    for (const auto& [schedule, tour] : launches) check(problem, schedule, tour);
+  });
+}
+
 TEST(Schedule, GivesEveryRowEveryTileOnce) {
-  for_random_batches([](const Problem& problem, const Schedule& schedule, const Tour& tour) {
+  for_random_batches([](const Problem& problem, const std::vector<Launch>& launches) {
+    const Schedule& schedule = launches.front().schedule;
+    std::vector<Visit> visits;
+    for (const Launch& launch : launches) std::ranges::copy(launch.tour.visits, std::back_inserter(visits));
     std::map<std::pair<int, int>, int> next_tile;  // by job and first row
-    for (const Visit& visit : tour.visits) {
+    for (const Visit& visit : visits) {
       const Piece& piece = visit.piece;
       int& next = next_tile[{piece.job_index, piece.first_row}];
       ASSERT_EQ(piece.first_tile, next);
@@ -168,7 +190,7 @@ TEST(Schedule, GivesEveryRowEveryTileOnce) {
 }
 
 TEST(Schedule, LeavesEachPartialResultWhereItsMergeLooks) {
-  for_random_batches([](const Problem& problem, const Schedule& schedule, const Tour& tour) {
+  for_random_launches([](const Problem& problem, const Schedule& schedule, const Tour& tour) {
     std::set<int64_t> slots;
     std::map<std::pair<int, int>, int> pieces;
     for (const Visit& visit : tour.visits) {
@@ -176,6 +198,7 @@ TEST(Schedule, LeavesEachPartialResultWhereItsMergeLooks) {
       ASSERT_EQ(visit.split.count == 1, visit.piece.whole());
       if (visit.piece.whole()) continue;
       ASSERT_EQ(visit.slot, visit.split.slot(visit.split.index));
+      ASSERT_GE(visit.slot, 0);
       ASSERT_LT(visit.slot, partial_slots(problem, schedule));
       ASSERT_TRUE(slots.insert(visit.slot).second);
     }
@@ -186,7 +209,7 @@ TEST(Schedule, LeavesEachPartialResultWhereItsMergeLooks) {
 }
 
 TEST(Schedule, MergesEverySliceOnceAndGivesEachMeetingItsOwnCounter) {
-  for_random_batches([](const Problem& problem, const Schedule& schedule, const Tour& tour) {
+  for_random_launches([](const Problem& problem, const Schedule& schedule, const Tour& tour) {
     using Pass = std::pair<int, int>;  // its job and first row
     std::multiset<std::pair<Pass, int64_t>> written;
     for (const Visit& visit : tour.visits) {

@@ -139,9 +139,15 @@ def merge(
     dist.all_gather(list(messages), message, group)
 
     outs, lses, _ = messages.split([len(piece) for piece in pieces], 1)
-    return lkv.merge(
+    merged = lkv.merge(
         [each.view(part.dtype).view(part.shape) for each in outs],
         [each.view(torch.float32).view(part_lse.shape) for each in lses],
         out=out,
         lse=lse,
     )
+    followed = [tensor for tensor in (part, part_lse) if tensor.requires_grad]
+    if followed and torch.is_grad_enabled():  # autograd loses sight of them as bytes
+        from latentkv._torch_ops import forbid_gradients
+
+        forbid_gradients("context_parallel.merge", followed, list(merged))
+    return merged

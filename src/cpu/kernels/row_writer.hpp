@@ -38,10 +38,10 @@ class RowWriter {
     }
   }
 
-  static uint32_t largest_finite(Scalar type, const uint8_t* values, int64_t count) {
+  static uint32_t largest_finite(Scalar type, const uint8_t* values, int64_t count, uint32_t limit) {
     uint32_t largest = 0;
     for_spans({type, values, count}, [&](const float* span, int64_t /*first*/, int64_t size) {
-      largest = larger(largest, largest_finite_of(span, size));
+      largest = larger(largest, largest_finite_of(span, size, limit));
     });
     return largest;
   }
@@ -83,13 +83,13 @@ class RowWriter {
     }
   }
 
-  LKV_SHARED static uint32_t largest_finite_of(const float* values, int64_t count) {
-    // One step up the exponents makes infinity and NaN negative, and leaves a plain maximum for the vectorizer.
-    constexpr int32_t kStep = 1 << 23;
-    int32_t largest = kStep;
+  LKV_SHARED static uint32_t largest_finite_of(const float* values, int64_t count, uint32_t limit = kInfinityBits) {
+    // This step makes magnitudes from `limit` up negative, and leaves a plain maximum for the vectorizer.
+    const auto step = static_cast<int32_t>(0x80000000U - limit);
+    int32_t largest = step;
     for (int64_t i = 0; i < count; ++i)
-      largest = larger(largest, static_cast<int32_t>(magnitude_bits(values[i]) + kStep));
-    return largest - kStep;
+      largest = larger(largest, static_cast<int32_t>(magnitude_bits(values[i]) + step));
+    return largest - step;
   }
 
   LKV_SHARED static void encode_fp8(const float* values, int64_t count, float scale, uint8_t* __restrict codes) {

@@ -10,7 +10,7 @@
 #include "cuda/decode/hopper_wide/wide.hpp"
 #include "cuda/decode/portable/portable.hpp"
 #include "cuda/formats/dispatch.hpp"
-#include "cuda/workspace.hpp"
+#include "cuda/workspace/workspace.hpp"
 
 namespace lkv::cuda {
 namespace {
@@ -79,11 +79,14 @@ Schedule schedule_of(const Problem& problem, const Choice& choice, const DeviceI
   return {problem, choice.block_rows, smaller(device.sm_count, kMaxBlocks)};
 }
 
-size_t workspace_bytes(const Problem& problem, const Schedule& schedule) {
-  // Counted in the smallest blocks, whose padding is the most, so that the size doesn't fall where blocks get larger.
+// Counted in the smallest blocks, whose padding is the most, so that a size doesn't fall where blocks get larger.
+int64_t slot_bytes(const Problem& problem, const Schedule& schedule) {
   const int32_t rows = problem.batch_invariant ? 16 : schedule.block_rows;
-  const PartialLayout partial{rows, problem.cache.latent_dim / kPacketColumns};
-  return kCounterBytes + partial_slots(problem, schedule) * (schedule.block_rows / rows) * partial.bytes();
+  return int64_t{schedule.block_rows / rows} * PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
+}
+
+size_t workspace_bytes(const Problem& problem, const Schedule& schedule) {
+  return smaller(kCounterBytes + partial_slots(problem, schedule) * slot_bytes(problem, schedule), kMaxWorkspaceBytes);
 }
 
 // A kernel that is bound by memory, or by the card's power, loses nothing when a few SMs idle.
@@ -98,6 +101,33 @@ const uint8_t* scales_end(const CacheView& cache) {
   if (cache.scales.base == nullptr || cache.pages == 0) return nullptr;
   const int scaled_columns = cache.latent_dim + (cache.format == Format::kMxfp4 ? cache.rope_dim : 0);
   return cache.scales.row(cache.pages - 1, cache.page_size - 1) + scaled_columns / kMxBlock;
+}
+
+void launch_kernel(const Problem& problem, const Choice& choice, const Schedule& schedule, void* workspace,
+                   const DeviceInfo& device, cudaStream_t stream) {
+  const int32_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
+  const PageMap& map = problem.map;
+  const Call call{
+      .row_lengths = map.indptr ? nullptr : static_cast<const int32_t*>(map.lengths.data),
+      .row_tokens = static_cast<int32_t>(smaller(smaller(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
+      .plain = is_plain(problem, schedule),
+      .schedule = schedule,
+      .even = EvenDivision(problem, schedule, spare_teams(problem, choice, schedule)),
+      .problem = problem,
+      .by_heads = Divider(problem.heads),
+      .by_page_size = Divider(problem.cache.page_size),
+      .by_entry_tokens = Divider(entry_tokens),
+      .entry_tokens = entry_tokens,
+      .counters = static_cast<uint32_t*>(workspace),
+      .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
+      .scales_end = scales_end(problem.cache)};
+  if (choice.kernel == Kernel::kPortable) {
+    portable::launch(call, device, stream);
+  } else {
+    with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) {
+      (choice.kernel == Kernel::kHopperWide ? wide::launch<F> : narrow::launch<F>)(call, device, stream);
+    });
+  }
 }
 
 }  // namespace
@@ -126,31 +156,15 @@ size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {
 
 void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
   const Choice choice = choose(problem, device);
-  const Schedule schedule = schedule_of(problem, choice, device);
-  if (workspace == nullptr) workspace = own_workspace(workspace_bytes(problem, schedule), device, stream);
-  const int32_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
-  const PageMap& map = problem.map;
-  const Call call{
-      .row_lengths = map.indptr ? nullptr : static_cast<const int32_t*>(map.lengths.data),
-      .row_tokens = static_cast<int32_t>(smaller(smaller(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
-      .plain = is_plain(problem, schedule),
-      .schedule = schedule,
-      .even = EvenDivision(problem, schedule, spare_teams(problem, choice, schedule)),
-      .problem = problem,
-      .by_heads = Divider(problem.heads),
-      .by_page_size = Divider(problem.cache.page_size),
-      .by_entry_tokens = Divider(entry_tokens),
-      .entry_tokens = entry_tokens,
-      .counters = static_cast<uint32_t*>(workspace),
-      .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
-      .scales_end = scales_end(problem.cache)};
-  if (choice.kernel == Kernel::kPortable) {
-    portable::launch(call, device, stream);
-  } else {
-    with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) {
-      (choice.kernel == Kernel::kHopperWide ? wide::launch<F> : narrow::launch<F>)(call, device, stream);
+  const Schedule whole = schedule_of(problem, choice, device);
+  const auto launch_all = [&](void* memory) {
+    const int64_t most_slots = int64_t{kMaxWorkspaceBytes - kCounterBytes} / slot_bytes(problem, whole);
+    for_each_launch(problem, whole, most_slots, [&](const Schedule& schedule) {
+      launch_kernel(problem, choice, schedule, memory, device, stream);
     });
-  }
+  };
+  if (workspace != nullptr) return launch_all(workspace);
+  with_own_workspace(workspace_bytes(problem, whole), device, stream, std::ref(launch_all));
 }
 
 }  // namespace lkv::cuda

@@ -126,7 +126,7 @@ __device__ __forceinline__ Start plan_any_call(const Call& call, Plan<Warps>& pl
   LKV_KEEP_ROLLED
   for (int index = end - 1; index >= first; --index) {
     job = schedule.job(problem, index);
-    cost += schedule.cost(problem, job);
+    cost += schedule.cost(problem, index, job);
   }
   const int64_t through = sum_through_lane(cost);
   if (lane == 31) plan.warp_costs[warp] = through;
@@ -141,8 +141,8 @@ __device__ __forceinline__ Start plan_any_call(const Call& call, Plan<Warps>& pl
   if (threadIdx.x == 0 && begin >= line) publish(plan, line, share);
   if (begin < origin || begin >= origin + cost) return {};
   int index = first;
-  while (origin + schedule.cost(problem, job) <= begin && index + 1 < end) {
-    origin += schedule.cost(problem, job);
+  while (origin + schedule.cost(problem, index, job) <= begin && index + 1 < end) {
+    origin += schedule.cost(problem, index, job);
     job = schedule.job(problem, ++index);
   }
   return {true, index, job, origin, line, share};

@@ -43,8 +43,9 @@ __global__ __launch_bounds__(32 * kMaxRowWarps) void append_rows(const __grid_co
     const PlainOctet source = load_source(job.rows, row, place);
     const int64_t slot = job.slots ? job.slots[row] : row;
     // The shuffle keeps this load beside the other two. Left alone, it would start only once the slot has come.
-    const float tensor_scale = __shfl_sync(~0U, cache.tensor_scale.get(), 0);
+    float tensor_scale = __shfl_sync(~0U, cache.tensor_scale.get(), 0);
     if (slot < 0 || slot >= cache.slots()) return;
+    if (job.must_fit && !fp8_scale_fits(row_peak(job.rows, row, kLeastNanBits), tensor_scale)) tensor_scale = NAN;
     const int64_t page = slot / cache.page_size;
     const int64_t offset = slot % cache.page_size;
     const Target to{place.row_in(cache.latent, cache.rope, page, offset), cache.scales.row(page, offset),

@@ -1,36 +1,46 @@
-// Finds the fp8 scale of some rows. Until the last step, the result's own four bytes hold the largest magnitude so far.
+// Finds the fp8 scale of some rows.
 #include "cuda/ops/ops.hpp"
 #include "cuda/ops/rows.cuh"
 #include "cuda/ptx/control.cuh"
+#include "cuda/workspace/workspace.hpp"
 
 namespace lkv::cuda {
 namespace {
 
-__global__ __launch_bounds__(32 * kMaxRowWarps) void find_largest(const __grid_constant__ SourceRows rows,
-                                                                  uint32_t* largest) {
-  uint32_t mine = 0;
-  for_each_octet(rows.count, rows.latent_dim, rows.rope_dim, [&](int64_t row, Place place) {
-    const Octet octet = load_source(rows, row, place).decode(rows.type);
-    mine = larger(mine, largest_of<kOctet>(octet, [](float x) { return finite_magnitude_bits(x); }));
-  });
-  mine = __reduce_max_sync(~0U, mine);
-  if (threadIdx.x == 0) atomicMax(largest, mine);
+// It lies in a workspace's counters, so it starts as zeros and must end so.
+struct Peaks {
+  uint32_t highest;
+  uint32_t inverted_lowest;
+};
+
+// A warp takes a row at a time.
+__global__ __launch_bounds__(32 * kMaxRowWarps) void find_peaks(const __grid_constant__ SourceRows rows, Peaks* all) {
+  ptx::wait_for_previous_kernel();
+  Peaks mine{};
+  for (int64_t row = blockIdx.x * kMaxRowWarps + threadIdx.y; row < rows.count; row += gridDim.x * kMaxRowWarps) {
+    const uint32_t peak = row_peak(rows, row, kInfinityBits);
+    if (peak != 0) mine = {larger(mine.highest, peak), larger(mine.inverted_lowest, ~peak)};
+  }
+  if (threadIdx.x != 0) return;
+  atomicMax(&all->highest, mine.highest);
+  atomicMax(&all->inverted_lowest, mine.inverted_lowest);
 }
 
-__global__ void largest_to_scale(uint32_t* largest) {
+__global__ void peaks_to_scale(Peaks* peaks, float* scale) {
   ptx::wait_for_previous_kernel();
-  *largest = bits_as<uint32_t>(fp8_tensor_scale(*largest));
+  *scale = fp8_tensor_scale(peaks->highest, ~peaks->inverted_lowest);
+  *peaks = {};
 }
 
 }  // namespace
 
 void launch_fp8_scale(const SourceRows& rows, float* scale, const DeviceInfo& device, cudaStream_t stream) {
-  auto* largest = reinterpret_cast<uint32_t*>(scale);
-  check(cudaMemsetAsync(largest, 0, sizeof(*largest), stream), "zero the scale");
-  if (rows.count > 0 && rows.latent_dim + rows.rope_dim > 0) {
-    launch<find_largest>(row_shape(rows.count, rows.latent_dim, rows.rope_dim, device), device, stream, rows, largest);
-  }
-  launch<largest_to_scale>({dim3(1), dim3(1)}, device, stream, largest);
+  const int64_t blocks = clamped<int64_t>(rows.count / kMaxRowWarps, 1, int64_t{kBlocksPerSm} * device.sm_count / 4);
+  with_own_workspace(kCounterBytes, device, stream, [&](void* workspace) {
+    auto* peaks = static_cast<Peaks*>(workspace);
+    launch<find_peaks>({dim3(static_cast<uint32_t>(blocks)), dim3(32, kMaxRowWarps)}, device, stream, rows, peaks);
+    launch<peaks_to_scale>({dim3(1), dim3(1)}, device, stream, peaks, scale);
+  });
 }
 
 }  // namespace lkv::cuda

@@ -7,7 +7,7 @@
 #include "cuda/ops/ops.hpp"
 #include "cuda/ops/rows.cuh"
 #include "cuda/ptx/control.cuh"
-#include "cuda/workspace.hpp"
+#include "cuda/workspace/workspace.hpp"
 
 namespace lkv::cuda {
 namespace {
@@ -60,8 +60,8 @@ struct MergedOctet {
       if (i < count) stored[i] = PlainOctet::load(bits_as<const uint8_t*>(row), column, Type, width - column);
     }
 
-    const SoftmaxState part = SoftmaxState::from_lse(lse);
-    const float reference = fmaxf(state.reference, max_over_lanes(lse, 1, Batch));
+    const SoftmaxState part = SoftmaxState::of_part(lse);
+    const float reference = fmaxf(state.reference, max_over_lanes(part.reference, 1, Batch));
     const float weight = part.sum * part.weight_at(reference);
     const float shrink = state.weight_at(reference);
     state = {reference, state.sum * shrink + sum_over_lanes(weight, 1, Batch)};
@@ -145,20 +145,24 @@ void launch_merge(const MergeJob& job, const DeviceInfo& device, cudaStream_t st
   if (rows == 0) return;
   MergeArguments arguments{{}, nullptr, std::ssize(job.parts), job.result, rows, job.tokens, job.heads, job.width};
 
+  const auto launch_typed = [&] {
+    if (job.type == Scalar::kBf16) launch_rows<Scalar::kBf16>(arguments, device, stream);
+    if (job.type == Scalar::kFp16) launch_rows<Scalar::kFp16>(arguments, device, stream);
+    if (job.type == Scalar::kFp32) launch_rows<Scalar::kFp32>(arguments, device, stream);
+  };
   if (job.parts.size() <= kListedParts) {
     fill_list(arguments.list, job, 0);
-  } else {
-    void* own = own_workspace(kCounterBytes + job.parts.size() * sizeof(Partial), device, stream);
-    auto* table = reinterpret_cast<Partial*>(static_cast<uint8_t*>(own) + kCounterBytes);
+    return launch_typed();
+  }
+  with_own_workspace(kCounterBytes + job.parts.size() * sizeof(Partial), device, stream, [&](void* workspace) {
+    auto* table = reinterpret_cast<Partial*>(static_cast<uint8_t*>(workspace) + kCounterBytes);
     for (size_t first = 0; first < job.parts.size(); first += kListedParts) {
       const uint32_t count = fill_list(arguments.list, job, first);
       launch<write_list>({dim3(1), dim3(count)}, device, stream, arguments.list, table + first);
     }
     arguments.table = table;
-  }
-  if (job.type == Scalar::kBf16) launch_rows<Scalar::kBf16>(arguments, device, stream);
-  if (job.type == Scalar::kFp16) launch_rows<Scalar::kFp16>(arguments, device, stream);
-  if (job.type == Scalar::kFp32) launch_rows<Scalar::kFp32>(arguments, device, stream);
+    launch_typed();
+  });
 }
 
 }  // namespace lkv::cuda

@@ -82,4 +82,17 @@ __device__ __forceinline__ uint32_t largest_of(const Octet& octet, Bits bits_of)
   return largest;
 }
 
+// The largest finite_magnitude_bits(value, limit) of a whole row, by one warp.
+__device__ __forceinline__ uint32_t row_peak(const SourceRows& rows, int64_t row, uint32_t limit) {
+  uint32_t peak = 0;
+  LKV_KEEP_ROLLED
+  for (auto column = static_cast<int32_t>(threadIdx.x * kOctet); column < rows.latent_dim + rows.rope_dim;
+       column += kWarpValues) {
+    const bool rope = column >= rows.latent_dim;
+    const Octet octet = load_source(rows, row, {column - (rope ? rows.latent_dim : 0), kOctet, rope}).decode(rows.type);
+    peak = larger(peak, largest_of<kOctet>(octet, [&](float x) { return finite_magnitude_bits(x, limit); }));
+  }
+  return __reduce_max_sync(~0U, peak);
+}
+
 }  // namespace lkv::cuda

@@ -132,20 +132,11 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
   if (name == "cuTensorMapEncodeTiled") *function = reinterpret_cast<void*>(cuTensorMapEncodeTiled);
   if (name == "cuCtxGetCurrent") *function = reinterpret_cast<void*>(cuCtxGetCurrent);
   if (name == "cuCtxSetCurrent") *function = reinterpret_cast<void*>(cuCtxSetCurrent);
+  if (name == "cuStreamGetCaptureInfo") *function = reinterpret_cast<void*>(cuStreamGetCaptureInfo_v3);
+  if (name == "cuGraphNodeGetDependencies") *function = reinterpret_cast<void*>(cuGraphNodeGetDependencies_v2);
   *result = *function != nullptr ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }
-
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = nullptr;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaSuccess; }
-
-cudaError_t cudaStreamDestroy(cudaStream_t /*stream*/) { return cudaSuccess; }
-
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) { return cudaSuccess; }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
   if (posix_memalign(memory, 256, bytes) != 0) return refuse(cudaErrorMemoryAllocation, "out of memory");

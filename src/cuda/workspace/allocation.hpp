@@ -1,0 +1,42 @@
+// The memory of the library's own workspaces, and the background work that gives it back.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+
+#include "cuda/device.hpp"
+
+namespace lkv::cuda {
+
+// It comes from a memory pool, since cudaFree would wait for all of the device's work. Both ends of its life need a
+// RelaxedCapture.
+class Allocation {
+ public:
+  // The counters are zero for work that follows on `stream`. `device` is the current one.
+  Allocation(size_t bytes, const DeviceInfo& device, cudaStream_t stream);
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  // No kernel may still be using it.
+  ~Allocation();
+
+  [[nodiscard]] void* memory() const { return memory_; }
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+  [[nodiscard]] const DeviceInfo& device() const { return device_; }
+
+ private:
+  const DeviceInfo& device_;
+  void* memory_ = nullptr;
+  size_t bytes_;
+};
+
+void zero_counters(void* workspace, size_t bytes, cudaStream_t stream);
+
+// A stream of the current device that none of the caller's work waits for, or is captured on.
+cudaStream_t private_stream(const DeviceInfo& device);
+
+// Runs `chore` on another thread, under a RelaxedCapture, unless the process has begun to exit. It makes no CUDA call
+// itself, so CUDA's own callbacks may use it.
+void run_in_background(std::chrono::milliseconds delay, std::function<void()> chore);
+
+}  // namespace lkv::cuda

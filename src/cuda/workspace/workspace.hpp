@@ -1,0 +1,31 @@
+// Scratch memory for calls that bring none.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#include "cuda/device.hpp"
+
+namespace lkv::cuda {
+
+// Every workspace starts with this many bytes of counters, which are zero between calls. The rest may hold anything.
+constexpr size_t kCounterBytes = size_t{64} << 10;
+
+// No call needs more.
+constexpr size_t kMaxWorkspaceBytes = size_t{256} << 20;
+
+// Puts a call's kernels on its stream.
+using WorkspaceUser = std::function<void(void* workspace)>;
+
+// Lends `use` a workspace that nothing which may overlap its kernels has. `bytes` includes the counters. `device` is
+// the current one.
+void with_own_workspace(size_t bytes, const DeviceInfo& device, cudaStream_t stream, const WorkspaceUser& use);
+
+// Its two cases: a stream that runs its work, and one that captures it into a graph.
+void lend_to_stream(size_t bytes, const DeviceInfo& device, cudaStream_t stream, const WorkspaceUser& use);
+void lend_to_graph(size_t bytes, const DeviceInfo& device, cudaStream_t stream, const WorkspaceUser& use);
+
+// Returns once the counters of newly allocated memory are zero for every stream.
+void prepare_workspace(void* memory, size_t bytes, const DeviceInfo& device, cudaStream_t stream);
+
+}  // namespace lkv::cuda
