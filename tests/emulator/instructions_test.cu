@@ -100,6 +100,19 @@ __global__ void warp_product(const uint32_t* in, uint32_t* out) {
   write_sums(out, sums);
 }
 
+// The same product as warp_product, so it has the same digest.
+__global__ void tf32_product(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  uint32_t a[4];
+  uint32_t b[2];
+  ldmatrix(a, tile + 48 * threadIdx.x);
+  ldmatrix_transposed(b, tile + 8192 + 32 * threadIdx.x);
+  float sums[4] = {1, 2, 3, 4};
+  mma_tf32(sums, floats_from_f16x2(a[0]), floats_from_f16x2(a[1]), floats_from_f16x2(b[0]));
+  mma_tf32(sums, floats_from_f16x2(a[2]), floats_from_f16x2(a[3]), floats_from_f16x2(b[1]));
+  write_sums(out, sums);
+}
+
 __global__ void move_matrices(const uint32_t* in, uint32_t* out) {
   const uint32_t tile = stage(in);
   uint32_t four[4];
@@ -223,6 +236,7 @@ TEST_F(Instructions, WgmmaTakesRegisters) {
 TEST_F(Instructions, Mma) {
   EXPECT_EQ(digest<warp_product<kF16>>(small_f16), 963944626);
   EXPECT_EQ(digest<warp_product<kBf16>>(small_bf16), 963944626);
+  EXPECT_EQ(digest<tf32_product>(small_f16), 963944626);
 }
 
 TEST_F(Instructions, MatrixMoves) { EXPECT_EQ(digest<move_matrices>(any_bits), 246294568); }

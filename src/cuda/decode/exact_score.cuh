@@ -23,10 +23,9 @@ __device__ __forceinline__ float query_value(const uint8_t* row, int column, Sca
   return type == Scalar::kBf16 ? code_value<Bf16Codes>(row, column) : code_value<Fp16Codes>(row, column);
 }
 
-// One part of a score, in base 2: columns [begin, end) of the latent or the rope part.
+// What the latent or the rope part adds to a score, in base 2.
 template <class CacheFormat, bool Rope>
-__device__ __forceinline__ float exact_score(const Problem& problem, QueryRow row, const TokenPlace& place, int begin,
-                                             int end) {
+__device__ __forceinline__ float exact_score_part(const Problem& problem, QueryRow row, const TokenPlace& place) {
   using Codes = std::conditional_t<Rope, typename CacheFormat::Rope, typename CacheFormat::Latent>;
   const CacheView& cache = problem.cache;
   const uint8_t* query = row.in(Rope ? problem.q_rope : problem.q_latent);
@@ -34,7 +33,7 @@ __device__ __forceinline__ float exact_score(const Problem& problem, QueryRow ro
   const uint8_t* scales = cache.scales.row(place.page, place.offset);
   float sum = 0;
   LKV_KEEP_ROLLED
-  for (int column = begin; column < end; ++column) {
+  for (int column = 0; column < (Rope ? cache.rope_dim : cache.latent_dim); ++column) {
     float value = code_value<Codes>(codes, column) * cache.tensor_scale.get();
     if constexpr (Codes::kBits == 4) value *= from_e8m0(scales[((Rope ? cache.latent_dim : 0) + column) / kMxBlock]);
     if constexpr (!Rope && CacheFormat::Scales::kBlock == kDsBlock) {
@@ -43,6 +42,12 @@ __device__ __forceinline__ float exact_score(const Problem& problem, QueryRow ro
     sum += value * query_value(query, column, problem.q_type);
   }
   return sum * (problem.sm_scale * kLog2E * problem.q_scale.get());
+}
+
+template <class CacheFormat>
+__device__ __forceinline__ float exact_score(const Problem& problem, QueryRow row, const TokenPlace& place) {
+  return exact_score_part<CacheFormat, false>(problem, row, place) +
+         exact_score_part<CacheFormat, true>(problem, row, place);
 }
 
 }  // namespace lkv::cuda

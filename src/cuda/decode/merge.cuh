@@ -12,6 +12,9 @@ struct StoredPacket {
   float log_sum;
 };
 
+// The exponent of a packet that is stored as it is.
+constexpr uint32_t kUnitPacketExponent = 127;
+
 // One packet's running sum over partial results.
 struct MergedPacket {
   Columns values = {};

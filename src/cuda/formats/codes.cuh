@@ -28,6 +28,7 @@ template <Element Type>
 struct HalfCodes {
   static constexpr int kBits = 16;
   static constexpr Element kOperand = Type;
+  static constexpr float kLargest = Type == Element::kF16 ? 0x1.ffcp15F : 0x1.fep127F;
 
   // Which of an octet's values is half `side` of pair `pair`.
   __device__ static constexpr int value_in(int pair, int side) { return 2 * pair + side; }

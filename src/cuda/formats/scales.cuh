@@ -40,6 +40,33 @@ class E8m0Scales {
       return ((drops[0] | drops[1] | drops[2] | drops[3] | rope_drops) & 0xf0f0f0f0U) != 0;
     }
 
+    // A writer may give a block of zeros any scale, which must not push the others out of fp16's range. This takes them
+    // relative to the largest scale of a block that has a value. find_codes() gives the token's row.
+    template <int Latent, class FindCodes>
+    __device__ void refit_to_nonzero_blocks(FindCodes find_codes) {
+      const uint32_t room = (__float_as_uint(factor) - __float_as_uint(factor_of(kLeastScale))) >> 23;
+      if (room == 0 || factor != factor) return;
+      const auto* blocks = reinterpret_cast<const uint4*>(find_codes());
+      // A key is a block's drop above its number, so the blocks come in the order of falling scales.
+      uint32_t key = 0;
+      LKV_KEEP_ROLLED
+      for (uint32_t least_key = 0;; least_key = key + 1) {
+        key = ~0U;
+#pragma unroll
+        for (uint32_t block = 0; block < Latent / kBlock; ++block) {
+          const uint32_t candidate = (drops[block / 4] >> block % 4 * 8 & 0xff) << 8 | block;
+          if (candidate >= least_key) key = smaller(key, candidate);
+        }
+        if (key >> 8 >= room) break;
+        const uint4 codes = blocks[key & 0xff];
+        if (((codes.x | codes.y | codes.z | codes.w) & 0x77777777U) != 0) break;
+      }
+      const uint32_t rise = smaller(key >> 8, room);
+      factor = __uint_as_float(__float_as_uint(factor) - (rise << 23));
+#pragma unroll
+      for (int i = 0; i < Latent / kBlock / 4; ++i) drops[i] = __vsubus4(drops[i], rise * 0x01010101U);
+    }
+
     // Limits the drops to what a table can hold. Returns whether a block is too far below the largest for fp16.
     __device__ bool limit() {
       constexpr uint32_t kLimits = E2m1Codes::kTopExponent * 0x00010001U;
@@ -148,7 +175,8 @@ class FloatScales {
   static constexpr int kBlock = kDsBlock;
   static constexpr int kRowBytes = 16;  // between a row's latent and rope parts
 
-  static constexpr float kLargestRatio = 128;  // times a code stays within fp16
+  static constexpr float kLargestRatio = 128;         // times a code stays within fp16
+  static constexpr float kLeastExactRatio = 0x1p-5F;  // times the least code is a normal fp16
 
   FloatScales() = default;
   __device__ explicit FloatScales(float4 stored) : stored_(stored) {}
@@ -164,10 +192,16 @@ class FloatScales {
 
   // A power of two. A block's ratio is its scale over this.
   [[nodiscard]] __device__ float factor() const {
-    uint32_t top = magnitude_bits(power_of_two(kLeastScaleExponent));
+    uint32_t top = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) top = larger(top, magnitude_bits(__uint_as_float(word(i))));
-    return __uint_as_float(top & kInfinityBits) * (2 / kLargestRatio);
+    return factor_of(top);
+  }
+
+  // From the magnitude_bits of the largest scale.
+  __device__ static float factor_of(uint32_t top) {
+    const uint32_t least = magnitude_bits(power_of_two(kLeastScaleExponent));
+    return __uint_as_float(larger(top, least) & kInfinityBits) * (2 / kLargestRatio);
   }
 
  private:

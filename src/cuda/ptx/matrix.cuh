@@ -77,4 +77,14 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const
   }
 }
 
+// d[16 x 8] += a[16 x 8] b[8 x 8], of floats whose low 13 bits are ignored. `upper` is row g and `lower` row g + 8; in
+// these and in `b`, x is k = c and y is k = c + 4.
+__device__ __forceinline__ void mma_tf32(float (&d)[4], float2 upper, float2 lower, float2 b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(__float_as_uint(upper.x)), "r"(__float_as_uint(lower.x)), "r"(__float_as_uint(upper.y)),
+        "r"(__float_as_uint(lower.y)), "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
+}
+
 }  // namespace lkv::ptx

@@ -1,6 +1,8 @@
 // The narrow kernel's sizes and shared memory. docs/kernels.md has its design.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_narrow/row_copy.hpp"
 #include "cuda/decode/plan.cuh"
@@ -51,6 +53,9 @@ struct Notes<E8m0Scales<ScalesRope>> {
   uint16_t rope_drops[kTileTokens];
 };
 
+// What a score warp's fp16 weights failed to hold, and left to its residuals.
+enum Loss : uint8_t { kNoLoss = 0, kUnderflow = 1, kOverflow = 2 };
+
 // Arrays with a number for each query row have rows r and r + 8 side by side. Then a thread of either product finds its
 // own rows in one vector.
 __device__ constexpr int place_of_row(int row) { return (row & 16) | (row & 7) << 1 | (row >> 3 & 1); }
@@ -78,6 +83,7 @@ struct Traits {
   static constexpr bool kExpands = Latent::kBits == 4;
   // A bf16 rope part may meet an fp16 query, which takes two bf16 terms.
   static constexpr int kRopeTerms = kQuantized && Rope::kBits == 16 ? 2 : 1;
+  static constexpr bool kResiduals = Latent::kOperand == Element::kF16;
   // All 16-bit rows start in the same bank. So some lanes load two vectors in the opposite order, and swap them back.
   static constexpr bool kStaggers = Latent::kBits == 16;
 
@@ -97,7 +103,9 @@ struct Traits {
   // What a score warpgroup hands to the value warps. Each of its warps has 16 tokens: one step of the second product.
   struct Handoff {
     Fragment weights[kGroupWarps][kRows / 16];
-    float references[kRows];
+    std::conditional_t<kResiduals, Fragment[kGroupWarps][kRows / 16], uint4> residuals;
+    Loss losses[kGroupWarps];  // a score warp writes its residuals only if it has one
+    alignas(16) float references[kRows];
     float totals[kRows][kGroupWarps];  // each warp's sums of weights, with its last tile of a piece
     uint16_t ratios[kFloatScales ? 4 : 1][kFloatScales ? kTileTokens : 8];
     // [four blocks][first or second half of each octet][first or second token][see place_of_bytes]

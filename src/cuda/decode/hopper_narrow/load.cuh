@@ -21,12 +21,17 @@ class Loader {
       for (; tile < end; tile += kLoaders) {
         const Job job = piece.job;
         const int first = tile * kTileTokens;
+        TileSummary summary;
         if (copy_.whole_tiles && first + kTileTokens <= uniform(job.length)) {
-          load_whole_tile(job, first);
+          summary = load_whole_tile(job, first);
         } else if (copy_.runs) {
-          load_tile<true>(job, first);
+          summary = load_tile<true>(job, first);
         } else {
-          load_tile<false>(job, first);
+          summary = load_tile<false>(job, first);
+        }
+        note(summary);
+        if constexpr (T::kMxScales) {
+          if (summary.hazard == INFINITY) refit_scales(piece.job, first);
         }
         signal(shared_.loaded[stage_.index]);
         stage_.step(kLoaders);
@@ -45,7 +50,7 @@ class Loader {
 
   // The usual tile, which is full and lies in one page, takes half the instructions. A page outside the cache gives way
   // to the first, since the request becomes NaN anyway.
-  __device__ void load_whole_tile(const Job& job, int first) {
+  __device__ TileSummary load_whole_tile(const Job& job, int first) {
     const CacheView& cache = call_.problem.cache;
     const int entry = call_.by_entry_tokens(first);
     const int64_t named = call_.problem.map.page(job.first_entry + entry);
@@ -67,12 +72,12 @@ class Loader {
 
     TileSummary summary{{bad ? 0 : kAllLanes, bad ? 0 : kAllLanes}, bad, 0};
     if constexpr (T::kMxScales) summary.hazard = note_scales(scales);
-    note(summary);
+    return summary;
   }
 
   // With Runs, one copy takes several rows. It is started by the lane of the first.
   template <bool Runs>
-  __device__ void load_tile(const Job& job, int first) {
+  __device__ TileSummary load_tile(const Job& job, int first) {
     TokenPlace places[kLaneTokens];
     locate_tokens<Runs>(job, first + token_of(0), places);
     const uint32_t live[kLaneTokens] = {__ballot_sync(kAllLanes, places[0].live),
@@ -99,7 +104,7 @@ class Loader {
       zero_masked_rows(live);
     }
     if constexpr (T::kMxScales) summary.hazard = note_scales(scales);
-    note(summary);
+    return summary;
   }
 
   // Runs start at even tokens, so one look-up finds both of a lane's. The second then has the first's place.
@@ -213,18 +218,15 @@ class Loader {
     }
   }
 
-  // Returns the tile's hazard.
+  // Returns the tile's hazard, or infinity if a token's scales lie so far apart that they need refit_scales.
   __device__ float note_scales(const Scales (&scales)[kLaneTokens]) const {
-    constexpr float kLossyHazard = 2048;
     auto& notes = shared_.notes[stage_.index];
     const int rope_dim = call_.problem.cache.rope_dim;
-    typename Scales::Fitted fitted[kLaneTokens] = {scales[0].template fit<T::kLatent>(rope_dim),
-                                                   scales[1].template fit<T::kLatent>(rope_dim)};
+    const typename Scales::Fitted fitted[kLaneTokens] = {scales[0].template fit<T::kLatent>(rope_dim),
+                                                         scales[1].template fit<T::kLatent>(rope_dim)};
     const float4 factors = {fitted[0].factor, fitted[0].rope_factor, fitted[1].factor, fitted[1].rope_factor};
     float hazard = fmaxf(fmaxf(factors.x, factors.y), fmaxf(factors.z, factors.w));
-    if (fitted[0].far_apart() | fitted[1].far_apart()) {
-      if (fitted[0].limit() | fitted[1].limit()) hazard *= kLossyHazard;
-    }
+    if (fitted[0].far_apart() | fitted[1].far_apart()) hazard = INFINITY;
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       const auto& [a, b, c, d] = fitted[i].drops;
@@ -234,6 +236,31 @@ class Loader {
     ptx::store_shared(ptx::shared_address(&notes.rope_drops[token_of(0)]),
                       ptx::prmt(fitted[0].rope_drops, fitted[1].rope_drops, 0x5410));
     return max_over_warp(hazard);
+  }
+
+  // It works on the stage's notes, which spares the usual tile the registers.
+  __device__ void refit_scales(const Job& job, int first) const {
+    constexpr float kLossyHazard = 2048;
+    auto& notes = shared_.notes[stage_.index];
+    float hazard = 0;
+    LKV_KEEP_ROLLED
+    for (int token = token_of(0); token < token_of(kLaneTokens); ++token) {
+      const auto drops = ptx::load_shared<uint4>(ptx::shared_address(notes.drops[token]));
+      const float2 factors = notes.factors[token];
+      typename Scales::Fitted fitted{
+          {drops.x, drops.y, drops.z, drops.w}, notes.rope_drops[token], factors.x, factors.y};
+      fitted.template refit_to_nonzero_blocks<T::kLatent>([&] {
+        const TokenPlace place = locate(call_, job, first + token);
+        return call_.problem.cache.latent.row(place.live ? place.page : 0, place.offset);
+      });
+      hazard = fmaxf(hazard, fmaxf(fitted.factor, fitted.rope_factor) * (fitted.limit() ? kLossyHazard : 1));
+      const auto& [a, b, c, d] = fitted.drops;
+      ptx::store_shared(ptx::shared_address(notes.drops[token]), uint4{a, b, c, d});
+      notes.factors[token].x = fitted.factor;
+      notes.rope_drops[token] = static_cast<uint16_t>(fitted.rope_drops);
+    }
+    hazard = max_over_warp(hazard);
+    if (lane_index() == 0) notes.summary.hazard = hazard;
   }
 
   __device__ void zero_rows(int first, int end) const {

@@ -96,6 +96,7 @@ class Scorer {
   __device__ Scaling read_scales(const Tokens& tokens, const TileSummary& summary, Handoff& handoff,
                                  float (&magnitudes)[2]) const {
     Scaling scaling;
+    [[maybe_unused]] float ratios[2];  // of the block that has the number of the lane in its quad
     if constexpr (T::kMxScales) scaling.hazard = summary.hazard;
     if constexpr (T::kFloatScales) scaling.hazard = 0;
 #pragma unroll
@@ -113,12 +114,20 @@ class Scorer {
         for (int i = 0; i < Product::kLatentParts; ++i) scaling.factors[i][t] = __uint_as_float(scales.word(i));
         magnitudes[t] = scales.factor();
         scaling.hazard = fmaxf(scaling.hazard, FloatScales::kLargestRatio * magnitudes[t]);
-        const float ratio = ptx::load_shared<float>(from + 4 * quad_lane()) * ptx::rcp(magnitudes[t]);
-        handoff.ratios[quad_lane()][16 * warp_ + 8 * t + quad_index()] =
-            static_cast<uint16_t>(ptx::f16x2_from_floats(ratio, 0));
+        ratios[t] = ptx::load_shared<float>(from + 4 * quad_lane()) * ptx::rcp(magnitudes[t]);
       }
     }
-    if constexpr (T::Latent::kBits == 8) shrink_zero_tokens(tokens, magnitudes);
+    if constexpr (T::kFloatScales) {
+      if (__any_sync(kAllLanes, fminf(fabsf(ratios[0]), fabsf(ratios[1])) < FloatScales::kLeastExactRatio)) {
+#pragma unroll
+        for (int t = 0; t < 2; ++t) refit_to_nonzero_blocks(product_.codes(tokens, t), magnitudes[t], ratios[t]);
+      }
+#pragma unroll
+      for (int t = 0; t < 2; ++t) {
+        handoff.ratios[quad_lane()][16 * warp_ + 8 * t + quad_index()] =
+            static_cast<uint16_t>(ptx::f16x2_from_floats(ratios[t], 0));
+      }
+    }
     return scaling;
   }
 
@@ -133,23 +142,18 @@ class Scorer {
     }
   }
 
-  // Any other token's weight matters more than that of one whose latent values are all zero. Nearly always, a lane's
-  // first codes show that there is none.
-  __device__ void shrink_zero_tokens(const Tokens& tokens, float (&magnitudes)[2]) const {
-    constexpr uint32_t kUnsigned = 0x7f7f7f7fU;
-    const auto first_codes = [&](int t) { return ptx::load_shared<uint32_t>(product_.codes(tokens, t)) & kUnsigned; };
-    if (!__any_sync(kAllLanes, smaller(first_codes(0), first_codes(1)) == 0)) return;
-#pragma unroll
-    for (int t = 0; t < 2; ++t) {
-      uint32_t codes = 0;
-#pragma unroll 4
-      for (int i = 0; i < T::kLatent / 64; ++i) {
-        const auto vector = ptx::load_shared<uint4>(product_.codes(tokens, t) + 64 * i);
-        codes |= vector.x | vector.y | vector.z | vector.w;
-      }
-      const uint32_t lanes = __ballot_sync(kAllLanes, (codes & kUnsigned) != 0);
-      if ((lanes >> 4 * quad_index() & 15) == 0) magnitudes[t] = power_of_two(kLeastScaleExponent - 16);
+  // A writer may give a block of zeros any scale, which must not push the token's other blocks out of fp16's range.
+  __device__ static void refit_to_nonzero_blocks(uint32_t lanes_codes, float& magnitude, float& ratio) {
+    const uint32_t row = lanes_codes - 16 * quad_lane();
+    uint32_t codes = 0;
+#pragma unroll 2
+    for (int byte = 0; byte < kDsBlock; byte += 16) {
+      const auto vector = ptx::load_shared<uint4>(row + kDsBlock * quad_lane() + byte);
+      codes |= vector.x | vector.y | vector.z | vector.w;
     }
+    const float scale = (codes & 0x7f7f7f7fU) != 0 ? ptx::load_shared<float>(row + T::kLatent + 4 * quad_lane()) : 0;
+    magnitude = FloatScales::factor_of(magnitude_bits(max_over_lanes(fabsf(scale), 1, 4)));
+    ratio = scale * ptx::rcp(magnitude);
   }
 
   // fp16 operands drop what lies 2^39 below the largest query value. That moves a score by less than 1e-3 as long as
@@ -192,8 +196,7 @@ class Scorer {
       float score = 0;
       if (place.live && row < piece.rows) {
         const QueryRow query(call_, piece.job, piece.first_row + row);
-        score = exact_score<typename T::Cache, false>(problem, query, place, 0, T::kLatent) +
-                exact_score<typename T::Cache, true>(problem, query, place, 0, problem.cache.rope_dim);
+        score = exact_score<typename T::Cache>(problem, query, place);
       }
 #pragma unroll
       for (int j = 1; j < T::kSums; ++j) scores[j - 1] = scores[j];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/decode/residual.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace lkv::cuda::narrow {
@@ -41,16 +42,23 @@ class Softmax {
   __device__ void weigh(Scores<T>& scores, const Rows& latest, bool opens, Handoff& handoff) {
     Weights weights;
     bool fits = false;
+    Loss loss = kNoLoss;
     if (!opens) {
       move_to(latest);
       if constexpr (kLags) {
         find_weights(scores, weights);
+        if (underflows(weights)) loss = kUnderflow;  // here, the vote's latency hides behind the barrier's
         fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
       }
     }
     if (!fits) {
       follow(scores);
       find_weights(scores, weights);
+      if constexpr (T::kResiduals) loss = loss_after_follow(weights);
+    }
+    if constexpr (T::kResiduals) {
+      if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&handoff.losses[warp_]), loss);
+      if (loss != kNoLoss) hand_over_residuals(weights, handoff);
     }
 #pragma unroll
     for (int i = 0; i < T::kRows / 16; ++i) {
@@ -79,6 +87,7 @@ class Softmax {
 
   struct Weights {
     uint32_t pairs[T::kRows / 16][4];
+    float2 unrounded[T::kRows / 16][4];
     Rows totals;
   };
 
@@ -102,6 +111,7 @@ class Softmax {
         weights.totals[r] = token == 0 ? pair[j] : weights.totals[r] + pair[j];
         pair[j] *= scores.magnitudes[token];
       }
+      weights.unrounded[i / 8][2 * token + i / 4 % 2] = {pair[0], pair[1]};
       weights.pairs[i / 8][2 * token + i / 4 % 2] = pair_from_floats<kOperand>(pair[0], pair[1]);
     }
   }
@@ -116,6 +126,45 @@ class Softmax {
     return ((heaviest + 0x04000400U) & 0x80008000U) != 0;
   }
 
+  // For the whole warp.
+  __device__ static bool underflows(const Weights& weights) {
+    uint32_t lightest = weights.pairs[0][0];
+#pragma unroll
+    for (const auto& pairs : weights.pairs) {
+      lightest = __vimin3_u16x2(__vimin3_u16x2(pairs[0], pairs[1], pairs[2]), pairs[3], lightest);
+    }
+    return __any_sync(kAllLanes, has_underflow(lightest));
+  }
+
+  // Only the weight of a score too large to be lifted can still overflow. Its residual then takes all of it.
+  __device__ static Loss loss_after_follow(Weights& weights) {
+    const Loss loss = underflows(weights) ? kUnderflow : kNoLoss;
+    if (T::Scales::kBlock == 0 || !__any_sync(kAllLanes, overflows(weights))) return loss;
+    bool overflowed = false;
+#pragma unroll
+    for (int i = 0; i < T::kSums / 2; ++i) {
+      const float2 pair = weights.unrounded[i / 4][i % 4];
+      if (fmaxf(pair.x, pair.y) > Fp16Codes::kLargest) weights.pairs[i / 4][i % 4] = 0, overflowed = true;
+    }
+    return __any_sync(kAllLanes, overflowed) ? kOverflow : loss;
+  }
+
+  __device__ void hand_over_residuals(const Weights& weights, Handoff& handoff) const {
+#pragma unroll
+    for (int block = 0; block < T::kRows / 16; ++block) {
+      uint32_t residuals[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) residuals[i] = weight_residuals(weights.unrounded[block][i], weights.pairs[block][i]);
+      ptx::stmatrix_transposed(ptx::shared_address(&handoff.residuals[warp_][block][lane_index()]), residuals);
+    }
+  }
+
+  // The log of a weight times its magnitude. Beside a huge score, float32 has no bits left for the magnitude.
+  __device__ static float lifted(float score, float magnitude) {
+    constexpr float kHugeScore = 0x1p22F;
+    return T::Scales::kBlock > 0 && fabsf(score) < kHugeScore ? __fadd_ru(score, ptx::lg2(magnitude)) : score;
+  }
+
   // Raises the references to the tile's largest weights times magnitudes.
   __device__ void follow(Scores<T>& scores) {
     scores.apply_factors();
@@ -123,9 +172,8 @@ class Softmax {
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       const int token = token_of_sum(i);
-      const float lifted =
-          T::kQuantized ? __fadd_ru(scores.sums[i], ptx::lg2(scores.magnitudes[token])) : scores.sums[i];
-      peaks[row_of_sum(i)] = token == 0 ? lifted : fmaxf(peaks[row_of_sum(i)], lifted);
+      const float peak = lifted(scores.sums[i], scores.magnitudes[token]);
+      peaks[row_of_sum(i)] = token == 0 ? peak : fmaxf(peaks[row_of_sum(i)], peak);
     }
 #pragma unroll
     for (float& peak : peaks) peak = max_over_lanes(peak, 4, 32);

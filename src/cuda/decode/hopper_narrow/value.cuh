@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/decode/residual.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace lkv::cuda::narrow {
@@ -31,7 +32,7 @@ class Accumulator {
       const int end = uniform(assignment.piece.end_tile);
       Output output;
       for (int left = end - uniform(assignment.piece.first_tile); left > 0; --left) {
-        add_tile(left <= T::kScoreGroups, output);
+        add_tile(assignment.piece, left <= T::kScoreGroups, output);
       }
       finish(assignment, output);
     });
@@ -44,11 +45,14 @@ class Accumulator {
   static constexpr bool kFetchesAhead = T::kRows == 16;  // it takes registers
   static constexpr int kOwnRows = T::kRows / 8;          // a thread's: its quad's number, and every eighth from there
 
+  static constexpr uint32_t kOverflows = kOverflow * 0x01010101U;  // of a handoff's losses, read as one word
+
   // Each lane of a quad follows the softmax of one of its rows.
   struct Output {
     float sums[kRowBlocks][8][4] = {};  // [16 rows][product of 8 columns][as it leaves them]
     float reference = NAN;              // nothing lies above it, so the first tile shrinks nothing
     float total = 0;
+    uint32_t watched_losses = ~0U;  // only overflows, once the sums are known to dwarf what underflows can lose
   };
 
   // The operands of one step of 16 tokens. A lane has eight columns of four tokens.
@@ -69,13 +73,18 @@ class Accumulator {
     return __shfl_sync(kAllLanes, value, r, 4);
   }
 
-  __device__ void add_tile(bool has_totals, Output& output) {
+  __device__ void add_tile(const Piece& piece, bool has_totals, Output& output) {
     const Handoff& handoff = shared_.handoffs[handoff_.index];
     wait(shared_.weighed[handoff_.index], handoff_.lap);
     const auto reference = ptx::load_shared<float>(ptx::shared_address(handoff.references) + place_);
+    const uint32_t losses = kFetchesAhead ? load_losses(handoff) : 0;
     Fetched fetched[kGroupWarps];
-    if (kFetchesAhead) fetch(handoff, 0, fetched[0]);
-    if (__any_sync(kAllLanes, reference > output.reference)) shrink(ptx::ex2(output.reference - reference), output);
+    if (kFetchesAhead) fetch(handoff, handoff.weights, 0, fetched[0]);
+    bool lossy = false;
+    if (__any_sync(kAllLanes, (reference > output.reference) | ((losses & output.watched_losses) != 0))) {
+      if (__any_sync(kAllLanes, reference > output.reference)) shrink(ptx::ex2(output.reference - reference), output);
+      lossy = kFetchesAhead && is_lossy(losses, output);
+    }
     output.reference = reference;
     if (has_totals) {
       const auto totals = ptx::load_shared<float4>(ptx::shared_address(handoff.totals) + kGroupWarps * place_);
@@ -84,24 +93,70 @@ class Accumulator {
     if constexpr (kFetchesAhead) {
 #pragma unroll
       for (int step = 1; step < kGroupWarps; ++step) {
-        fetch(handoff, step, fetched[step]);
+        fetch(handoff, handoff.weights, step, fetched[step]);
         multiply(fetched[step - 1], output);
       }
-      signal(shared_.used[handoff_.index]);
+      if (!lossy) signal(shared_.used[handoff_.index]);
       multiply(fetched[kGroupWarps - 1], output);
     } else {
       LKV_KEEP_ROLLED
       for (int step = 0; step < kGroupWarps; ++step) {
-        fetch(handoff, step, fetched[0]);
+        fetch(handoff, handoff.weights, step, fetched[0]);
         multiply(fetched[0], output);
       }
-      signal(shared_.used[handoff_.index]);
+      lossy = is_lossy(load_losses(handoff), output);
+      if (!lossy) signal(shared_.used[handoff_.index]);
+    }
+    if constexpr (T::kResiduals) {
+      if (lossy) {
+        add_residuals(piece, handoff, output);
+        signal(shared_.used[handoff_.index]);
+      }
     }
     stage_.step();
     handoff_.step();
   }
 
+  __device__ static uint32_t load_losses(const Handoff& handoff) {
+    return T::kResiduals ? ptx::load_shared<uint32_t>(ptx::shared_address(handoff.losses)) : 0;
+  }
+
+  __device__ static bool is_lossy(uint32_t losses, const Output& output) {
+    return T::kResiduals && __any_sync(kAllLanes, (losses & output.watched_losses) != 0);
+  }
+
+  __device__ void add_residuals(const Piece& piece, const Handoff& handoff, Output& output) const {
+    const bool ample = is_ample(piece, output);
+    if (T::kRows == 16 && ample) output.watched_losses = kOverflows;  // with more rows, no register is left for it
+    LKV_KEEP_ROLLED
+    for (int step = 0; step < kGroupWarps; ++step) {
+      const int loss = uniform(handoff.losses[step]);
+      if (loss == kNoLoss || (loss == kUnderflow && ample)) continue;
+      Fetched fetched;
+      fetch(handoff, handoff.residuals, step, fetched);
+      multiply<true>(fetched, output);
+    }
+  }
+
+  // Whether the error would be negligible even if all of the piece's weights underflowed, beside the largest operands.
+  __device__ static bool is_ample(const Piece& piece, const Output& output) {
+    constexpr float kLargestOperand = Latent::kLargest * (T::kFloatScales ? FloatScales::kLargestRatio : 1);
+    constexpr float kLeastMeanATile = kNegligibleRatio * kTileTokens * kF16UnderflowError * kLargestOperand;
+    constexpr int kLaneColumns = 2 * kPacketColumns;
+    const float least = kLaneColumns * kLeastMeanATile * static_cast<float>(piece.end_tile - piece.first_tile);
+    bool ample = true;
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r) {
+      float size = 0;
+#pragma unroll
+      for (const auto& sums : output.sums[r / 2]) size += fabsf(sums[r % 2 * 2]) + fabsf(sums[r % 2 * 2 + 1]);
+      ample &= !(size < least);  // a row of NaN needs no residuals
+    }
+    return __all_sync(kAllLanes, ample);
+  }
+
   __device__ static void shrink(float factor, Output& output) {
+    output.watched_losses = ~0U;
     output.total *= factor;
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
@@ -111,7 +166,8 @@ class Accumulator {
     }
   }
 
-  __device__ void fetch(const Handoff& handoff, int step, Fetched& fetched) const {
+  __device__ void fetch(const Handoff& handoff, const decltype(Handoff::weights)& weights, int step,
+                        Fetched& fetched) const {
     if constexpr (T::kExpands) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -128,7 +184,7 @@ class Accumulator {
     }
 #pragma unroll
     for (int i = 0; i < kRowBlocks; ++i) {
-      ptx::ldmatrix(fetched.weights[i], ptx::shared_address(handoff.weights[step][i]) + weights_);
+      ptx::ldmatrix(fetched.weights[i], ptx::shared_address(weights[step][i]) + weights_);
     }
     if constexpr (T::kFloatScales) {
 #pragma unroll
@@ -157,15 +213,23 @@ class Accumulator {
     }
   }
 
+  template <bool Residuals = false>
   __device__ static void multiply(const Fetched& fetched, Output& output) {
+    const auto add = [](float (&sums)[4], const uint32_t (&weights)[4], const uint32_t (&values)[2]) {
+      if constexpr (Residuals) {
+        add_residual_product(sums, weights, values);
+      } else {
+        ptx::mma<Latent::kOperand>(sums, weights, values);
+      }
+    };
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
       const uint2 early = widen(fetched, m, 0);
       const uint2 late = widen(fetched, m, 1);
 #pragma unroll
       for (int i = 0; i < kRowBlocks; ++i) {
-        ptx::mma<Latent::kOperand>(output.sums[i][2 * m], fetched.weights[i], {early.x, late.x});
-        ptx::mma<Latent::kOperand>(output.sums[i][2 * m + 1], fetched.weights[i], {early.y, late.y});
+        add(output.sums[i][2 * m], fetched.weights[i], {early.x, late.x});
+        add(output.sums[i][2 * m + 1], fetched.weights[i], {early.y, late.y});
       }
     }
   }

@@ -57,8 +57,9 @@ struct Notes {
   uint8_t bad[kValueWarps];               // an index points outside the cache
   uint32_t residual;                      // the stage only corrects the next one's scores
   // From the score warps.
-  float shrinks[kRows];  // of the output so far
-  float factors[kRows];  // that normalize it, after a piece's last tile
+  alignas(4) bool underflows[kScoreWarps];  // of fp16 weights
+  float shrinks[kRows];                     // of the output so far
+  float factors[kRows];                     // that normalize it, after a piece's last tile
 };
 
 template <class CacheFormat>
@@ -76,7 +77,8 @@ struct Shared {
   uint8_t stages[kStages][kStageBytes];
   uint8_t rope_queries[kRows / kGroupRows][kAtomBytes];  // the latent part is in registers
   Notes notes[kStages];
-  int32_t seen[kRows];  // tokens, by each row
+  int32_t seen[kRows];                   // tokens, by each row
+  uint16_t largest_values[kValueWarps];  // of an fp16 cache: what each value warp saw in a piece
   Plan<kWarps> plan;
   uint64_t landed[kValueWarps];  // rows that their warp has yet to hand over
   uint64_t filled[kStages], started[kStages], scored[kStages];

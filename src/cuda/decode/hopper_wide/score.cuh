@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_wide/layout.cuh"
+#include "cuda/decode/residual.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -198,6 +199,7 @@ class Scorer {
       notes().shrinks[row(side)] = shrink;
     }
     ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);  // no warp's product still reads the rope part
+    uint32_t lightest = ~0U;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       uint32_t weights[4];
@@ -210,6 +212,11 @@ class Scorer {
         mine.sum += first + second;
       }
       ptx::stmatrix(fragment(4 * kRopeSlab + step), weights);
+      lightest = __vimin3_u16x2(__vimin3_u16x2(weights[0], weights[1], weights[2]), weights[3], lightest);
+    }
+    if constexpr (T::kOperand == Element::kF16) {
+      const bool underflows = __any_sync(kAllLanes, has_underflow(lightest));
+      if (lane() == 0) notes().underflows[warp_] = underflows;
     }
     ptx::async_proxy_fence();
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_wide/fill.cuh"
+#include "cuda/decode/hopper_wide/repair.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -18,6 +19,7 @@ class Accumulator {
     int idle_turns = kStages;
     for_each_piece(shared_.plan, [&](const Assignment& assignment) {
       Out out = {};
+      uint32_t largest = 0;
       for (int tiles = uniform(assignment.piece.end_tile - assignment.piece.first_tile); tiles > 0;) {
         filler_.refill();
         if (idle_turns > 0) {
@@ -27,12 +29,13 @@ class Accumulator {
           // A warp with codes to widen has no time to wait.
           if (--tiles > 0 && !T::kQuantized) let_scores_go_first();
           start_product(out);
+          if constexpr (kRepairs) follow_values(largest);
         }
         filler_.complete();
         ptx::wgmma_wait<0>();
         ptx::pin(out);
       }
-      finish(assignment, out);
+      finish(assignment, out, largest);
       idle_turns = 1;
     });
   }
@@ -40,6 +43,7 @@ class Accumulator {
  private:
   static constexpr int kHalfColumns = kLatent / 2;
   static constexpr int kHalfPackets = kHalfColumns / kPacketColumns;
+  static constexpr bool kRepairs = T::kOperand == Element::kF16;
   using Out = float[kHalfColumns / 2];
 
   __device__ static constexpr int side_of(int sum) { return sum / 2 % 2; }
@@ -88,13 +92,48 @@ class Accumulator {
     ptx::wgmma_commit();
   }
 
+  // A warp looks at its warpgroup's columns of 16 tokens, in the tiles where a weight underflows.
+  __device__ void follow_values(uint32_t& largest) const {
+    if (uniform(ptx::load_shared<int>(ptx::shared_address(notes().underflows))) == 0) return;
+    LKV_KEEP_ROLLED
+    for (int group = 0; group < kWarpRows / kGroupRows; ++group) {
+      follow_largest_values<kRopeSlab / 2 * kAtomBytes>(columns() + (first_row() / kGroupRows + group) * kGroupBytes,
+                                                        largest);
+    }
+  }
+
+  // A bit for each of the warp's rows whose sums are too small to hide the underflow of weights.
+  [[nodiscard]] __device__ uint32_t rows_to_repair(const Piece& piece, const Out& out) const {
+    const auto four = ptx::load_shared<uint2>(ptx::shared_address(&shared_.largest_values[4 * half_]));
+    const float2 largest = ptx::floats_from_f16x2(__vmaxu2(four.x, four.y));
+    const float least = kHalfColumns * kNegligibleRatio * kTileTokens * kF16UnderflowError *
+                        fmaxf(largest.x, largest.y) * static_cast<float>(piece.end_tile - piece.first_tile);
+    float sizes[2] = {};
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 2; ++i) sizes[side_of(i)] += fabsf(out[i]);
+    uint32_t rows = 0;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const bool faint = sum_over_lanes(sizes[side], 1, 4) < least;
+      if (faint && row(side) < piece.rows && notes().factors[row(side)] > 0 && lane() % 4 == 0) {
+        rows |= 1U << (row(side) - first_row());
+      }
+    }
+    return __reduce_add_sync(kAllLanes, rows);
+  }
+
   // The result passes through the last tile's stage, so that a warp writes whole lines.
-  __device__ void finish(const Assignment& assignment, const Out& out) const {
+  __device__ void finish(const Assignment& assignment, const Out& out, uint32_t largest) const {
     const Piece& piece = assignment.piece;
     const bool whole = uniform(piece.whole()) != 0;
     float factors[2] = {notes().factors[row(0)], notes().factors[row(1)]};
     if (!whole) fit_to_fp16(assignment, out, factors);
+    if constexpr (kRepairs) {
+      const uint32_t bits = __reduce_max_sync(kAllLanes, larger(largest >> 16, largest & 0xffff));
+      if (lane() == 0) shared_.largest_values[thread_number() / 32] = static_cast<uint16_t>(bits);
+    }
     ptx::barrier_sync(kValueBarrier + half_, 128);  // no warp's product still reads these columns
+    const uint32_t repairs = kRepairs ? rows_to_repair(piece, out) : 0;
     if (whole && call_.problem.out_type == Scalar::kBf16) {
       put_in_stage<Element::kBf16>(out, factors);
     } else {
@@ -103,11 +142,15 @@ class Accumulator {
     __syncwarp();
     write_rows(assignment, whole);
     ptx::async_proxy_fence();
+    LKV_KEEP_ROLLED
+    for (int i = 0; repairs >> i != 0; ++i) {
+      if ((repairs >> i & 1) != 0) recompute_row(call_, assignment, first_row() + i, half_ * kHalfPackets + lane());
+    }
   }
 
   // Gives all packets of half a row the exponent of their largest value, and folds that into the row's factor.
   __device__ void fit_to_fp16(const Assignment& assignment, const Out& out, float (&factors)[2]) const {
-    float largest[2] = {0x1p-60F, 0x1p-60F};  // so that the factor of a row of zeros stays finite
+    float largest[2] = {0x1p-110F, 0x1p-110F};  // so that the factor of a row of zeros stays finite
 #pragma unroll
     for (int i = 0; i < kHalfColumns / 2; ++i) largest[side_of(i)] = fmaxf(largest[side_of(i)], fabsf(out[i]));
     uint8_t* exponents = call_.partials + assignment.slot * partial_layout().bytes() + partial_layout().exponents() +

@@ -6,6 +6,7 @@
 #include "cuda/decode/plan.cuh"
 #include "cuda/decode/portable/portable.hpp"
 #include "cuda/decode/portable/widen.cuh"
+#include "cuda/decode/residual.cuh"
 
 namespace lkv::cuda::portable {
 
@@ -107,6 +108,8 @@ struct Traits {
   static constexpr bool kMxScales = Scales::kBlock == kMxBlock;
   static constexpr bool kFloatScales = Scales::kBlock == kDsBlock;
 
+  static constexpr bool kResiduals = kOperand == Element::kF16;
+
   static constexpr int kLatentBytes = kLatent * Latent::kBits / 8;
   static constexpr int kRopeBytes = kRope * Rope::kBits / 8;
 
@@ -127,6 +130,13 @@ struct Traits {
   __device__ static constexpr int row_offset(int token) {
     return token / 2 * kRowStride + token % 2 * (kStageTokens / 2 * kRowStride + 64);
   }
+
+  // The weights' residuals take the place of a stage's first rope parts, which only the scores needed. Each of those
+  // holds 32 lanes' pairs.
+  __device__ static constexpr int residuals_offset(int group, int which_row) {
+    return row_offset(2 * group + which_row) + kLatentBytes;
+  }
+  static_assert(!kResiduals || (kSteps == 1 && kRopeBytes == 32 * sizeof(uint32_t)));
 
   struct Stage {
     alignas(32) uint8_t rows[kStageTokens * kRowStride + (kRowStride > kLatentBytes + kRopeBytes ? 32 : 64)];

@@ -161,7 +161,7 @@ __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Sha
         ptx::barrier_sync(kScoredBarrier + turns.crew(), kCrewThreads);  // `crew` itself would spill on sm_80
         const auto scores = softmax.read_scores(turns.stage_offset(), token);
         turns.wait_until_taken(shared);  // late, since only what follows can't overlap with the turn before
-        softmax.weigh(scores);
+        softmax.weigh(scores, turns.stage_offset());
         turns.signal_weighed(shared);
       });
     });

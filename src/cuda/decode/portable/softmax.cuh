@@ -49,6 +49,10 @@ class Softmax {
     scores_ =
         kept(ptx::shared_address(&shared.scores[crew][0][seat.group][seat.source]) + seat.which_row * sizeof(float2));
     weights_ = kept_address(&shared.weights[seat.group][seat.which_row][seat.source]);
+    if constexpr (T::kResiduals) {
+      residuals_ =
+          kept_address(shared.stages[0].rows + T::residuals_offset(seat.group, seat.which_row) + 4 * seat.source);
+    }
     if constexpr (T::kCrews > 1) passed_sums_ = kept_address(&passed_sums(shared));
   }
 
@@ -72,13 +76,13 @@ class Softmax {
   }
 
   // Writes the weights, and the factor by which the row's earlier output must shrink.
-  __device__ void weigh(const Scores& scores) {
+  __device__ void weigh(const Scores& scores, uint32_t stage) {
     if constexpr (T::kCrews > 1) sums_ = ptx::load_shared<RunningSums>(passed_sums_);
     const float shrink = follow(scores.peak);
 #pragma unroll
     for (int step = 0; step < T::kSteps; ++step) {
       const float2 pair = scores.of_step[step];
-      write_weights(step, {ptx::ex2(pair.x - sums_.reference), ptx::ex2(pair.y - sums_.reference)});
+      write_weights(stage, step, {weight_of(pair.x), weight_of(pair.y)});
     }
     if (Seat::speaks()) ptx::store_shared(weights_ - sizeof(Shared::row_factors), shrink);
     if constexpr (T::kCrews > 1) ptx::store_shared(passed_sums_, sums_);
@@ -86,9 +90,13 @@ class Softmax {
 
  private:
   // In powers of two. When the reference moves, the heaviest weight becomes this one, which bf16 holds exactly. It
-  // moves again once a weight is kSlack heavier.
-  static constexpr float kHeaviest = T::kQuantized ? kLiftExponent : T::kOperand == Element::kF16 ? 12 : 0;
+  // moves again once a weight is kSlack heavier. A lift is added apart, since a huge reference has no bits for it.
+  static constexpr float kHeaviest = T::kOperand == Element::kF16 ? 12 : 0;
   static constexpr float kSlack = 3;
+
+  [[nodiscard]] __device__ float weight_of(float score) const {
+    return ptx::ex2(T::kQuantized ? (score - sums_.reference) + kLiftExponent : score - sums_.reference);
+  }
 
   [[nodiscard]] __device__ float2 bias_of(uint32_t stage, int step, int left) const {
     auto bias = ptx::load_shared<float2>(bias_ + stage + step * kStepTokens * sizeof(float));
@@ -117,10 +125,15 @@ class Softmax {
     return shrink;
   }
 
-  __device__ void write_weights(int step, float2 weights) {
+  __device__ void write_weights(uint32_t stage, int step, float2 weights) {
     const uint32_t rounded = pair_from_floats<T::kOperand>(weights.x, weights.y);
     ptx::store_shared(weights_ + 2 * step * sizeof(Shared::weights[0]), rounded);
-    const float2 terms = floats_from_pair<T::kOperand>(rounded);
+    float2 terms = floats_from_pair<T::kOperand>(rounded);
+    if constexpr (T::kResiduals) {
+      const bool underflows = fminf(weights.x, weights.y) < kF16LeastNormal;
+      ptx::store_shared(residuals_ + stage, underflows ? weight_residuals(weights, rounded) : 0);
+      if (underflows) terms = weights;
+    }
     sums_.rounded_sum += terms.x + terms.y;
     sums_.sum += weights.x + weights.y;
   }
@@ -131,6 +144,7 @@ class Softmax {
   uint32_t bias_;  // addresses
   uint32_t scores_;
   uint32_t weights_;
+  uint32_t residuals_ = 0;
   uint32_t passed_sums_ = 0;
 };
 
@@ -151,7 +165,7 @@ __device__ __forceinline__ void finish_softmax(const Call& call, typename T::Sha
   if (!Seat::speaks() || seat.row >= piece.rows) return;
 
   const QueryRow row(call, piece.job, piece.first_row + seat.row);
-  const RowTotal total(problem, piece, row.head, sums.reference + (T::kQuantized ? kLiftExponent : 0), sum);
+  const RowTotal total(problem, piece, row.head, sums.reference, sum);
   const float correction = rounded_sum == 0 ? 1 : sum * ptx::rcp(rounded_sum);
   shared.row_factors[seat.which_row][seat.source] =
       total.normalizer * correction * (1 / (kLift * T::Latent::kUnit)) * problem.cache.tensor_scale.get();

@@ -80,6 +80,10 @@ class ValueProduct {
  public:
   __device__ ValueProduct(typename T::Shared& shared, Worker worker)
       : codes_(shared.stages[0], worker), weights_at_(kept(ptx::shared_address(shared.weights) + 16 * worker.lane)) {
+    if constexpr (T::kResiduals) {
+      residuals_at_ = kept_address(shared.stages[0].rows + T::residuals_offset(worker.lane / 16, worker.lane / 8 % 2) +
+                                   worker.lane % 8 * 16);
+    }
     if constexpr (T::kFloatScales) {
       scales_at_ = kept_address(
           &shared.stages[0].scales.terms[kValueColumns * worker.part / kQuarter][0].at(2 * worker.quad_lane()));
@@ -106,6 +110,7 @@ class ValueProduct {
 
   __device__ void take_stage(uint32_t stage) {
     codes_.load(stage);
+    if constexpr (T::kResiduals) ptx::ldmatrix(residuals_, residuals_at_ + stage);
     if constexpr (T::kFloatScales) {
 #pragma unroll
       for (int term = 0; term < 2; ++term) load_words(scales_[term], scales_at_ + stage + term * sizeof(Multipliers));
@@ -126,6 +131,7 @@ class ValueProduct {
         if constexpr (T::kFloatScales) multiply(second_term, pairs, half);
       }
     }
+    if constexpr (T::kResiduals) add_residuals();
   }
 
   __device__ void write(const Call& call, const Assignment& assignment, Worker worker, float2 factors) const {
@@ -160,6 +166,18 @@ class ValueProduct {
  private:
   using Codes = std::conditional_t<T::kMxScales, BlockCodes<T>, OctetCodes<T>>;
 
+  __device__ void add_residuals() {
+    if (!__any_sync(kAllLanes, (residuals_[0] | residuals_[1] | residuals_[2] | residuals_[3]) != 0)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Pairs pairs[2];
+      codes_.widen(0, half, pairs[0]);
+      codes_.widen(1, half, pairs[1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) add_residual_product(out_[4 * half + i], residuals_, {pairs[0][i], pairs[1][i]});
+    }
+  }
+
   // fp8_ds_mla's scales go into the weights. They need not be powers of two, so such a weight takes two terms.
   __device__ void scale_weights(int step, uint32_t (&second_term)[4]) {
 #pragma unroll
@@ -180,9 +198,11 @@ class ValueProduct {
   Codes codes_;
   Output out_ = {};
   uint32_t weights_[T::kSteps][4];
+  uint32_t residuals_[4];
   uint32_t scales_[2][T::kGroups];  // by term
   uint32_t weights_at_;
   uint32_t scales_at_ = 0;
+  uint32_t residuals_at_ = 0;
 };
 
 template <class T>

@@ -29,6 +29,11 @@ inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xffff, b & 0xffff);
 }
 inline uint32_t __vminu2(uint32_t a, uint32_t b) { return ~__vmaxu2(~a, ~b); }
+inline uint32_t __vsubus4(uint32_t a, uint32_t b) {
+  uint32_t result = 0;
+  for (uint32_t byte = 0xff; byte != 0; byte <<= 8) result |= (a & byte) > (b & byte) ? (a & byte) - (b & byte) : 0;
+  return result;
+}
 inline uint32_t __vimax3_u16x2(uint32_t a, uint32_t b, uint32_t c) { return __vmaxu2(__vmaxu2(a, b), c); }
 inline uint32_t __vimin3_u16x2(uint32_t a, uint32_t b, uint32_t c) { return __vminu2(__vminu2(a, b), c); }
 inline uint32_t __viaddmax_s16x2(uint32_t a, uint32_t b, uint32_t c) {

@@ -83,4 +83,23 @@ void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], emulator
   emulator::mma(Type, d, a, b, at);
 }
 
+inline void mma_tf32(float (&d)[4], float2 upper, float2 lower, float2 b, emulator::Site at = {}) {
+  struct Fragments {
+    float* sums;
+    float2 rows[2];
+    float2 column;
+  } mine{d, {upper, lower}, b};
+  emulator::with_whole_warp(mine, at, [](const auto& lanes, emulator::Site /*site*/) {
+    const auto tf32 = [](float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000U); };
+    for (int i = 0; i < 4 * emulator::kLanes; ++i) {
+      const int lane = i / 4;
+      for (int c = 0; c < 4; ++c) {
+        const float2 row = lanes[lane / 4 * 4 + c]->rows[i / 2 % 2];
+        const float2 column = lanes[(lane % 4 * 2 + i % 2) * 4 + c]->column;
+        lanes[lane]->sums[i % 4] += tf32(row.x) * tf32(column.x) + tf32(row.y) * tf32(column.y);
+      }
+    }
+  });
+}
+
 }  // namespace lkv::ptx
