@@ -350,6 +350,22 @@ def test_derived_scales_hold_the_largest_value_that_the_weights_can_give(device,
     torch.testing.assert_close(got, torch.cat([stock.keys, stock.values], -1).float(), rtol=2**-4, atol=0.01)
 
 
+@pytest.mark.parametrize("factor", [1e3, 1e-4], ids=["clipped", "flushed"])
+def test_a_row_outside_the_derived_scales_is_not_stored_in_silence(device, factor):
+    model = enable(build(device=device, num_hidden_layers=1), "fp8")
+    layer, tokens = attention_layers(model)[0], text(model)[0]
+    cache = model(tokens[:, :-1]).past_key_values
+    factors = torch.tensor([1, factor, 1]).to(device, model.dtype).view(3, 1, 1)
+    layer.kv_a_layernorm.register_forward_hook(lambda module, inputs, output: output * factors)
+    layer.kv_a_proj_with_mqa.register_forward_hook(lambda module, inputs, output: output * factors.clamp(max=1))
+    if runs_cuda_code(device):
+        logits = model(tokens[:, -1:], past_key_values=cache).logits
+        assert logits.isnan().flatten(1).any(1).tolist() == [False, True, False]
+    else:
+        with pytest.raises(ValueError, match="give enable an fp8_scale"):
+            model(tokens[:, -1:], past_key_values=cache)
+
+
 def test_a_given_scale_saturates(device):
     model = enable(build(device=device), "fp8", fp8_scale=2**-10)
     held = model(text(model)[0]).past_key_values.layers[0]

@@ -64,7 +64,16 @@ class Storage:
             latent, rope = latent / self.part_scales[0], rope / self.part_scales[1]
         keys, values = (latent.new_empty((*latent.shape[:-1], width), dtype=self._dtype) for width in self._widths)
         rows = (_token_rows(latent), _token_rows(rope))
-        lkv.append(self.wrap(keys, values), rows, torch.arange(len(rows[0]), device=latent.device))
+        cache, slots = self.wrap(keys, values), torch.arange(len(rows[0]), device=latent.device)
+        try:
+            lkv.append(cache, rows, slots)
+        except ValueError as error:
+            if self.part_scales is None:
+                raise
+            raise ValueError(
+                f"a row doesn't fit the fp8 scales that its layer's weights give, {self.part_scales} for the latent "
+                "and rope parts; give enable an fp8_scale, which saturates, or another format"
+            ) from error
         return keys, values
 
     def unpack(self, keys: Tensor, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -85,7 +94,7 @@ class Storage:
         data = keys[:, : self._data_bytes]
         rope = keys[:, self._data_bytes :][:, : self._rope_bytes].view(torch.bfloat16) if self._rope_bytes else None
         scale = values if self._scale_bytes else self.fp8_scale
-        return lkv.Cache(data, self.format, scale, rope, self._latent_dim)
+        return lkv.Cache(data, self.format, scale, rope, self._latent_dim, saturate=self.part_scales is None)
 
 
 def _checked_scale(fp8_scale: float | None) -> float:
