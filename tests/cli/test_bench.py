@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -45,7 +46,7 @@ def test_a_run_is_saved_and_shown_again(tmp_path, capsys):
     assert "\x1b" not in printed
 
     fields = json.loads(saved.read_text())
-    assert fields["format_version"] == 1
+    assert fields["format_version"] == 2
     assert fields["card"] in printed
     assert fields["commit"] in printed
     results = Report.load(saved).results
@@ -63,7 +64,7 @@ def test_a_run_is_saved_and_shown_again(tmp_path, capsys):
     assert "\n| 2x100 | mxfp4 | " in capsys.readouterr().out
 
 
-def test_the_plot_has_each_time_over_its_floor(tmp_path):
+def test_a_cpus_plot_has_each_time_over_that_at_the_multiply_add_peak(tmp_path):
     plot = pytest.importorskip("latentkv.bench.plot", reason="needs matplotlib", exc_type=ImportError)
     saved, picture = tmp_path / "run.json", tmp_path / "floor.png"
     assert main([*TINY, "--format", "fp8", "--json", str(saved)]) == 0
@@ -71,7 +72,26 @@ def test_the_plot_has_each_time_over_its_floor(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
     report = Report.load(saved)
     (panel,) = plot.draw(report).axes
-    assert panel.lines[0].get_xydata().tolist() == [[r.floor_us, r.us] for r in report.results]
+    lines = {line.get_label(): line.get_xydata().tolist() for line in panel.lines}
+    assert lines["latentkv"] == [[r.peak_us, r.us] for r in report.results]
+    assert lines["multiply-add peak"] == sorted([r.peak_us, r.peak_us] for r in report.results)
+    assert lines["read floor"] == [[r.peak_us, r.floor_us] for r in report.results]
+
+
+def test_a_gpus_plot_has_each_time_over_its_floor():
+    plot = pytest.importorskip("latentkv.bench.plot", reason="needs matplotlib", exc_type=ImportError)
+    (panel,) = plot.draw(report_of("H100", long=2.0)).axes
+    lines = {line.get_label(): line.get_xydata().tolist() for line in panel.lines}
+    assert lines == {"latentkv": [[1.0, 2.0]], "read floor": [[1.0, 1.0]]}
+
+
+@pytest.mark.parametrize(("instruction_set", "gflops"), [("avx2", 60), ("avx512_bf16", 120), ("amx", 900)])
+def test_a_cpu_kernel_is_held_against_the_highest_peak_it_could_use(runner, monkeypatch, instruction_set, gflops):
+    monkeypatch.setattr(probe, "peak_gflops", lambda _: {"avx2": 60, "avx512": 120, "avx512_bf16": 70, "amx": 900})
+    monkeypatch.setattr(probe, "instruction_set_of", lambda _: instruction_set)
+    result = runner.run(Case((100,)))
+    assert result.peak_us == pytest.approx(100 * 34_816 / gflops / 1e3)
+    assert result.peak_share * result.us == pytest.approx(result.floor_us if gflops == 900 else result.peak_us)
 
 
 def report_of(card, **times):
@@ -171,7 +191,7 @@ def test_a_terminal_gets_a_progress_bar():
     with subprocess.Popen(command, stdout=theirs, env={**os.environ, "TERM": "xterm"}) as process:
         os.close(theirs)
         shown = b""
-        while b"Targets:" not in shown:
+        while b"geometric mean" not in shown:
             shown += os.read(ours, 65536)
     os.close(ours)
     assert process.returncode == 0
@@ -179,7 +199,7 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def test_every_kind_of_gpu_case_runs_in_small_on_the_cpu(runner):
-    cases = [case for suite in suites.named_suites(["all"], "cuda", "H100") for case in suite.cases]
+    cases = [case for suite in suites.named_suites(["all"], "cuda") for case in suite.cases]
     small = {replace(c, lengths=(300, 0, 130), cuda_kernel=None, topk=c.topk and 200) for c in cases}
     for case in small:
         result = runner.run(case)
@@ -219,7 +239,7 @@ def test_a_wrong_output_fails_the_run(spoil, monkeypatch, tmp_path):
     monkeypatch.setattr(lkv, "decode", lambda *args, **kwargs: spoil(decode(*args, **kwargs)))
     saved = tmp_path / "run.json"
     assert main([*QUICK, "--shapes", "5x70", "--format", "bf16", "--no-peers", "--json", str(saved)]) == 1
-    assert [verdict.outcome for verdict in Report.load(saved).suites[0].verdicts] == ["wrong"]
+    assert [(row.value, row.note) for row in Report.load(saved).suites[0].summaries] == [(None, "wrong")]
 
 
 @pytest.mark.parametrize(
@@ -237,7 +257,9 @@ def test_a_refused_case_is_shown_and_the_rest_go_on(error, shown, status, monkey
     assert main([*TINY, "--no-peers"]) == status
     printed = capsys.readouterr().out
     assert f"fp8 2x100 {shown}: " in printed
-    assert f"Targets: 2 no target, 1 {shown}." in printed
+    means = dict(re.findall(r"(\w+) geometric mean, us +(\S+)", printed))
+    assert means["fp8"] == shown
+    assert float(means["mxfp4"]) > 0
 
 
 def test_a_forced_kernel_must_be_the_one_that_runs(runner):

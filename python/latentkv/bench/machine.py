@@ -13,7 +13,7 @@ from latentkv.bench.clock import Clock
 from latentkv.bench.report import Report
 
 
-def card_name(device: torch.device) -> str:
+def _card_name(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
     model = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(encoding="utf-8"), re.MULTILINE)
@@ -24,7 +24,7 @@ def new_report(clock: Clock) -> Report:
     on_cpu = clock.device.type == "cpu"
     return Report(
         device=clock.device.type,
-        card=card_name(clock.device),
+        card=_card_name(clock.device),
         commit=lkv.system_info()["commit"],
         date=datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d"),
         versions={"latentkv": lkv.__version__, "torch": str(torch.__version__)},

@@ -34,18 +34,18 @@ class Peer:
         return importlib.util.find_spec(self.module.partition(".")[0]) is not None
 
 
-def _bmm(q: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:
-    scores = q @ kv.mT
+def _weigh(scores: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:
     if hidden is not None:
         scores.masked_fill_(hidden, -math.inf)
     return scores.softmax(-1) @ kv[..., :latent_dim]
+
+
+def _bmm(q: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:
+    return _weigh(q @ kv.mT, kv, hidden, latent_dim)
 
 
 def _bmm_tokens_first(q: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:
-    scores = (kv @ q.mT).mT
-    if hidden is not None:
-        scores.masked_fill_(hidden, -math.inf)
-    return scores.softmax(-1) @ kv[..., :latent_dim]
+    return _weigh((kv @ q.mT).mT, kv, hidden, latent_dim)
 
 
 def _sdpa(q: torch.Tensor, kv: torch.Tensor, hidden: torch.Tensor | None, latent_dim: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
-"""Draws each case's time against its read floor."""
+"""Draws each case's time against the hardware's bound: the read floor on a GPU, the multiply-add peak on a CPU."""
 
 import io
+from operator import attrgetter
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -13,9 +14,12 @@ _PEER_MARKERS = "x+1234"
 
 
 def draw(report: Report) -> Figure:
-    """One panel for each format of the first suite that has floors."""
+    """One panel for each format of the first suite that has bounds."""
+    on_cpu = report.device == "cpu"
+    bound_of = attrgetter("peak_us" if on_cpu else "floor_us")
+    bound_name = "multiply-add peak" if on_cpu else "read floor"
     for suite in report.suites:
-        results = [r for r in suite.results if r.status == OK and r.us and r.floor_us]
+        results = [r for r in suite.results if r.status == OK and r.us and bound_of(r)]
         if results:
             break
     else:
@@ -27,21 +31,24 @@ def draw(report: Report) -> Figure:
     panels = figure.subplots(1, len(formats), sharex=True, sharey=True, squeeze=False)[0]
     for panel, format in zip(panels, formats, strict=True):
         ours = [result for result in results if result.format == format]
-        floors = [result.floor_us for result in ours]
-        panel.loglog(floors, [result.us for result in ours], "o", label="latentkv", zorder=3)
+        bounds = [bound_of(result) for result in ours]
+        panel.loglog(bounds, [result.us for result in ours], "o", label="latentkv", zorder=3)
         peers = dict.fromkeys(name for r in ours for name, theirs in r.peers.items() if theirs.us)
         for peer, marker in zip(peers, _PEER_MARKERS, strict=False):
-            points = [(r.floor_us, r.peers[peer].us) for r in ours if peer in r.peers and r.peers[peer].us]
+            points = [(bound_of(r), r.peers[peer].us) for r in ours if peer in r.peers and r.peers[peer].us]
             panel.loglog(*zip(*points, strict=True), marker, label=f"{peer}, unquantized")
-        panel.loglog(floors, floors, "-", color="gray", linewidth=1, label="read floor")
-        panel.set(title=format, xlabel="read floor, µs")
+        panel.loglog(sorted(bounds), sorted(bounds), "-", color="gray", linewidth=1, label=bound_name)
+        if on_cpu:  # under AMX, reading takes longer than multiplying
+            panel.loglog(bounds, [result.floor_us for result in ours], "_", color="gray", label="read floor")
+        panel.set(title=format, xlabel=f"time at the {bound_name}, µs" if on_cpu else f"{bound_name}, µs")
         panel.grid(alpha=0.3)
     for axis in (panels[0].xaxis, panels[0].yaxis):
-        axis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if on_cpu else (1, 3)))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axis.set_minor_formatter(NullFormatter())
     panels[0].set_ylabel("time of a call, µs")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    columns = 2 if len(panels) == 1 else 4
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 

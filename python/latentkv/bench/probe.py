@@ -96,6 +96,12 @@ def peak_gflops(threads: int) -> dict[str, float]:
     return peaks
 
 
+def usable_peak_gflops(instruction_set: str, threads: int) -> float:
+    """The highest peak among a set and the older ones, since a kernel may use any of them."""
+    usable = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(instruction_set) + 1]
+    return max(peak_gflops(threads).get(name, 0) for name in usable)
+
+
 def instruction_set_of(kernel: str) -> str:
     """The probe's name for the instruction set in a CPU kernel's name."""
     letters = "".join(filter(str.isalnum, kernel.lower()))

@@ -14,7 +14,7 @@ from typing import Any
 
 from latentkv.bench import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A case's status. The last two make the command fail.
 OK, UNSUPPORTED, SKIPPED, WRONG, FAILED = "ok", "unsupported", "skipped", "wrong", "failed"
@@ -38,6 +38,7 @@ class Result:
     kernel: str = ""
     us: float | None = None
     floor_us: float | None = None
+    peak_us: float | None = None  # on a CPU, the time that its arithmetic takes at the multiply-add peak
     gbps: float | None = None
     tflops: float | None = None
     peak_share: float | None = None
@@ -55,12 +56,10 @@ class Result:
 
 
 @dataclass
-class Verdict:
+class Summary:
     name: str
     value: float | None
-    limit: float | None
-    at_least: bool
-    outcome: str  # "met", "missed", or why it is neither
+    note: str = ""  # why there is no value
 
 
 @dataclass
@@ -68,7 +67,7 @@ class SuiteReport:
     name: str
     title: str
     results: list[Result]
-    verdicts: list[Verdict]
+    summaries: list[Summary]
 
 
 @dataclass
@@ -124,18 +123,55 @@ def held_runs(path: Path) -> list[dict[str, Any]]:
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
-    """The runs as they were parsed, so that saving keeps even fields that this release doesn't know."""
+    """The runs as parsed JSON, so that saving keeps even fields that this release doesn't know."""
     try:
         latest = _decode(dict[str, Any], json.loads(path.read_bytes()), "report")
-        version = latest.get("format_version")
-        if version != FORMAT_VERSION:
-            raise ValueError(f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}")
-        earlier = latest.pop("earlier", [])
-        _decode(Report, latest, "report")
-        _decode(list[Report], earlier, "report.earlier")
+        earlier = _decode(list[dict[str, Any]], latest.pop("earlier", []), "report.earlier")
+        _accept(latest, "report")
+        for index, run in enumerate(earlier):
+            _accept(run, f"report.earlier[{index}]")
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a report from `latentkv bench --json`: {error}") from None
     return [latest, *earlier]
+
+
+def _accept(run: dict[str, Any], where: str) -> None:
+    """Checks a parsed run, after bringing it to this version of the format."""
+    version = run.get("format_version")
+    if version == 1:
+        _upgrade(run, where)
+    elif version != FORMAT_VERSION:
+        raise ValueError(f"its format_version is {version!r}, and this release reads 1 and {FORMAT_VERSION}")
+    _decode(Report, run, where)
+
+
+def _upgrade(run: dict[str, Any], where: str) -> None:
+    """Version 1 has no `peak_us`, and has its summaries in `verdicts`, whose `outcome` tells why one has no value."""
+    objects = list[dict[str, Any]]
+    run["format_version"] = FORMAT_VERSION
+    run["suites"] = _decode(objects, run.get("suites"), f"{where}.suites")
+    for index, suite in enumerate(run["suites"]):
+        rows = _decode(objects, suite.get("verdicts"), f"{where}.suites[{index}].verdicts")
+        suite["summaries"] = [
+            {"name": row.get("name"), "value": row.get("value"), "note": row.get("outcome")} for row in rows
+        ]
+        for summary in suite["summaries"]:
+            if summary["value"] is not None:
+                summary["note"] = ""
+    report = _decode(Report, run, where)
+    for suite, decoded in zip(run["suites"], report.suites, strict=True):
+        for fields, result in zip(suite["results"], decoded.results, strict=True):
+            fields["peak_us"] = _implied_peak_us(result, report)
+
+
+def _implied_peak_us(result: Result, report: Report) -> float | None:
+    if not (result.us and result.tflops and result.peak_share):
+        return None
+    if "amx" not in result.kernel:
+        return result.us * result.peak_share
+    # AMX's share is of the read bandwidth, and its peak was saved only for the run's own number of threads.
+    peak = None if "threads=" in result.name else report.peak_gflops.get("amx")
+    return result.us * result.tflops * 1e3 / peak if peak else None
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:

@@ -83,7 +83,7 @@ class Runner:
             result.status, result.note = UNSUPPORTED, str(error)
         except _CannotMeasureError as error:
             result.status, result.note = SKIPPED, str(error)
-        except (torch.cuda.OutOfMemoryError, MemoryError):
+        except (torch.OutOfMemoryError, MemoryError):
             result.status, result.note = SKIPPED, "its caches do not fit in this device's free memory"
         except (RuntimeError, ValueError, TypeError) as error:
             result.status, result.note = FAILED, _summary(error)
@@ -123,12 +123,9 @@ class Runner:
         result.tflops = case.flops / result.us / 1e6
         if self._clock.device.type == "cpu":
             instruction_set = probe.instruction_set_of(result.kernel)
-            if instruction_set == "amx":  # so fast at arithmetic that memory bounds it
-                result.peak_share = result.floor_us / result.us
-            else:
-                usable = probe.INSTRUCTION_SETS[: probe.INSTRUCTION_SETS.index(instruction_set) + 1]
-                peaks = probe.peak_gflops(lkv.threads())
-                result.peak_share = result.tflops * 1e3 / max(peaks.get(name, 0) for name in usable)
+            result.peak_us = case.flops / probe.usable_peak_gflops(instruction_set, lkv.threads()) / 1e3
+            # AMX multiplies so fast that memory bounds it.
+            result.peak_share = (result.floor_us if instruction_set == "amx" else result.peak_us) / result.us
 
     def _host(self, case: Case, result: Result) -> None:
         inputs = self._inputs(case, copies=1)

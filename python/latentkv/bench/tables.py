@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from latentkv.bench.report import OK, PeerResult, Report, Result, SuiteReport, Verdict
+from latentkv.bench.report import OK, PeerResult, Report, Result, SuiteReport, Summary
 from latentkv.cli.table import Table
 
 _COLUMNS: dict[str, tuple[Callable[[Result], float | None], str]] = {
@@ -64,16 +64,15 @@ def results_table(suite: SuiteReport, results: Sequence[Result], device: str) ->
     return Table(f"{suite.name}: {suite.title}", header, rows, numeric, _notes(results, peers))
 
 
-def _limit(verdict: Verdict) -> str:
-    return "-" if verdict.limit is None else f"{'>=' if verdict.at_least else '<='} {verdict.limit:g}"
+def summary_cell(summary: Summary) -> str:
+    if summary.value is None:
+        return summary.note
+    return format(summary.value, ".3f" if summary.value < 10 else ".1f")
 
 
-def verdicts_table(suite: SuiteReport) -> Table:
-    rows = [
-        [v.name, _number(v.value, ".3f" if (v.value or 0) < 10 else ".1f"), _limit(v), v.outcome]
-        for v in suite.verdicts
-    ]
-    return Table("", ["target", "measured", "limit", "outcome"], rows, numeric=(1, 2))
+def summary_table(_report: Report, suite: SuiteReport) -> Table:
+    rows = [[summary.name, summary_cell(summary)] for summary in suite.summaries]
+    return Table("", ["summary", "measured"], rows, numeric=(1,))
 
 
 def heading(report: Report) -> list[str]:

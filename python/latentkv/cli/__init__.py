@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import latentkv
 from latentkv.cli import bench, info, verify
@@ -18,13 +18,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_options(subparser)
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(argv)
+    return exit_status(options.run, options, f"latentkv {options.command}")
+
+
+def exit_status(run: Callable[[argparse.Namespace], int], options: argparse.Namespace, program: str) -> int:
+    """Runs a command, and turns what it raises into a message and a status."""
     try:
-        return int(options.run(options))
+        return run(options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         sys.stdout = None  # so that Python does not try to flush it again
         return 141
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
-        print(f"latentkv {options.command}: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"{program}: {str(error) or 'out of memory'}", file=sys.stderr)
         return 2

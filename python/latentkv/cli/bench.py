@@ -1,9 +1,8 @@
-"""Time latentkv against the read floor, its peers and its targets."""
+"""Time latentkv against the hardware's limits and its peers."""
 
 import argparse
 import importlib.util
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,22 +10,22 @@ import latentkv as lkv
 from latentkv import FORMATS
 from latentkv.bench import files, suites, tables
 from latentkv.bench.cases import Case, equal_lengths, log_normal_lengths
+from latentkv.bench.metrics import Suite
 from latentkv.bench.report import FAILED, WRONG, Report, SuiteReport, held_runs
-from latentkv.bench.targets import Suite
 from latentkv.cli import options as shared
-from latentkv.cli.table import Output
+from latentkv.cli.table import Output, Table
 
 if TYPE_CHECKING:
     from latentkv.bench.runner import Runner
+
+SummaryTable = Callable[[Report, SuiteReport], Table]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     names = "; ".join(f"on {device}: {', '.join(known)}" for device, known in suites.SUITES.items())
     shared.add_device(parser, "the GPU if there is one")
     parser.add_argument("--suite", nargs="+", metavar="NAME", help=f"all; or {names} (default: headline)")
-    parser.add_argument(
-        "--format", nargs="+", choices=FORMATS, metavar="NAME", help=f"only these: {', '.join(FORMATS)}"
-    )
+    shared.add_format(parser, None)
     parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch and the other libraries")
 
     custom = parser.add_argument_group("your own cases, in place of a suite")
@@ -48,9 +47,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     output = parser.add_argument_group("output")
     output.add_argument("--json", type=Path, metavar="FILE", help="add the figures to this file")
-    output.add_argument("--plot", type=Path, metavar="FILE", help="draw time against the floor: .png, .svg or .pdf")
+    output.add_argument("--plot", type=Path, metavar="FILE", help="draw time against its bound: .png, .svg or .pdf")
     output.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
-    output.add_argument("--targets-only", action="store_true", help="print the targets without their cases")
+    output.add_argument("--targets-only", action="store_true", help="print each suite's summary without its cases")
     output.add_argument("--load", type=Path, metavar="FILE", help="show a saved --json file; nothing is measured")
 
 
@@ -81,10 +80,10 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError("measuring needs PyTorch: pip install torch. `verify`, `info` and --load work without it")
 
 
-def _choose_suites(options: argparse.Namespace, device: str, card: str) -> list[Suite]:
+def _choose_suites(options: argparse.Namespace, device: str) -> list[Suite]:
     other_format = not options.suite and set(options.format or ()) - set(suites.HEADLINE_FORMATS)
     if not _wants_custom(options) and not other_format:
-        return suites.named_suites(options.suite or ["headline"], device, card, options.format or FORMATS)
+        return suites.named_suites(options.suite or ["headline"], device, options.format or FORMATS)
     shapes = options.shapes or ([] if options.lengths else suites.HEADLINE_SHAPES[device])
     batches = [(log_normal_lengths if options.ragged else equal_lengths)(*shape) for shape in shapes]
     if options.lengths:
@@ -110,8 +109,8 @@ def _run_suites(chosen: Sequence[Suite], runner: "Runner", output: Output) -> It
             for case in suite.cases:
                 begin(f"{suite.name}: {case.format} {case.name}")
                 results.append(runner.run(case))
-        verdicts = [target.judge(runner.results) for target in suite.targets]
-        yield SuiteReport(suite.name, suite.title, results, verdicts)
+        summaries = [metric.summarize(runner.results) for metric in suite.metrics]
+        yield SuiteReport(suite.name, suite.title, results, summaries)
 
 
 def _start(options: argparse.Namespace, output: Output) -> tuple[Report, Iterator[SuiteReport]]:
@@ -130,7 +129,7 @@ def _start(options: argparse.Namespace, output: Output) -> tuple[Report, Iterato
         lkv.set_threads(options.threads)
     torch.set_num_threads(lkv.threads())
 
-    chosen = _choose_suites(options, device.type, machine.card_name(device))
+    chosen = _choose_suites(options, device.type)
     clock = Clock(device, options.cold_mib << 20, options.seconds)
     runner = Runner(clock, [] if options.no_peers else installed_peers(device.type))
     return machine.new_report(clock), _run_suites(chosen, runner, output)
@@ -152,7 +151,13 @@ def _load(options: argparse.Namespace) -> list[tuple[Report, Iterator[SuiteRepor
     return runs or [(reports[0], iter([]))]
 
 
-def _show(report: Report, pending: Iterator[SuiteReport], options: argparse.Namespace, output: Output) -> None:
+def _show(
+    report: Report,
+    pending: Iterator[SuiteReport],
+    options: argparse.Namespace,
+    output: Output,
+    summary_table: SummaryTable,
+) -> None:
     for line in tables.heading(report):
         output.line(line)
     # Each suite is printed and saved as it ends, so that a run that is cut short keeps what it has.
@@ -160,23 +165,28 @@ def _show(report: Report, pending: Iterator[SuiteReport], options: argparse.Name
         shown = report.results
         fresh = [r for r in suite.results if r not in shown and (r.note or not options.targets_only)]
         output.table(tables.results_table(suite, fresh, report.device))
-        output.table(tables.verdicts_table(suite))
+        output.table(summary_table(report, suite))
         report.suites.append(suite)
         if options.json:
             report.save(options.json)
 
-    outcomes = Counter(verdict.outcome for suite in report.suites for verdict in suite.verdicts)
-    output.line(f"Targets: {', '.join(f'{count} {outcome}' for outcome, count in outcomes.items())}.")
 
-
-def run(options: argparse.Namespace) -> int:
+def show_runs(options: argparse.Namespace, output: Output, summary_table: SummaryTable) -> list[Report]:
+    """Measures or loads what `options` ask for, and prints, saves and plots it."""
     _check(options)
-    output = Output(options.markdown)
     runs = _load(options) if options.load else [_start(options, output)]
     for report, pending in runs:
-        _show(report, pending, options, output)
+        _show(report, pending, options, output, summary_table)
     if options.plot:
         from latentkv.bench import plot
 
         plot.save(runs[-1][0], options.plot)
-    return int(any(result.status in (WRONG, FAILED) for report, _ in runs for result in report.results))
+    return [report for report, _ in runs]
+
+
+def any_failure(reports: Sequence[Report]) -> bool:
+    return any(result.status in (WRONG, FAILED) for report in reports for result in report.results)
+
+
+def run(options: argparse.Namespace) -> int:
+    return int(any_failure(show_runs(options, Output(options.markdown), tables.summary_table)))

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import latentkv as lkv
-from latentkv import FORMATS
 from latentkv.bench.cases import Case, equal_lengths
 from latentkv.bench.suites import HEADLINE_FORMATS
 from latentkv.cli import options as shared
@@ -20,9 +19,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     call = parser.add_argument_group("the call to explain")
     call.add_argument("--shape", type=shared.shape, default=(32, 8192), metavar="BxL", help="(default: 32x8192)")
-    call.add_argument(
-        "--format", nargs="+", choices=FORMATS, default=HEADLINE_FORMATS, metavar="NAME", help=", ".join(FORMATS)
-    )
+    shared.add_format(call, HEADLINE_FORMATS)
     shared.add_call(call)
 
 
@@ -60,7 +57,7 @@ def _outline(fields: dict[str, Any], indent: str = "") -> Iterator[str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    devices = [shared.require(options.device)] if options.device else ["cpu", *shared.gpus()]
+    devices = shared.devices(options)
     unusable = {device: reason for device in devices if (reason := shared.why_unusable(device))}
     cases = [Case(equal_lengths(*options.shape), format, **shared.call_fields(options)) for format in options.format]
     calls = [_explain(case, device) for device in devices if device not in unusable for case in cases]

@@ -1,8 +1,9 @@
-"""The options that `bench` and `info` share: a device, and the description of a call."""
+"""The options that the commands share: a device, formats, and the description of a call."""
 
 import argparse
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import latentkv as lkv
@@ -47,6 +48,11 @@ def add_device(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--device", type=_device, help=f"cpu, cuda or cuda:N (default: {default})")
 
 
+def add_format(group: "argparse._ActionsContainer", default: Sequence[str] | None) -> None:
+    names = ", ".join(lkv.FORMATS)
+    group.add_argument("--format", nargs="+", choices=lkv.FORMATS, default=default, metavar="NAME", help=f"of {names}")
+
+
 def add_call(group: "argparse._ArgumentGroup") -> None:
     group.add_argument("--heads", type=positive, metavar="N", help="query heads (default: 16)")
     group.add_argument("--q-len", type=positive, metavar="N", help="query tokens a request (default: 1)")
@@ -63,8 +69,8 @@ def call_fields(options: argparse.Namespace) -> dict[str, Any]:
 
 def gpus() -> list[str]:
     """The CUDA devices that this build of latentkv sees."""
-    devices = (lkv.system_info().get("cuda") or {}).get("devices", [])
-    return [f"cuda:{index}" for index in range(len(devices))]
+    found = (lkv.system_info().get("cuda") or {}).get("devices", [])
+    return [f"cuda:{index}" for index in range(len(found))]
 
 
 def why_unusable(device: str) -> str | None:
@@ -85,3 +91,8 @@ def require(device: str) -> str:
     if reason:
         raise ValueError(f"--device is {device}, but {reason}")
     return device
+
+
+def devices(options: argparse.Namespace) -> list[str]:
+    """The device that was asked for, or else every one."""
+    return [require(options.device)] if options.device else ["cpu", *gpus()]

@@ -2,10 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-_COLORS = {"met": "green", "ok": "green", "missed": "red", "wrong": "bold red", "failed": "bold red"}
+_COLORS = {"ok": "green", "wrong": "bold red", "failed": "bold red"}
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Table:
     rows: Sequence[Sequence[str]]
     numeric: Collection[int] = ()  # the columns that are aligned to the right
     notes: Sequence[str] = ()
+    colors: Mapping[str, str] = field(default_factory=_COLORS.copy)  # by a cell's last word
 
     def _aligned(self) -> list[list[str]]:
         lines = [self.header, *self.rows]
@@ -66,7 +67,7 @@ class Output:
         for i, name in enumerate(table.header):
             grid.add_column(name, justify="right" if i in table.numeric else "left")
         for row in table.rows:
-            grid.add_row(*(Text(cell, _COLORS.get(cell.rpartition(" ")[2], "")) for cell in row))
+            grid.add_row(*(Text(cell, table.colors.get(cell.rpartition(" ")[2], "")) for cell in row))
         if table.rows:
             self._console.print(grid)
         for note in table.notes:

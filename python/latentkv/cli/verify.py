@@ -11,9 +11,7 @@ from latentkv.verify.checks import CHECKS, Finding, run_check
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     shared.add_device(parser, "each")
-    parser.add_argument(
-        "--format", nargs="+", choices=FORMATS, default=FORMATS, metavar="NAME", help=", ".join(FORMATS)
-    )
+    shared.add_format(parser, FORMATS)
 
 
 def _verify(device: str, formats: list[str], output: Output) -> list[Finding]:
@@ -38,7 +36,7 @@ def _verify(device: str, formats: list[str], output: Output) -> list[Finding]:
 def run(options: argparse.Namespace) -> int:
     output = Output()
     findings = []
-    for device in [shared.require(options.device)] if options.device else ["cpu", *shared.gpus()]:
+    for device in shared.devices(options):
         reason = shared.why_unusable(device)
         if reason:
             output.line(f"{device} was NOT checked: {reason}.")

@@ -1,4 +1,4 @@
-"""A figure that latentkv aims for, and whether a run met it."""
+"""A suite, and the means and ratios that sum up its cases."""
 
 import math
 import statistics
@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from latentkv.bench.cases import Case
-from latentkv.bench.report import OK, Result, Verdict
-
-MET, MISSED = "met", "missed"
+from latentkv.bench.report import OK, Result, Summary
 
 Quantity = Callable[[Result], float | None]
 
@@ -19,45 +17,37 @@ def geometric_mean(values: Sequence[float]) -> float:
 
 
 @dataclass(frozen=True)
-class Target:
+class Metric:
     """`quantity`, combined over `cases`, and divided by the same over `baseline` where there is one."""
 
     name: str
     cases: Sequence[Case]
-    limit: float | None  # None: the figure is shown, but nothing is promised for this card
     baseline: Sequence[Case] = ()
     quantity: Quantity = attrgetter("us")
-    at_least: bool = False
     combine: Callable[[Sequence[float]], float] = geometric_mean
 
-    def judge(self, results: Mapping[Case, Result]) -> Verdict:
-        def verdict(outcome: str, value: float | None = None) -> Verdict:
-            return Verdict(self.name, value, self.limit, self.at_least, outcome)
-
+    def summarize(self, results: Mapping[Case, Result]) -> Summary:
         figures = {}
         for case in (*self.cases, *self.baseline):
             if results[case].status != OK:
-                return verdict(results[case].status)
+                return Summary(self.name, None, results[case].status)
             figure = self.quantity(results[case])
             if figure is None:
-                return verdict("not measured")
+                return Summary(self.name, None, "not measured")
             figures[case] = figure
 
         value = self.combine([figures[case] for case in self.cases])
         if self.baseline:
             value /= self.combine([figures[case] for case in self.baseline])
-        if self.limit is None:
-            return verdict("no target", value)
-        met = value >= self.limit if self.at_least else value <= self.limit
-        return verdict(MET if met else MISSED, value)
+        return Summary(self.name, value)
 
 
 @dataclass(frozen=True)
 class Suite:
     name: str
     title: str
-    targets: Sequence[Target]
+    metrics: Sequence[Metric]
 
     @property
     def cases(self) -> list[Case]:
-        return list(dict.fromkeys(case for target in self.targets for case in (*target.baseline, *target.cases)))
+        return list(dict.fromkeys(case for metric in self.metrics for case in (*metric.baseline, *metric.cases)))

@@ -1,0 +1,104 @@
+"""The limit that the project sets itself for each summary of `latentkv bench`."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True)
+class Limit:
+    value: float
+    at_least: bool = False
+
+    def admits(self, measured: float) -> bool:
+        return measured >= self.value if self.at_least else measured <= self.value
+
+    def __str__(self) -> str:
+        return f"{'>=' if self.at_least else '<='} {self.value:g}"
+
+
+def _at_least(value: float) -> Limit:
+    return Limit(value, at_least=True)
+
+
+# By suite, then by a shell pattern for the summary's name. The first pattern that matches counts.
+Limits = dict[str, dict[str, Limit]]
+
+
+def _hopper(h200: bool) -> Limits:
+    """The limits of an H200, or else of an H100."""
+    return {
+        "headline": {
+            "bf16 geometric mean, us": Limit(47 if h200 else 57),
+            "fp8 geometric mean, us": Limit(30 if h200 else 35),
+            "mxfp4 geometric mean, us": Limit(26 if h200 else 28),
+            "bf16 4x1024, us": Limit(7),
+            "* 4x1024, us": Limit(6.5),
+            "bf16 256x8192, over the floor": Limit(1.06),
+            "fp8 256x8192, over the floor": Limit(1.15 if h200 else 1.06),
+        },
+        "mxfp4": {
+            "*, speed over fp8": _at_least(1.15 if h200 else 1.5),
+            "*, scale rows of 18 over 24": Limit(1.0),
+        },
+        "ragged": {"*, over equal lengths": Limit(1.15)},
+        "odd": {"* time over floor, over the headline's": Limit(1.15)},
+        "pages": {
+            "* pages of 16, *": Limit(1.05),
+            "mxfp4 pages of 1, *": Limit(1.5),
+            "* pages of 1, *": Limit(1.25),
+        },
+        "long": {
+            "bf16 1x131072, us": Limit(45 if h200 else 60),
+            "bf16 ThunderMLA's lengths, us": Limit(38),
+        },
+        "linear": {"*, time a token over *": Limit(1.15)},
+        "wide": {
+            # The times are the best of FlashMLA, FlashInfer and FlashAttention-3 on that card.
+            "bf16 rows=16x2, us": Limit(151.4 if h200 else 218.6),
+            "bf16 rows=32x1, us": Limit(150.1 if h200 else 215.8),
+            "bf16 rows=16x4, us": Limit(157.6 if h200 else 228.6),
+            "bf16 rows=64x1, us": Limit(157.3 if h200 else 226.3),
+            "bf16 rows=128x1, us": Limit(221.2 if h200 else 246.8),
+            "bf16 rows=128x2, us": Limit(427.5 if h200 else 483.7),
+            "* rows=128x?, over bf16": Limit(1.2),
+            "*, over bf16": Limit(1.0),
+        },
+        "host": {"* eager call, us on the host": Limit(15)},
+        "append": {"* 256 tokens, us": Limit(3.5)},
+        "workspace": {"* up to batch 512, MiB": Limit(64)},
+        "portable": {"* portable kernel, over the headline": Limit(1.35)},
+        "formats": {"*, time a byte over *": Limit(1.2)},
+        "sparse": {
+            "16 heads, over the floor": Limit(1.4),
+            "128 heads x 2 tokens, TFLOP/s": _at_least(410),
+        },
+        "invariant": {"* batch_invariant, over the headline": Limit(1.25)},
+    }
+
+
+_CPU: Limits = {
+    "headline": {
+        "bf16 speed over PyTorch": _at_least(1.5),
+        "* speed over PyTorch": _at_least(1.3),
+        "* share of peak": _at_least(0.7),
+        "* speed over vLLM, worst shape": _at_least(1.0),
+    },
+    "threads": {
+        "* speed on 2 threads over one": _at_least(1.8),
+        "* speed on 16 threads over one": _at_least(8.0),
+    },
+    # A byte for each token of the longer request leaves room for the allocator's noise, but not for an array.
+    "memory": {"* growth from 4096 tokens to 262144, MiB": Limit(0.25)},
+}
+
+
+def limits_of(device: str, card: str) -> Limits:
+    if device == "cpu":
+        return _CPU
+    hopper = re.search(r"\bH[12]00\b", card)
+    return _hopper(h200=hopper[0] == "H200") if hopper else {}
+
+
+def find(limits: Limits, suite: str, summary: str) -> Limit | None:
+    return next((limit for pattern, limit in limits.get(suite, {}).items() if fnmatchcase(summary, pattern)), None)
