@@ -4,7 +4,7 @@ pytest -k cuda          only the GPU's tests
 pytest -m small         few tokens: for the emulator (LATENTKV_EMULATE=1) and compute-sanitizer
 pytest -m extended      other widths, mixed formats, sparse attention, sinks and batch invariance
 pytest -m heavy         load, and ten times the usual size; left out unless asked for
-pytest --one-in=5       every fifth of the selected tests
+pytest --one-in=5       every fifth of the selected tests: another fifth at each commit, or the one that --turn names
 
 LATENTKV_CPU_ISA or LATENTKV_CUDA_KERNEL, where set, holds for the whole run.
 """
@@ -16,6 +16,8 @@ import torch
 
 import latentkv as lkv
 from harness.spec import EMULATED
+
+pytest_plugins = ["harness.sampling"]
 
 MARKERS = {
     "every_kernel": "runs on each instruction set of the CPU, and on the portable CUDA kernel too",
@@ -40,10 +42,6 @@ class FailuresAtOnce:
             terminal.write(f"\nFAILED {report.nodeid}: {message[:1200]}\n", flush=True)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run only every Nth of the selected tests")
-
-
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(FailuresAtOnce(config))
@@ -53,10 +51,9 @@ def pytest_configure(config):
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // int(workers))))
 
 
-@pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
     heavy_too = "heavy" in config.getoption("markexpr")
-    kept = [item for item in items if heavy_too or not item.get_closest_marker("heavy")][:: config.getoption("one_in")]
+    kept = [item for item in items if heavy_too or not item.get_closest_marker("heavy")]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
 
