@@ -223,7 +223,8 @@ def append(cache: Cache, kv: Array | Sequence[Array], slots: Array, validate: bo
 def _written_arrays(cache: Cache) -> tuple[Array, Array | None, Array | None]:
     """Its data, rope and block scales. fp8's one scale is only read."""
     data, scale, rope = cache._arrays
-    return data, rope, scale if hasattr(scale, "dtype") and scale.dtype.itemsize == 1 else None
+    dtype = getattr(scale, "dtype", None)
+    return data, rope, scale if dtype is not None and dtype.itemsize == 1 else None
 
 
 def _write(cache: Cache, kv: Array, kv_rope: Array | None, slots: Array | None, validate: bool) -> None:

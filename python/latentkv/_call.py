@@ -26,12 +26,11 @@ def run(name: str, arguments: tuple[Any, ...], history: Array | None = None) -> 
     if torch is None or history is not None or is_tracing(torch):
         return _run_with_care(name, arguments, history)
     # Every line from here on shows in an eager step's time.
-    follows_gradients = torch.is_grad_enabled()
     for value in arguments:
-        if value is None or type(value) in _NUMBERS:
-            continue
-        if type(value) not in PLAIN_TENSORS or value.is_neg() or (follows_gradients and value.requires_grad):
-            return _run_with_care(name, arguments, None)
+        if value is not None and (kind := type(value)) is not int and kind is not float:
+            is_plain = kind in PLAIN_TENSORS and not value.is_neg()
+            if not is_plain or (value.requires_grad and torch.is_grad_enabled()):
+                return _run_with_care(name, arguments, None)
     try:
         getattr(_native, name)(*arguments)
     except RuntimeError:
@@ -39,7 +38,9 @@ def run(name: str, arguments: tuple[Any, ...], history: Array | None = None) -> 
         if all(type(value) not in PLAIN_TENSORS or TORCH.export(value) is value for value in arguments):
             raise
         call(name, arguments)
-    torch.autograd.graph.increment_version([arguments[i] for i in WRITTEN[name] if arguments[i] is not None])
+    for number in WRITTEN[name]:
+        if arguments[number] is not None:
+            torch._C._increment_version((arguments[number],))
     return None
 
 
@@ -61,7 +62,7 @@ def _run_with_care(name: str, arguments: tuple[Any, ...], history: Array | None)
         dispatch(name, arguments)
     else:
         call(name, arguments)
-        torch.autograd.graph.increment_version(written)
+        torch._C._increment_version(written)
     return history
 
 

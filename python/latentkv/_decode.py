@@ -155,11 +155,11 @@ def _results(
     if out is None or (lse is None and return_lse):
         q = split_pair("q", query)[0]
         framework = framework_of("q", q)
+        rows = tuple(q.shape)[:-1]  # PyTorch's own type of shape is slow to slice
         if out is None:
-            dtype = "bfloat16" if q.dtype.itemsize == 1 else None
-            out = framework.empty_beside(q, (*q.shape[:-1], cache.latent_dim), dtype)
+            out = framework.empty_beside(q, (*rows, cache._numbers[1]), "bfloat16" if q.dtype.itemsize == 1 else None)
         if lse is None and return_lse:
-            lse = framework.empty_beside(q, q.shape[:-1], "float32")
+            lse = framework.empty_beside(q, rows, "float32")
     return out, lse
 
 

@@ -218,7 +218,10 @@ _JAX = Jax()
 
 
 def find_framework(value: object) -> Framework | None:
-    for framework in (TORCH, _NUMPY, _CUPY, _JAX):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):  # the usual case, in half the time
+        return TORCH
+    for framework in (_NUMPY, _CUPY, _JAX):
         module = sys.modules.get(framework.module)
         if module is not None and isinstance(value, getattr(module, framework.array_type)):
             return framework

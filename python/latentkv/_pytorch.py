@@ -9,12 +9,14 @@ from latentkv._frameworks import Array
 
 def is_tracing(torch: Any) -> bool:
     """Whether anything records or transforms operators now. It would miss a call that is not one."""
+    if torch.compiler.is_compiling():
+        return True
+    core = torch._C
     return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.utils._python_dispatch.is_in_torch_dispatch_mode()  # also those that come before the dispatcher
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        core._len_torch_dispatch_stack()
+        or core._are_functorch_transforms_active()
+        or core._is_tracing()
+        or torch.utils._python_dispatch._is_in_torch_dispatch_mode  # also a mode that comes before the dispatcher
         or torch.autograd.forward_ad._current_level >= 0
     )
 
