@@ -34,6 +34,7 @@ option(LATENTKV_STRICT "Make warnings and register spills errors" OFF)
 # A development build leaves its shared libraries inside the package, so that PYTHONPATH=python runs it.
 if(development AND LATENTKV_PYTHON AND NOT CMAKE_LIBRARY_OUTPUT_DIRECTORY)
   set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/latentkv/lib)
+  file(WRITE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/.gitignore "*\n") # which keeps them out of commits and wheels
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_RPATH $ORIGIN)
@@ -76,7 +77,8 @@ target_link_libraries(latentkv PRIVATE latentkv_objects)
 target_include_directories(latentkv INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_options(latentkv PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
-set_target_properties(latentkv PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+# The C ABI only grows, so its number stays 0. A VERSION would make the soname a link, which a wheel can't hold.
+set_target_properties(latentkv PROPERTIES SOVERSION 0 LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 if(LATENTKV_PYTHON)
   add_subdirectory(src/python)

@@ -2,7 +2,10 @@
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/latentkv)
 
-install(TARGETS latentkv EXPORT latentkv)
+if(SKBUILD)
+  set(namelink NAMELINK_SKIP) # in a wheel the link would become a second copy
+endif()
+install(TARGETS latentkv EXPORT latentkv LIBRARY ${namelink})
 install(DIRECTORY include/ TYPE INCLUDE)
 
 # The library needs no other package, so its exported target is the whole configuration.

@@ -12,7 +12,7 @@ import pytest
 import latentkv as lkv
 from latentkv._native import library_dir
 
-LIBRARY = Path(library_dir()) / "liblatentkv.so"
+LIBRARY = Path(library_dir()) / "liblatentkv.so.0"
 
 # Programs built against an earlier release rely on these. Add to them; never remove one.
 EXPORTS = {
@@ -47,7 +47,11 @@ def test_the_library_exports_the_c_abi_alone():
     assert {line.split()[-1] for line in symbols.splitlines()} == EXPORTS
 
 
-@pytest.mark.parametrize("name", ["liblatentkv.so", "liblatentkv_binding.so"])
+def test_the_soname_has_the_abis_number():
+    assert re.findall(r"SONAME.*\[(.*)\]", output_of("readelf", "--dynamic", LIBRARY)) == ["liblatentkv.so.0"]
+
+
+@pytest.mark.parametrize("name", [LIBRARY.name, "liblatentkv_binding.so"])
 def test_no_library_is_tied_to_a_cuda_driver_a_pytorch_or_a_python(name):
     needs = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "--dynamic", LIBRARY.with_name(name)))
     assert "libc.so.6" in needs
