@@ -2,6 +2,7 @@
 # CUDA back end is built too. ARGS goes to `latentkv bench` or pytest, and CMAKE_ARGS to CMake.
 PYTHON ?= python3
 VENV ?= .venv
+WHEELS ?= dist
 BUILD := build/release
 VLLM_VENV := build/vllm$(VLLM)
 BIN := $(abspath $(VENV))/bin
@@ -11,7 +12,7 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$
 UNBUILT := --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
 C_SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
 
-.PHONY: bench test test-vllm lint format build clean
+.PHONY: bench test test-vllm lint format build wheel clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -25,9 +26,9 @@ test: $(VENV)/has-test build
 
 # vLLM pins its own PyTorch, so it has an environment of its own. VLLM=0.32.0 picks a release.
 test-vllm: build
-	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m pip install --quiet --upgrade uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VLLM_VENV)
-	$(BIN)/uv pip install --quiet --python $(VLLM_VENV) --upgrade-package vllm --upgrade-package transformers \
+	$(BIN)/uv pip install --quiet --system-certs --python $(VLLM_VENV) --upgrade-package vllm --upgrade-package transformers \
 	  --editable '.[vllm]' $(if $(VLLM),vllm==$(VLLM)) pytest pytest-xdist $(UNBUILT)
 	$(VLLM_VENV)/bin/python -m pytest tests/adapters/test_vllm.py tests/engines $(ARGS)
 
@@ -47,6 +48,12 @@ format: $(VENV)/has-lint
 build: $(VENV)/has-bench
 	$(CONFIGURE) -B $(BUILD) -DLATENTKV_TESTS=$(if $(filter test,$(MAKECMDGOALS)),ON,OFF) $(CMAKE_ARGS)
 	$(BIN)/cmake --build $(BUILD)
+
+# libgomp stays out, since a second OpenMP's threads would compete with PyTorch's for the cores.
+wheel: $(VENV)/has-wheel
+	rm -rf build/unaudited
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/unaudited --config-settings=build-dir=build/wheel .
+	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir $(WHEELS) build/unaudited/*.whl
 
 clean:
 	rm -rf build dist python/latentkv/lib
