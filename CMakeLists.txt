@@ -47,6 +47,9 @@ if(LATENTKV_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF) # each kernel names its own
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  # With several toolkits installed, FindCUDAToolkit may otherwise take the runtime of another than nvcc's own.
+  find_library(CUDA_cudart_static_LIBRARY cudart_static PATHS ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES}
+               NO_DEFAULT_PATH)
 endif()
 include(cmake/options.cmake)
 
