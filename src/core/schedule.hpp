@@ -128,7 +128,8 @@ struct Schedule {
   // The rows of a job that this launch attends. They start with a pass.
   [[nodiscard]] LKV_SHARED RowRange rows_of(const Problem& problem, int32_t index, const Job& job) const {
     const int32_t rows = job.queries.count * problem.heads;
-    if (end_row_block == 0) return {0, rows};
+    if (end_row_block == 0) [[likely]]
+      return {0, rows};
     const int32_t before = row_blocks_before(problem, index, job.queries.first_token);
     const auto rows_before = [&](int32_t block) {
       const int32_t passes = by_team_size(clamped(block - before, 0, INT32_MAX / 2 / block_rows + 1) + team_size - 1);

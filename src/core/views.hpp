@@ -48,8 +48,8 @@ struct Factor {
 
   [[nodiscard]] LKV_SHARED float stored() const { return address != nullptr ? *address : value; }
   [[nodiscard]] LKV_SHARED float get() const {
-    const float scale = stored();
-    return scale == 0 ? __builtin_nanf("") : scale;
+    if (address == nullptr) return value;
+    return *address == 0 ? __builtin_nanf("") : *address;
   }
 };
 

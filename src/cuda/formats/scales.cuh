@@ -29,6 +29,9 @@ class E8m0Scales {
   static constexpr int kBlock = kMxBlock;
   static constexpr int kRowBytes = 0;
 
+  static constexpr float kLeastFactor = 0x1p-77F;  // of a token whose scales are all under 2^kLeastScaleExponent
+  static_assert(kLeastScaleExponent + E2m1Codes::kUnitExponent - E2m1Codes::kTopExponent == -77);
+
   struct Fitted {
     uint32_t drops[4];    // a byte for each latent block: how far its E2m1Codes' exponent lies below the top one
     uint32_t rope_drops;  // likewise, relative to the rope part's largest scale
@@ -44,7 +47,7 @@ class E8m0Scales {
     // relative to the largest scale of a block that has a value. find_codes() gives the token's row.
     template <int Latent, class FindCodes>
     __device__ void refit_to_nonzero_blocks(FindCodes find_codes) {
-      const uint32_t room = (__float_as_uint(factor) - __float_as_uint(factor_of(kLeastScale))) >> 23;
+      const uint32_t room = (__float_as_uint(factor) - __float_as_uint(kLeastFactor)) >> 23;
       if (room == 0 || factor != factor) return;
       const auto* blocks = reinterpret_cast<const uint4*>(find_codes());
       // A key is a block's drop above its number, so the blocks come in the order of falling scales.

@@ -54,7 +54,7 @@ struct Notes<E8m0Scales<ScalesRope>> {
 };
 
 // What a score warp's fp16 weights failed to hold, and left to its residuals.
-enum Loss : uint8_t { kNoLoss = 0, kUnderflow = 1, kOverflow = 2 };
+enum Loss : uint8_t { kUnwatched = 0, kNoLoss = 1, kUnderflow = 2, kOverflow = 4 };
 
 // Arrays with a number for each query row have rows r and r + 8 side by side. Then a thread of either product finds its
 // own rows in one vector.

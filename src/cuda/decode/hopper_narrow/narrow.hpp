@@ -7,7 +7,9 @@
 namespace lkv::cuda::narrow {
 
 // A block takes 16 query rows, or in the common formats 32 of 512 columns.
-constexpr bool takes_32_rows(Format format) { return format != Format::kFp8DsMla && format != Format::kMxfp4Rope16; }
+constexpr bool takes_32_rows(Format format) {
+  return format == Format::kBf16 || format == Format::kFp8 || format == Format::kMxfp4;
+}
 
 // Each is compiled in a file of its own.
 template <class CacheFormat>

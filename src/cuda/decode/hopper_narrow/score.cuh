@@ -38,6 +38,7 @@ class Scorer {
 
  private:
   using Handoff = typename T::Handoff;
+  using Scales = typename T::Scales;
   using Product = ScoreProduct<T>;
   using Tokens = typename Product::Tokens;
 
@@ -60,8 +61,7 @@ class Scorer {
     const Scaling scaling = read_scales(tokens, summary, handoff, scores.magnitudes);
     const Cursor<T::kHandoffs> before = places_before(handoff_, 1);
     wait(shared_.weighed[before.index], before.lap);
-    float latest[T::kScoreRows];
-    load_rows(latest, shared_.handoffs[before.index].references);
+    const typename Softmax<T>::Previous previous(shared_.handoffs[before.index], warp_);
     Product::finish(sums);
     add_parts(sums, scaling, scores.sums);
 
@@ -74,7 +74,7 @@ class Scorer {
       mask(summary, tile, token, scores.sums);
     }
 
-    softmax.weigh(scores, latest, opens, handoff);
+    softmax.weigh(scores, previous, opens, [&] { return may_be_faint(piece, tokens, scores); }, handoff);
     if (closes) softmax.hand_over_totals(handoff);
     if (T::kExpands) signal(shared_.scored[stage_.index]);  // first, so that stages are freed in order
     signal(shared_.weighed[handoff_.index]);
@@ -140,6 +140,26 @@ class Scorer {
 #pragma unroll
       for (int part = 0; part < kLast; ++part) total[i] += sums[part][i] * scaling.factors[part][token_of_sum(i)];
     }
+  }
+
+  // It looks at a sample: the first codes of a token's first four blocks, one of which should be near its largest
+  // scale. In a very long piece, even a true magnitude leaves too little margin. An absent token has the least
+  // magnitude.
+  __device__ bool may_be_faint(const Piece& piece, const Tokens& tokens, const Scores<T>& scores) const {
+    constexpr uint32_t kLargestDrop = 4;
+    constexpr int kMostTiles = 256;
+    bool faint = piece.end_tile - piece.first_tile > kMostTiles;
+    if constexpr (T::kMxScales) {
+#pragma unroll
+      for (int t = 0; t < 2; ++t) {
+        const auto codes = ptx::load_shared<uint32_t>(product_.codes(tokens, t));
+        const auto drop =
+            ptx::load_shared<uint8_t>(ptx::shared_address(tokens.notes.drops[token_ + 8 * t]) + quad_lane());
+        const uint32_t lanes = __ballot_sync(kAllLanes, (codes & 0x66666666U) != 0 && drop <= kLargestDrop);
+        faint |= (lanes >> 4 * quad_index() & 15) == 0 && scores.magnitudes[t] > Scales::kLeastFactor;
+      }
+    }
+    return faint;
   }
 
   // A writer may give a block of zeros any scale, which must not push the token's other blocks out of fp16's range.

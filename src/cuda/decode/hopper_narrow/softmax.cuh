@@ -38,27 +38,41 @@ class Softmax {
     for (float& reference : references_) reference = kNoScore;
   }
 
-  // `latest` has the references of the tile before, unless this one `opens` its piece.
-  __device__ void weigh(Scores<T>& scores, const Rows& latest, bool opens, Handoff& handoff) {
+  // What the tile before left in its handoff.
+  struct Previous {
+    Rows references;
+    bool watched;
+
+    __device__ Previous(const Handoff& handoff, int warp)
+        : watched(!kWatchesOnDemand ||
+                  ptx::load_shared<Loss>(ptx::shared_address(&handoff.losses[warp])) != kUnwatched) {
+      load_rows(references, handoff.references);
+    }
+  };
+
+  // `previous` means nothing if this tile `opens` its piece. may_be_faint() tells whether the operands of one of the
+  // thread's tokens may be far smaller than its magnitude says.
+  template <class MayBeFaint>
+  __device__ void weigh(Scores<T>& scores, const Previous& previous, bool opens, MayBeFaint may_be_faint,
+                        Handoff& handoff) {
     Weights weights;
     bool fits = false;
-    Loss loss = kNoLoss;
+    bool watched = previous.watched;
     if (!opens) {
-      move_to(latest);
+      move_to(previous.references);
       if constexpr (kLags) {
         find_weights(scores, weights);
-        if (underflows(weights)) loss = kUnderflow;  // here, the vote's latency hides behind the barrier's
         fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
       }
     }
     if (!fits) {
-      follow(scores);
+      const bool alarmed = follow(scores, kWatchesOnDemand && may_be_faint());
+      if (kWatchesOnDemand) watched = alarmed || (watched && !opens);
       find_weights(scores, weights);
-      if constexpr (T::kResiduals) loss = loss_after_follow(weights);
     }
     if constexpr (T::kResiduals) {
+      const Loss loss = watched ? hand_over_residuals(weights, fits, handoff) : kUnwatched;
       if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&handoff.losses[warp_]), loss);
-      if (loss != kNoLoss) hand_over_residuals(weights, handoff);
     }
 #pragma unroll
     for (int i = 0; i < T::kRows / 16; ++i) {
@@ -84,6 +98,13 @@ class Softmax {
   // bf16 has range to spare but few bits, so its heaviest weight is exactly 1.
   static constexpr bool kLags = kOperand == Element::kF16;
   static constexpr float kHeaviest = kLags ? 10 : 0;  // in powers of two
+
+  // Block scales take each token's largest operand to the top of fp16's range. A weight that underflows can then matter
+  // only if the token that set the reference is mostly zeros, which is seldom. So MXFP4, which has no instruction to
+  // spare, looks for underflows only from there on.
+  static constexpr bool kWatchesOnDemand = T::kMxScales;
+  // Beside such a score, float32 has no bits left for a token's magnitude.
+  static constexpr float kHugeScore = 0x1p22F;
 
   struct Weights {
     uint32_t pairs[T::kRows / 16][4];
@@ -136,20 +157,19 @@ class Softmax {
     return __any_sync(kAllLanes, has_underflow(lightest));
   }
 
-  // Only the weight of a score too large to be lifted can still overflow. Its residual then takes all of it.
-  __device__ static Loss loss_after_follow(Weights& weights) {
-    const Loss loss = underflows(weights) ? kUnderflow : kNoLoss;
-    if (T::Scales::kBlock == 0 || !__any_sync(kAllLanes, overflows(weights))) return loss;
-    bool overflowed = false;
+  __device__ Loss hand_over_residuals(Weights& weights, bool fits, Handoff& handoff) const {
+    Loss loss = underflows(weights) ? kUnderflow : kNoLoss;
+    // Only a huge score's weight can overflow after `follow`. Its residual then takes all of it.
+    if (T::Scales::kBlock > 0 && !fits && __any_sync(kAllLanes, overflows(weights))) {
+      bool overflowed = false;
 #pragma unroll
-    for (int i = 0; i < T::kSums / 2; ++i) {
-      const float2 pair = weights.unrounded[i / 4][i % 4];
-      if (fmaxf(pair.x, pair.y) > Fp16Codes::kLargest) weights.pairs[i / 4][i % 4] = 0, overflowed = true;
+      for (int i = 0; i < T::kSums / 2; ++i) {
+        const float2 pair = weights.unrounded[i / 4][i % 4];
+        if (fmaxf(pair.x, pair.y) > Fp16Codes::kLargest) weights.pairs[i / 4][i % 4] = 0, overflowed = true;
+      }
+      if (__any_sync(kAllLanes, overflowed)) loss = kOverflow;
     }
-    return __any_sync(kAllLanes, overflowed) ? kOverflow : loss;
-  }
-
-  __device__ void hand_over_residuals(const Weights& weights, Handoff& handoff) const {
+    if (loss == kNoLoss) return loss;
 #pragma unroll
     for (int block = 0; block < T::kRows / 16; ++block) {
       uint32_t residuals[4];
@@ -157,16 +177,17 @@ class Softmax {
       for (int i = 0; i < 4; ++i) residuals[i] = weight_residuals(weights.unrounded[block][i], weights.pairs[block][i]);
       ptx::stmatrix_transposed(ptx::shared_address(&handoff.residuals[warp_][block][lane_index()]), residuals);
     }
+    return loss;
   }
 
-  // The log of a weight times its magnitude. Beside a huge score, float32 has no bits left for the magnitude.
+  // The log of a weight times its magnitude.
   __device__ static float lifted(float score, float magnitude) {
-    constexpr float kHugeScore = 0x1p22F;
     return T::Scales::kBlock > 0 && fabsf(score) < kHugeScore ? __fadd_ru(score, ptx::lg2(magnitude)) : score;
   }
 
-  // Raises the references to the tile's largest weights times magnitudes.
-  __device__ void follow(Scores<T>& scores) {
+  // Raises the references to the tile's largest weights times magnitudes. Returns whether any thread of the group
+  // raised the `alarm`, or met a huge score.
+  __device__ bool follow(Scores<T>& scores, bool alarm) {
     scores.apply_factors();
     Rows peaks;
 #pragma unroll
@@ -178,7 +199,13 @@ class Softmax {
 #pragma unroll
     for (float& peak : peaks) peak = max_over_lanes(peak, 4, 32);
     if (quad_index() == 0) store_rows(shared_.peaks[warp_], peaks);
-    ptx::barrier_sync(kGroupBarrier + group_, kGroupThreads);
+    if constexpr (kWatchesOnDemand) {
+#pragma unroll
+      for (const float peak : peaks) alarm |= fabsf(peak) >= kHugeScore / 2 && peak != -INFINITY;
+      alarm = ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, alarm);
+    } else {
+      ptx::barrier_sync(kGroupBarrier + group_, kGroupThreads);
+    }
 #pragma unroll
     for (int warp = 0; warp < kGroupWarps; ++warp) {
       Rows theirs;
@@ -189,6 +216,7 @@ class Softmax {
 #pragma unroll
     for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = fmaxf(references_[r], __fadd_ru(peaks[r], -kHeaviest));
     move_to(peaks);
+    return alarm;
   }
 
   typename T::Shared& shared_;

@@ -46,13 +46,14 @@ class Accumulator {
   static constexpr int kOwnRows = T::kRows / 8;          // a thread's: its quad's number, and every eighth from there
 
   static constexpr uint32_t kOverflows = kOverflow * 0x01010101U;  // of a handoff's losses, read as one word
+  static constexpr uint32_t kLosses = kOverflows | kUnderflow * 0x01010101U;
 
   // Each lane of a quad follows the softmax of one of its rows.
   struct Output {
     float sums[kRowBlocks][8][4] = {};  // [16 rows][product of 8 columns][as it leaves them]
     float reference = NAN;              // nothing lies above it, so the first tile shrinks nothing
     float total = 0;
-    uint32_t watched_losses = ~0U;  // only overflows, once the sums are known to dwarf what underflows can lose
+    uint32_t watched_losses = kLosses;  // only overflows, once the sums are known to dwarf what underflows can lose
   };
 
   // The operands of one step of 16 tokens. A lane has eight columns of four tokens.
@@ -131,7 +132,7 @@ class Accumulator {
     LKV_KEEP_ROLLED
     for (int step = 0; step < kGroupWarps; ++step) {
       const int loss = uniform(handoff.losses[step]);
-      if (loss == kNoLoss || (loss == kUnderflow && ample)) continue;
+      if (loss != kOverflow && (loss != kUnderflow || ample)) continue;
       Fetched fetched;
       fetch(handoff, handoff.residuals, step, fetched);
       multiply<true>(fetched, output);
@@ -156,7 +157,7 @@ class Accumulator {
   }
 
   __device__ static void shrink(float factor, Output& output) {
-    output.watched_losses = ~0U;
+    output.watched_losses = kLosses;
     output.total *= factor;
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
