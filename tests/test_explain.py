@@ -145,7 +145,7 @@ except NotImplementedError as error:
         (dict(heads=32, batch_invariant=True), "hopper_narrow", "32 query rows"),
         (dict(format="fp8", heads=32), "hopper_narrow", "32 query rows"),
         (dict(format="fp8", heads=11, q_len=3), "hopper_wide", "33 query rows"),
-        (dict(format="mxfp4", heads=128), "hopper_wide", "teams of 2"),
+        (dict(format="mxfp4", heads=128), "hopper_wide", "CTA groups of 2"),
         (dict(format="fp8", heads=64, q_type="fp16"), "hopper_narrow", "fp16 query"),
         (dict(heads=64, q_type="fp8"), "hopper_narrow", "fp8 query"),
         (dict(heads=64, latent_dim=256), "hopper_narrow", "512 latent values"),

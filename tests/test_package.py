@@ -23,6 +23,8 @@ EXPORTS = {
     "lkv_dequantize",
     "lkv_describe_system",
     "lkv_explain",
+    "lkv_format_count",
+    "lkv_format_describe",
     "lkv_fp8_scale",
     "lkv_set_graph_pool_query",
     "lkv_workspace_prepare",

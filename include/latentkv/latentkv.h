@@ -100,6 +100,18 @@ typedef struct lkv_cache_info {
   int32_t rope_dim;
 } lkv_cache_info;
 
+/* The tensors that hold a format: each one's dtype, and its bytes for one token. */
+typedef struct lkv_format_info {
+  size_t struct_size;
+  const char* name;
+  int64_t data_bytes;
+  int64_t scale_bytes;
+  int64_t rope_bytes;
+  lkv_dtype data_dtype;
+  lkv_dtype scale_dtype; /* LKV_ABSENT: no such tensor. LKV_FLOAT32: one scale for the whole cache */
+  lkv_dtype rope_dtype;  /* LKV_ABSENT: the rope part lies in `data` */
+} lkv_format_info;
+
 enum {
   LKV_NOT_CAUSAL = 1,      /* every query token sees the whole request */
   LKV_BATCH_INVARIANT = 2, /* a request's bits depend on that request alone */
@@ -168,6 +180,10 @@ LKV_API lkv_status lkv_describe_system(const char** json);
 /* How many threads a CPU call uses. Setting 0 follows OpenMP again. */
 LKV_API lkv_status lkv_set_threads(int32_t threads);
 LKV_API int32_t lkv_threads(void);
+
+/* The formats are 1 to lkv_format_count(). */
+LKV_API int32_t lkv_format_count(void);
+LKV_API lkv_status lkv_format_describe(lkv_format format, int32_t latent_dim, int32_t rope_dim, lkv_format_info* info);
 
 LKV_API lkv_status lkv_cache_describe(const lkv_cache* cache, lkv_cache_info* info);
 

@@ -48,6 +48,14 @@ inline lkv_tensor tensor(const void* data, lkv_dtype dtype, std::initializer_lis
   return view;
 }
 
+// What to allocate for a cache.
+inline lkv_format_info describe_format(lkv_format format, int32_t latent_dim = 512, int32_t rope_dim = 64) {
+  lkv_format_info info{};
+  info.struct_size = sizeof info;
+  check(lkv_format_describe(format, latent_dim, rope_dim, &info));
+  return info;
+}
+
 // A checked view of a cache. It owns no memory.
 class Cache {
  public:

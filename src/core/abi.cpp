@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/check.hpp"
+#include "core/check/check.hpp"
 #include "latentkv/latentkv.h"
 
 namespace lkv {
@@ -36,25 +36,43 @@ lkv_status guarded(const Body& body) noexcept {
   }
 }
 
+// Null where this build lacks it.
+const Backend* backend_of(const DeviceKind& kind) {
+  if (kind.type == LKV_DEVICE_CPU) return &cpu::backend();
+#ifdef LATENTKV_WITH_CUDA
+  if (kind.type == LKV_DEVICE_CUDA) return &cuda::backend();
+#endif
+  return nullptr;
+}
+
 const Backend& backend_for(lkv_device device) {
   check_device({"the memory"}, device);
-  if (!runs_on_cuda(device)) return cpu::backend();
-#ifdef LATENTKV_WITH_CUDA
-  return cuda::backend();
-#else
-  fail(LKV_ERROR_DEVICE, "the call is on ", device_name(device),
-       ", but this build has no CUDA back end; build it with nvcc on PATH");
-#endif
+  const DeviceKind& kind = serving_kind(device);
+  const Backend* backend = backend_of(kind);
+  if (backend == nullptr) {
+    fail(LKV_ERROR_DEVICE, "the call is on ", device_name(device), ", but this build has no ", kind.name,
+         " back end; build it with its compiler on PATH");
+  }
+  return *backend;
 }
 
 std::string describe_system() {
-#ifdef LATENTKV_WITH_CUDA
-  const std::string cuda = cuda::backend().describe();
-#else
-  const std::string cuda = "null";
-#endif
-  return text(R"({"version": ")", LATENTKV_VERSION, R"(", "commit": ")", LATENTKV_COMMIT, R"(", "cpu": )",
-              cpu::backend().describe(), R"(, "cuda": )", cuda, "}");
+  std::string json = R"({"version": ")" LATENTKV_VERSION R"(", "commit": ")" LATENTKV_COMMIT "\"";
+  for (const DeviceKind& kind : kDeviceKinds) {
+    const Backend* backend = backend_of(kind);
+    json += text(R"(, ")", kind.prefix, R"(": )", backend != nullptr ? backend->describe() : "null");
+  }
+  return json + "}";
+}
+
+// Values in the host's memory are always checked. Those on a GPU are copied and checked only under LKV_VALIDATE.
+template <class Job>
+void check_values_if_due(const Job& job, lkv_device device, void* stream, uint64_t flags) {
+  if (!serving_kind(device).is_gpu) {
+    check_values(job);
+  } else if ((flags & LKV_VALIDATE) != 0) {
+    check_values_on_device(job, backend_for(device), {device.index, stream});
+  }
 }
 
 // No back end sees a call without a row to write.
@@ -70,11 +88,7 @@ void decode(const lkv_decode_args& args) {
       fail(LKV_ERROR_VALUE, "workspace has ", args.workspace_bytes, " bytes; this call needs ", needed);
     }
   }
-  if (!runs_on_cuda(device)) {
-    check_values(problem);
-  } else if ((args.flags & LKV_VALIDATE) != 0) {
-    check_values_on_device(problem, backend, queue);
-  }
+  check_values_if_due(problem, device, args.stream, args.flags);
   if (!is_empty(problem)) backend.decode(problem, {args.workspace, args.workspace_bytes}, queue);
 }
 
@@ -107,12 +121,22 @@ lkv_status lkv_set_threads(int32_t threads) {
 
 int32_t lkv_threads(void) { return cpu::threads(); }
 
+int32_t lkv_format_count(void) { return static_cast<int32_t>(kFormats.size()); }
+
+lkv_status lkv_format_describe(lkv_format format, int32_t latent_dim, int32_t rope_dim, lkv_format_info* info) {
+  return guarded([&] {
+    const size_t struct_size = checked_struct("info", info).struct_size;
+    *info = describe_format(format, latent_dim, rope_dim);
+    info->struct_size = struct_size;
+  });
+}
+
 lkv_status lkv_cache_describe(const lkv_cache* cache, lkv_cache_info* info) {
   return guarded([&] {
     checked_struct("info", info);
     const CheckedCache checked = check_cache(cache);
     const CacheView& view = checked.view;
-    if (!runs_on_cuda(checked.data.device())) check_values(view);
+    if (!serving_kind(checked.data.device()).is_gpu) check_values(view);
     *info = {info->struct_size, view.pages,   view.page_size, static_cast<lkv_format>(view.format),
              view.latent_dim,   view.rope_dim};
   });
@@ -183,13 +207,8 @@ lkv_status lkv_append(const lkv_append_args* args) {
   return guarded([&] {
     const lkv_append_args complete = checked_copy("args", args, offsetof(lkv_append_args, flags));
     const auto [job, device] = check_append(complete);
-    const Queue queue{device.index, complete.stream};
-    if (!runs_on_cuda(device)) {
-      check_values(job);
-    } else if ((complete.flags & LKV_VALIDATE) != 0) {
-      check_values_on_device(job, backend_for(device), queue);
-    }
-    if (job.rows.count != 0) backend_for(device).append(job, queue);
+    check_values_if_due(job, device, complete.stream, complete.flags);
+    if (job.rows.count != 0) backend_for(device).append(job, {device.index, complete.stream});
   });
 }
 
@@ -203,7 +222,7 @@ lkv_status lkv_fp8_scale(const lkv_tensor* kv, const lkv_tensor* scale, void* st
 lkv_status lkv_dequantize(const lkv_cache* cache, const lkv_tensor* out, void* stream) {
   return guarded([&] {
     const auto [job, device] = check_dequantize(cache, checked_pointer("out", out));
-    if (!runs_on_cuda(device)) check_values(job.cache);
+    if (!serving_kind(device).is_gpu) check_values(job.cache);
     if (job.cache.pages != 0) backend_for(device).dequantize(job, {device.index, stream});
   });
 }

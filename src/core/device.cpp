@@ -4,12 +4,12 @@
 
 namespace lkv {
 
-bool runs_on_cuda(lkv_device device) {
+const DeviceKind& serving_kind(lkv_device device) {
 #ifdef LATENTKV_WITH_EMULATOR
   static const char* const emulate = std::getenv("LATENTKV_EMULATE");
-  if (emulate != nullptr && *emulate == '1') return true;
+  if (emulate != nullptr && *emulate == '1') return kDeviceKinds[LKV_DEVICE_CUDA];
 #endif
-  return device.type == LKV_DEVICE_CUDA;
+  return kDeviceKinds.at(device.type);
 }
 
 }  // namespace lkv

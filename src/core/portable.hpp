@@ -5,10 +5,11 @@
 
 // Always inlined: the CPU back end compiles these under several instruction sets, and a shared out-of-line copy could
 // come from a set that the machine lacks.
+#define LKV_HOST inline __attribute__((always_inline))
 #ifdef __CUDACC__
 #define LKV_SHARED __host__ __device__ __forceinline__
 #else
-#define LKV_SHARED inline __attribute__((always_inline))
+#define LKV_SHARED LKV_HOST
 #endif
 
 // For a loop that seldom runs: unrolled, it would only lengthen a kernel's cold start.
@@ -21,18 +22,18 @@
 namespace lkv {
 
 template <class T>
-LKV_SHARED constexpr T smaller(T a, T b) {
+LKV_SHARED constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-LKV_SHARED constexpr T larger(T a, T b) {
+LKV_SHARED constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
-LKV_SHARED constexpr T clamped(T value, T low, T high) {
-  return smaller(larger(value, low), high);
+LKV_SHARED constexpr T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
 }
 
 template <class T>

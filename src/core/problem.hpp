@@ -75,7 +75,7 @@ struct Problem {
       if (first < 0 || last < first || last > map.entries) return {0, 0, false};
       pages = last - first;
     }
-    const int64_t capacity = smaller(pages, kMaxLength + 1) * cache.page_size;
+    const int64_t capacity = min(pages, kMaxLength + 1) * cache.page_size;
     const int64_t length = map.lengths ? given : capacity;
     if (length < 0 || length > capacity || length > kMaxLength) return {0, 0, false};
     return {first, static_cast<int32_t>(length), true};
@@ -85,8 +85,8 @@ struct Problem {
     if (!qo_indptr) return {0, q_len, true};
     const int64_t first = qo_indptr[request];
     const int64_t last = qo_indptr[request + 1];
-    const auto begin = static_cast<int32_t>(clamped<int64_t>(first, 0, q_tokens));
-    const auto end = static_cast<int32_t>(clamped<int64_t>(last, begin, q_tokens));
+    const auto begin = static_cast<int32_t>(clamp<int64_t>(first, 0, q_tokens));
+    const auto end = static_cast<int32_t>(clamp<int64_t>(last, begin, q_tokens));
     return {begin, end - begin, begin == first && end == last};
   }
 
@@ -96,7 +96,7 @@ struct Problem {
       const int64_t seen = visible[request * visible_stride + queries.first_token + i];
       return seen < 0 || seen > length ? -1 : static_cast<int32_t>(seen);
     }
-    return causal ? larger(length - (queries.count - 1 - i), 0) : length;
+    return causal ? max(length - (queries.count - 1 - i), 0) : length;
   }
 };
 

@@ -3,20 +3,11 @@
 
 #include <cstdint>
 
+#include "core/format/table.hpp"
 #include "core/portable.hpp"
 #include "latentkv/latentkv.h"
 
 namespace lkv {
-
-enum class Format : uint8_t {
-  kBf16 = LKV_FORMAT_BF16,
-  kFp16 = LKV_FORMAT_FP16,
-  kFp32 = LKV_FORMAT_FP32,
-  kFp8 = LKV_FORMAT_FP8,
-  kMxfp4 = LKV_FORMAT_MXFP4,
-  kMxfp4Rope16 = LKV_FORMAT_MXFP4_ROPE16,
-  kFp8DsMla = LKV_FORMAT_FP8_DS_MLA,
-};
 
 // The element type of a query, an output, or rows to append.
 enum class Scalar : uint8_t { kBf16 = LKV_BFLOAT16, kFp16 = LKV_FLOAT16, kFp32 = LKV_FLOAT32, kE4m3 = LKV_FLOAT8_E4M3 };
@@ -25,6 +16,9 @@ LKV_SHARED constexpr int bytes_of(Scalar type) {
   if (type == Scalar::kFp32) return 4;
   return type == Scalar::kE4m3 ? 1 : 2;
 }
+
+// For a codec of 8 bits or more.
+LKV_SHARED constexpr Scalar scalar_of(Codec codec) { return static_cast<Scalar>(codec); }
 
 // An int32 or int64 array, which may be absent.
 struct Indices {
@@ -68,8 +62,8 @@ struct Plane {
 struct CacheView {
   Plane latent;
   Plane rope;           // unused where rope_dim is 0
-  Plane scales;         // the MXFP4 formats' e8m0 bytes, latent blocks first; fp8_ds_mla's floats
-  Factor tensor_scale;  // fp8's; 1 in every other format
+  Plane scales;         // block scales, of either kind
+  Factor tensor_scale;  // 1 in a format that has none
   int64_t pages = 0;
   int32_t page_size = 1;
   int32_t latent_dim = 0;

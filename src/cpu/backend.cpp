@@ -29,11 +29,7 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] KernelChoice explain(const Problem& problem, Queue /*queue*/) const override {
-    const InstructionSet& set = chosen_set();
-    const ChosenKernel chosen = choose_kernel(set, problem);
-    const char* origin =
-        set_is_forced() ? " is set by LATENTKV_CPU_ISA; " : " is this machine's best instruction set; ";
-    return {chosen.kernel->name, text(set.name, origin, chosen.reason)};
+    return explain_kernel(chosen_set(), problem);
   }
 
   // Scratch memory belongs to the calling thread, so that no workspace has to know the thread count.

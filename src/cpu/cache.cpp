@@ -20,8 +20,8 @@ SourceRow source_row(const SourceRows& rows, int64_t index) {
 
 uint32_t row_peak(const SourceRows& rows, int64_t index, const RowRoutines& routines, uint32_t limit) {
   const SourceRow source = source_row(rows, index);
-  return larger(routines.largest_finite(rows.type, source.latent, rows.latent_dim, limit),
-                routines.largest_finite(rows.type, source.rope, rows.rope_dim, limit));
+  return max(routines.largest_finite(rows.type, source.latent, rows.latent_dim, limit),
+             routines.largest_finite(rows.type, source.rope, rows.rope_dim, limit));
 }
 
 }  // namespace
@@ -65,12 +65,12 @@ float fp8_scale(const SourceRows& rows, const RowRoutines& routines) {
     uint32_t lowest = kInfinityBits;
     for (int64_t i = begin; i < end; ++i) {
       const uint32_t peak = row_peak(rows, i, routines, kInfinityBits);
-      highest = larger(highest, peak);
-      if (peak != 0) lowest = smaller(lowest, peak);
+      highest = max(highest, peak);
+      if (peak != 0) lowest = min(lowest, peak);
     }
     const std::scoped_lock lock(mutex);
-    highest_peak = larger(highest_peak, highest);
-    lowest_peak = smaller(lowest_peak, lowest);
+    highest_peak = max(highest_peak, highest);
+    lowest_peak = min(lowest_peak, lowest);
   });
   return fp8_tensor_scale(highest_peak, lowest_peak);
 }

@@ -52,12 +52,12 @@ class Call {
  public:
   Call(const Problem& problem, const InstructionSet& set)
       : problem_(problem),
-        kernel_(*choose_kernel(set, problem).kernel),
+        kernel_(choose_kernel(set, problem)),
         routines_(set.routines->rows),
         threads_(threads()),
         units_(list_units(problem, kernel_.max_rows)),
         waves_(problem.batch_invariant ? divide_invariantly(units_, threads_) : divide_evenly(units_, threads_)) {
-    for (const Unit& unit : units_) rows_ = larger(rows_, ceil_div(unit.rows, kGroup) * kGroup);
+    for (const Unit& unit : units_) rows_ = max(rows_, ceil_div(unit.rows, kGroup) * kGroup);
     if (waves_.front().share_ends.size() <= 1 && waves_.size() == 1) threads_ = 1;
     Arena measure(nullptr);
     lay_out(measure);
@@ -109,7 +109,7 @@ class Call {
     const auto scratch_bytes = static_cast<int64_t>(kernel_.scratch_bytes(problem_.cache, rows_));
     workers_.resize(threads_);
     for (Worker& worker : workers_) worker = {arena.take<uint8_t>(scratch_bytes), take_sums(), take_sums()};
-    for (const Wave& wave : waves_) slots_.resize(larger<size_t>(slots_.size(), wave.slots));
+    for (const Wave& wave : waves_) slots_.resize(max<size_t>(slots_.size(), wave.slots));
     for (Sums& slot : slots_) slot = take_sums();
   }
 
@@ -117,7 +117,7 @@ class Call {
     const Unit& unit = units_[piece.unit];
     const Sums& sums = piece.slot == kWhole ? worker.piece : slots_[piece.slot];
     const auto attend_run = [&](int32_t begin, const Sums& target) {
-      kernel_.attend({&problem_, &unit, begin, smaller(begin + kRunTokens, piece.end), worker.scratch, target});
+      kernel_.attend({&problem_, &unit, begin, min(begin + kRunTokens, piece.end), worker.scratch, target});
     };
     attend_run(piece.begin, sums);
     for (int32_t begin = piece.begin + kRunTokens; begin < piece.end; begin += kRunTokens) {

@@ -1,10 +1,12 @@
 #include "cpu/dispatch.hpp"
 
+#include <array>
 #include <cstdlib>
 #include <string_view>
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/kernel_table.hpp"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -65,14 +67,52 @@ std::string present_names() {
   return names;
 }
 
+// One of the kernels that an instruction set may have.
+struct KernelEntry {
+  const char* method;
+  const DecodeKernel* (*of)(const InstructionSet& set);  // null where the set lacks it
+  const char* (*obstacle)(const Problem& problem);
+};
+
+bool is_exact_in_bf16(Segment segment) {
+  return segment.coding == Coding::kPlain
+             ? segment.codec == Codec::kBf16
+             : segment.coding == Coding::kTensorE4m3 || segment.coding == Coding::kE8m0BlockE2m1;
+}
+
+const char* bf16_obstacle(const Problem& problem) {
+  if (problem.q_type == Scalar::kFp32) return "an fp32 query is not exact in bf16";
+  if (problem.q_type == Scalar::kFp16) return "an fp16 query is not exact in bf16";
+  const FormatRow& format = format_row(problem.cache.format);
+  const bool exact = is_exact_in_bf16(format.latent) && is_exact_in_bf16(format.rope);
+  return exact ? nullptr : "this format's values are not exact in bf16";
+}
+
+// Fastest first.
+constexpr auto kKernels = std::to_array<KernelEntry>({
+    {"bf16 products", [](const InstructionSet& set) { return set.bf16_kernel; }, bf16_obstacle},
+    {"tiles widened to float32", [](const InstructionSet& set) { return &set.routines->floats; },
+     [](const Problem& problem) {
+       return problem.q_type == Scalar::kFp32 ? "an fp32 query needs more bits" : nullptr;
+     }},
+    {"scores summed in float64", [](const InstructionSet& set) { return &set.routines->exact; },
+     [](const Problem& /*problem*/) -> const char* { return nullptr; }},
+});
+
+auto table_for(const InstructionSet& set, const Problem& problem) {
+  const auto obstacle = [&](const KernelEntry& entry) {
+    return entry.of(set) == nullptr ? "the instruction set has none" : entry.obstacle(problem);
+  };
+  return KernelTable(std::span<const KernelEntry>(kKernels), obstacle,
+                     [](const KernelEntry& entry) { return entry.method; });
+}
+
 }  // namespace
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();
   return sets;
 }
-
-bool set_is_forced() { return !forced_name().empty(); }
 
 const InstructionSet& chosen_set() {
   const std::string_view name = forced_name();
@@ -85,15 +125,16 @@ const InstructionSet& chosen_set() {
        "', which is no instruction set of this build; this machine has ", present_names());
 }
 
-ChosenKernel choose_kernel(const InstructionSet& set, const Problem& problem) {
-  if (problem.q_type == Scalar::kFp32) return {&set.routines->exact, "an fp32 query has its scores summed in float64"};
-  if (set.bf16_kernel == nullptr) return {&set.routines->floats, "tiles are widened to float32"};
-  const Format format = problem.cache.format;
-  if (problem.q_type == Scalar::kFp16) return {&set.routines->floats, "an fp16 query is not exact in bf16"};
-  if (format == Format::kBf16 || format == Format::kFp8 || format == Format::kMxfp4 || format == Format::kMxfp4Rope16) {
-    return {set.bf16_kernel, "the query and the cache are exact in bf16"};
-  }
-  return {&set.routines->floats, "this format's values are not exact in bf16"};
+const DecodeKernel& choose_kernel(const InstructionSet& set, const Problem& problem) {
+  return *table_for(set, problem).choose().of(set);
+}
+
+KernelChoice explain_kernel(const InstructionSet& set, const Problem& problem) {
+  const auto table = table_for(set, problem);
+  const KernelEntry& entry = table.choose();
+  const char* origin =
+      forced_name().empty() ? " is this machine's best instruction set" : " is set by LATENTKV_CPU_ISA";
+  return {entry.of(set)->name, text(set.name, origin, "; ", entry.method, table.passed_over())};
 }
 
 }  // namespace lkv::cpu

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/backend.hpp"
 #include "cpu/routines.hpp"
 
 namespace lkv::cpu {
@@ -20,13 +21,8 @@ const std::vector<InstructionSet>& instruction_sets();
 
 // The set that LATENTKV_CPU_ISA names, or else the best one present. Fails if the name is unknown or the set absent.
 const InstructionSet& chosen_set();
-bool set_is_forced();
 
-struct ChosenKernel {
-  const DecodeKernel* kernel;
-  const char* reason;
-};
-
-ChosenKernel choose_kernel(const InstructionSet& set, const Problem& problem);
+const DecodeKernel& choose_kernel(const InstructionSet& set, const Problem& problem);
+KernelChoice explain_kernel(const InstructionSet& set, const Problem& problem);
 
 }  // namespace lkv::cpu

@@ -20,7 +20,7 @@ int32_t reach_of(const Problem& problem, const Unit& unit) {
   int32_t reach = 0;
   const int32_t last = (unit.first_row + unit.rows - 1) / problem.heads;
   for (int32_t i = unit.first_row / problem.heads; i <= last; ++i) {
-    reach = larger(reach, problem.seen_by(unit.request, unit.queries, i, unit.tokens.length));
+    reach = max(reach, problem.seen_by(unit.request, unit.queries, i, unit.tokens.length));
   }
   return reach;
 }
@@ -39,8 +39,8 @@ void close_share(Wave& wave) {
 
 int64_t count_shares(int64_t work, int threads) {
   if (threads == 1) return 1;
-  const int64_t rounds = clamped<int64_t>(work / (kAmpleShare * threads), 1, kMostSharesAThread);
-  return clamped<int64_t>(work / kLeastShare, 1, rounds * threads);
+  const int64_t rounds = clamp<int64_t>(work / (kAmpleShare * threads), 1, kMostSharesAThread);
+  return clamp<int64_t>(work / kLeastShare, 1, rounds * threads);
 }
 
 }  // namespace
@@ -49,7 +49,7 @@ std::vector<Unit> list_units(const Problem& problem, int32_t max_rows) {
   std::vector<Unit> units;
   const auto add_rows = [&](Unit unit, int32_t begin, int32_t end) {
     for (unit.first_row = begin; unit.first_row < end; unit.first_row += max_rows) {
-      unit.rows = smaller(max_rows, end - unit.first_row);
+      unit.rows = min(max_rows, end - unit.first_row);
       unit.reach = problem.sparse ? unit.tokens.length : reach_of(problem, unit);
       units.push_back(unit);
     }
@@ -75,7 +75,7 @@ std::vector<Unit> list_units(const Problem& problem, int32_t max_rows) {
 std::vector<Wave> divide_evenly(const std::vector<Unit>& units, int threads) {
   int64_t work = 0;
   for (const Unit& unit : units) work += work_of(unit);
-  const int64_t share = larger<int64_t>(ceil_div(work, count_shares(work, threads)), 1);
+  const int64_t share = max<int64_t>(ceil_div(work, count_shares(work, threads)), 1);
 
   std::vector<Wave> waves(1);
   Wave& wave = waves.front();
@@ -110,12 +110,12 @@ std::vector<Wave> divide_invariantly(const std::vector<Unit>& units, int threads
   std::vector<Wave> waves(1);
   for (int32_t index = 0; index < static_cast<int32_t>(units.size()); ++index) {
     const int32_t reach = units[index].reach;
-    const int32_t count = clamped(reach / kLeastInvariantPiece, 1, kMostInvariantPieces);
+    const int32_t count = clamp(reach / kLeastInvariantPiece, 1, kMostInvariantPieces);
     const int32_t step = ceil_div(reach, count * kCutStep) * kCutStep;
     if (count > 1 && waves.back().slots + count > slot_limit(threads)) waves.emplace_back();
     Wave& wave = waves.back();
     for (int32_t i = 0; i < count; ++i) {
-      wave.pieces.push_back({index, i * step, smaller((i + 1) * step, reach)});
+      wave.pieces.push_back({index, i * step, min((i + 1) * step, reach)});
       close_share(wave);
     }
     close_unit(wave, count);
@@ -124,6 +124,6 @@ std::vector<Wave> divide_invariantly(const std::vector<Unit>& units, int threads
 }
 
 // An even division has fewer cuts than shares, and a cut makes two slots at most.
-int32_t slot_limit(int threads) { return larger(2 * kMostSharesAThread * threads, kMostInvariantPieces); }
+int32_t slot_limit(int threads) { return max(2 * kMostSharesAThread * threads, kMostInvariantPieces); }
 
 }  // namespace lkv::cpu

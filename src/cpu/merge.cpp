@@ -16,7 +16,7 @@ void merge_row(const MergeJob& job, const RowRoutines& routines, int64_t index) 
   const auto state_of = [&](const Partial& part) {
     float lse = 0;
     std::memcpy(&lse, part.lse.row(request, token, head), sizeof lse);
-    return SoftmaxState::of_part(lse);
+    return SoftmaxState::from_lse(lse_of_part(lse));
   };
 
   SoftmaxState whole;
@@ -25,7 +25,7 @@ void merge_row(const MergeJob& job, const RowRoutines& routines, int64_t index) 
   constexpr int64_t kSpan = 512;
   std::array<float, kSpan> sums;
   for (int64_t column = 0; column < job.width; column += kSpan) {
-    const int64_t count = smaller(kSpan, job.width - column);
+    const int64_t count = min(kSpan, job.width - column);
     const int64_t offset = column * bytes_of(job.type);
     std::fill_n(sums.begin(), count, 0.0F);
     for (const Partial& part : job.parts) {

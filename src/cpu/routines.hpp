@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/codec.hpp"
+#include "core/format/codec.hpp"
 #include "core/problem.hpp"
-#include "core/softmax_state.hpp"
+#include "core/schedule/softmax_state.hpp"
 
 namespace lkv::cpu {
 

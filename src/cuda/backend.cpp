@@ -44,7 +44,7 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] size_t workspace_size(const Problem& problem, Queue queue) const override {
-    return larger(decode_workspace_size(problem, device_info(queue.device)), kCounterBytes);
+    return max(decode_workspace_size(problem, device_info(queue.device)), kCounterBytes);
   }
 
   void decode(const Problem& problem, Workspace workspace, Queue queue) const override {

@@ -29,7 +29,7 @@ inline KernelState prepare_kernel(const void* kernel, const DeviceInfo& device) 
 }
 
 // From sm_90 the kernel may start while the stream's previous one still runs, so each of its blocks must call
-// ptx::wait_for_previous_kernel before it touches global memory. `device` is the current one.
+// ptx::pdl_wait before it touches global memory. `device` is the current one.
 template <auto Kernel, class... Arguments>
 void launch(const LaunchShape& shape, const DeviceInfo& device, cudaStream_t stream, const Arguments&... arguments) {
   static std::atomic<KernelState> states[kMaxDevices];

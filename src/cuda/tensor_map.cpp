@@ -30,7 +30,7 @@ CUtensorMap tensor_map(const void* base, int element_bytes, std::initializer_lis
   cuuint64_t strides[kMaxRank] = {};
   cuuint32_t box[kMaxRank] = {};
   const cuuint32_t steps[kMaxRank] = {1, 1, 1, 1, 1};
-  for (size_t i = 0; i < smaller(axes.size(), kMaxRank); ++i) {
+  for (size_t i = 0; i < min(axes.size(), kMaxRank); ++i) {
     const TensorAxis& axis = axes.begin()[i];
     sizes[i] = axis.size;
     strides[i] = axis.stride;

@@ -1,4 +1,4 @@
-// Describes an array to ptx::tensor_copy.
+// Describes an array to ptx::tma_tensor_copy.
 #pragma once
 
 #include <cuda.h>

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "abi_call.hpp"
-#include "core/check.hpp"
+#include "core/check/check.hpp"
 
 namespace lkv::test {
 namespace {

@@ -1,5 +1,5 @@
 // The scalar codecs, against the formats' definitions written out in float64.
-#include "core/codec.hpp"
+#include "core/format/codec.hpp"
 
 #include <gtest/gtest.h>
 

@@ -12,7 +12,7 @@ INSTANTIATE_TEST_SUITE_P(Sets, CpuDecode, testing::ValuesIn(instruction_sets()),
 Scalar query_type_for(Format format) { return format == Format::kFp16 ? Scalar::kFp16 : Scalar::kBf16; }
 
 TEST_P(CpuDecode, TakesEveryFormatWithEveryQueryType) {
-  for (const Format format : kFormats) {
+  for (const Format format : kTestedFormats) {
     for (const Scalar q_type : {Scalar::kBf16, Scalar::kFp16, Scalar::kFp32, Scalar::kE4m3}) {
       SCOPED_TRACE(testing::Message() << "format " << int(format) << ", query " << int(q_type));
       Case({.format = format, .q_type = q_type, .latent_dim = 160}).check(GetParam());
@@ -122,7 +122,7 @@ TEST_P(CpuDecode, SplitsLongRequestsAcrossThreads) {
 }
 
 TEST_P(CpuDecode, KeepsNanWithinItsRequest) {
-  for (const Format format : kFormats) {
+  for (const Format format : kTestedFormats) {
     SCOPED_TRACE(int(format));
     Case call({.lengths = {30, 20}, .format = format, .q_type = query_type_for(format)});
     const CacheRow row = call.cache.row(call.slot(0, 17));

@@ -75,7 +75,7 @@ TEST_P(CpuRows, AppendWritesWhatTheScalarCodecsDo) {
   set_threads(2);
   for (const Scalar type : {Scalar::kBf16, Scalar::kFp16, Scalar::kFp32}) {
     const Source source(type);
-    for (const Format format : kFormats) {
+    for (const Format format : kTestedFormats) {
       const OwnedCache cache(format, kRows / 8, 8, kLatent, kRope);
       append({cache.view, source.rows, {}}, routines());
       for (int32_t i = 0; i < kRows * kWidth; i += 5) {
@@ -104,7 +104,7 @@ TEST_P(CpuRows, AppendTouchesOnlyItsSlots) {
 
 TEST_P(CpuRows, DequantizeReadsEveryCodeUnderEveryScale) {
   set_threads(2);
-  for (const Format format : kFormats) {
+  for (const Format format : kTestedFormats) {
     OwnedCache cache(format, kRows / 8, 8, kLatent, kRope);
     for (Bytes* plane : {&cache.latent, &cache.rope}) {
       for (size_t i = 0; i < plane->size(); ++i)

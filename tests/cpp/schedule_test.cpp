@@ -1,5 +1,5 @@
 // The GPU's work division, walked on the host.
-#include "core/schedule.hpp"
+#include "core/schedule/schedule.hpp"
 
 #include <gtest/gtest.h>
 
@@ -13,8 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/duties.hpp"
-#include "core/plain_schedule.hpp"
+#include "core/schedule/combine_tasks.hpp"
+#include "core/schedule/plain_schedule.hpp"
 
 namespace lkv {
 namespace {
@@ -65,20 +65,20 @@ Batch draw_plain(std::mt19937& random) {
 
 struct Visit {
   int block;
-  Piece piece;
+  WorkItem item;
   Split split;
   int64_t slot;
 };
 
 struct Tour {
   std::vector<Visit> visits;
-  std::map<int, DutyList> duties;  // by block
+  std::map<int, CombineTasks> combines;  // by block
 
-  void follow(const Problem& problem, const Schedule& schedule, int block, Walk walk) {
-    for (; walk.piece.rows > 0; walk.advance(problem, schedule)) {
-      visits.push_back({block, walk.piece, walk.split(problem, schedule), walk.slot(problem, schedule)});
-      duties[block].note(problem, schedule, walk);
-      if (walk.piece.last) break;
+  void update_row_max(const Problem& problem, const Schedule& schedule, int block, TileScheduler scheduler) {
+    for (; scheduler.item.rows > 0; scheduler.advance(problem, schedule)) {
+      visits.push_back({block, scheduler.item, scheduler.split(problem, schedule), scheduler.slot(problem, schedule)});
+      combines[block].note(problem, schedule, scheduler);
+      if (scheduler.item.last) break;
     }
   }
 };
@@ -90,12 +90,13 @@ Tour walk_any_call(const Problem& problem, const Schedule& schedule) {
   }
   Tour tour;
   for (int block = 0; block < schedule.blocks(); ++block) {
-    Walk walk = Walk::of_block(schedule, block, origins.back(), schedule.share(origins.back()));
-    if (walk.begin() >= origins.back()) continue;
+    TileScheduler scheduler =
+        TileScheduler::of_block(schedule, block, origins.back(), schedule.range_cost(origins.back()));
+    if (scheduler.begin() >= origins.back()) continue;
     int job = 0;
-    while (origins[job + 1] <= walk.begin()) ++job;
-    walk.start(problem, schedule, job, schedule.job(problem, job), origins[job]);
-    tour.follow(problem, schedule, block, walk);
+    while (origins[job + 1] <= scheduler.begin()) ++job;
+    scheduler.start(problem, schedule, job, schedule.job(problem, job), origins[job]);
+    tour.update_row_max(problem, schedule, block, scheduler);
   }
   return tour;
 }
@@ -106,25 +107,27 @@ Tour walk_plain_call(const Problem& problem, const Schedule& schedule) {
   for (int job = 0; job < schedule.jobs; ++job) tiles[job] = schedule.job(problem, job).tiles();
   const auto sum = [&](auto of) { return std::transform_reduce(tiles.begin(), tiles.end(), 0, std::plus{}, of); };
   const int32_t all_tiles = sum(std::identity{});
-  const int32_t line = sum([&](int32_t of_job) { return of_job > 0 ? schedule.gap + of_job : 0; });
-  const EvenDivision even(problem, schedule, schedule.teams / 32);
+  const int32_t total_cost = sum([&](int32_t of_job) { return of_job > 0 ? schedule.gap + of_job : 0; });
+  const EvenDivision even(problem, schedule, schedule.cta_groups / 32);
   Tour tour;
   for (int index = 0, origin = schedule.gap; index < schedule.jobs; ++index) {
     const Job job = schedule.job(problem, index);
     Placing placing;
     const bool is_even = even.place(schedule.jobs, all_tiles, std::ranges::max(tiles), index, placing);
     if (!is_even) {
-      placing = {line, schedule.short_share(line), 0, schedule.pass_cost(job)};
-      pad_to_shares(schedule, placing, sum);
+      placing = {total_cost, schedule.short_range_cost(total_cost), 0, schedule.pass_cost(job)};
+      pad_to_ranges(schedule, placing, sum);
       placing.origin = std::exchange(origin, origin + placing.cost);
     }
     for (int block = 0; block < schedule.blocks(); ++block) {
-      Walk walk = Walk::of_block(schedule, block, placing.line, placing.share);
-      if ((is_even && even.first_job(walk.team) != index) || !placing.holds(schedule, job, walk.team)) continue;
-      const int first_row = walk.member * schedule.block_rows;
-      walk.piece = {job, 0, index, first_row, smaller(problem.heads - first_row, schedule.block_rows)};
-      placing.cut(walk.team, walk.piece);
-      tour.follow(problem, schedule, block, walk);
+      TileScheduler scheduler = TileScheduler::of_block(schedule, block, placing.total_cost, placing.range_cost);
+      if ((is_even && even.first_job(scheduler.cta_group) != index) ||
+          !placing.holds(schedule, job, scheduler.cta_group))
+        continue;
+      const int first_row = scheduler.member * schedule.block_rows;
+      scheduler.item = {job, 0, index, first_row, min(problem.heads - first_row, schedule.block_rows)};
+      placing.cut(scheduler.cta_group, scheduler.item);
+      tour.update_row_max(problem, schedule, block, scheduler);
     }
   }
   return tour;
@@ -148,7 +151,7 @@ void for_random_batches(Check check) {
     const Batch batch = round % 2 == 0 ? draw(random) : draw_plain(random);
     const Problem problem = batch.problem();
     const Schedule whole(problem, 16 << round % 3, 1 + static_cast<int>(random() % 140));
-    const int64_t least_slots = int64_t{kMaxInvariantPieces} * kMaxTeamSize;
+    const int64_t least_slots = int64_t{kMaxInvariantSplits} * kMaxGroupSize;
     const int64_t most_slots = batch.invariant ? least_slots << random() % 8 : INT64_MAX;
     std::vector<Launch> launches;
     for_each_launch(problem, whole, most_slots, [&](const Schedule& schedule) {
@@ -173,12 +176,12 @@ TEST(Schedule, GivesEveryRowEveryTileOnce) {
     for (const Launch& launch : launches) std::ranges::copy(launch.tour.visits, std::back_inserter(visits));
     std::map<std::pair<int, int>, int> next_tile;  // by job and first row
     for (const Visit& visit : visits) {
-      const Piece& piece = visit.piece;
-      int& next = next_tile[{piece.job_index, piece.first_row}];
-      ASSERT_EQ(piece.first_tile, next);
-      ASSERT_GT(piece.end_tile, next);
-      ASSERT_EQ(piece.rows, smaller(piece.job.queries.count * problem.heads - piece.first_row, schedule.block_rows));
-      next = piece.end_tile;
+      const WorkItem& item = visit.item;
+      int& next = next_tile[{item.job_index, item.first_row}];
+      ASSERT_EQ(item.first_tile, next);
+      ASSERT_GT(item.end_tile, next);
+      ASSERT_EQ(item.rows, min(item.job.queries.count * problem.heads - item.first_row, schedule.block_rows));
+      next = item.end_tile;
     }
     for (int index = 0; index < schedule.jobs; ++index) {
       const Job job = schedule.job(problem, index);
@@ -192,18 +195,18 @@ TEST(Schedule, GivesEveryRowEveryTileOnce) {
 TEST(Schedule, LeavesEachPartialResultWhereItsMergeLooks) {
   for_random_launches([](const Problem& problem, const Schedule& schedule, const Tour& tour) {
     std::set<int64_t> slots;
-    std::map<std::pair<int, int>, int> pieces;
+    std::map<std::pair<int, int>, int> items;
     for (const Visit& visit : tour.visits) {
-      ASSERT_EQ(visit.split.index, (pieces[{visit.piece.job_index, visit.piece.first_row}]++));
-      ASSERT_EQ(visit.split.count == 1, visit.piece.whole());
-      if (visit.piece.whole()) continue;
+      ASSERT_EQ(visit.split.index, (items[{visit.item.job_index, visit.item.first_row}]++));
+      ASSERT_EQ(visit.split.count == 1, visit.item.whole());
+      if (visit.item.whole()) continue;
       ASSERT_EQ(visit.slot, visit.split.slot(visit.split.index));
       ASSERT_GE(visit.slot, 0);
       ASSERT_LT(visit.slot, partial_slots(problem, schedule));
       ASSERT_TRUE(slots.insert(visit.slot).second);
     }
     for (const Visit& visit : tour.visits) {
-      ASSERT_EQ(visit.split.count, (pieces[{visit.piece.job_index, visit.piece.first_row}]));
+      ASSERT_EQ(visit.split.count, (items[{visit.item.job_index, visit.item.first_row}]));
     }
   });
 }
@@ -213,20 +216,20 @@ TEST(Schedule, MergesEverySliceOnceAndGivesEachMeetingItsOwnCounter) {
     using Pass = std::pair<int, int>;  // its job and first row
     std::multiset<std::pair<Pass, int64_t>> written;
     for (const Visit& visit : tour.visits) {
-      if (!visit.piece.whole()) written.insert({{visit.piece.job_index, visit.piece.first_row}, visit.slot});
+      if (!visit.item.whole()) written.insert({{visit.item.job_index, visit.item.first_row}, visit.slot});
     }
     decltype(written) merged;
     std::map<int, Pass> meetings;  // by counter
-    for (const auto& [block, duties] : tour.duties) {
-      for (int i = 0; i < duties.count; ++i) {
-        for (Duty duty = duties.of[i];; duty.move_inward(problem, schedule)) {
-          const Pass pass{duty.piece.job_index, duty.piece.first_row};
-          for (int slice = 0; slice < duty.slices; ++slice)
-            merged.insert({pass, duty.split.slot(duty.split.index + slice)});
-          if (!duty.alone()) {
-            ASSERT_EQ(meetings.emplace(duty.split.opener, pass).first->second, pass);
+    for (const auto& [block, combines] : tour.combines) {
+      for (int i = 0; i < combines.count; ++i) {
+        for (CombineTask task = combines.of[i];; task.move_inward(problem, schedule)) {
+          const Pass pass{task.item.job_index, task.item.first_row};
+          for (int slice = 0; slice < task.slices; ++slice)
+            merged.insert({pass, task.split.slot(task.split.index + slice)});
+          if (!task.alone()) {
+            ASSERT_EQ(meetings.emplace(task.split.opener, pass).first->second, pass);
           }
-          if (duty.inner_passes == 0) break;
+          if (task.inner_passes == 0) break;
         }
       }
     }
@@ -235,11 +238,10 @@ TEST(Schedule, MergesEverySliceOnceAndGivesEachMeetingItsOwnCounter) {
 }
 
 TEST(Schedule, GivesEqualRequestsNoNeedlessPiece) {
-  for (const auto& [requests, length, pieces] : {std::tuple{64, 8192, 128U}, {64, 3000, 128U}, {256, 8192, 256U}}) {
+  for (const auto& [requests, length, items] : {std::tuple{64, 8192, 128U}, {64, 3000, 128U}, {256, 8192, 256U}}) {
     const Batch batch{std::vector<int32_t>(requests, length), {}};
     const Problem problem = batch.problem();
-    EXPECT_EQ(walk_all_blocks(problem, Schedule(problem, 16, 132)).visits.size(), pieces)
-        << requests << " x " << length;
+    EXPECT_EQ(walk_all_blocks(problem, Schedule(problem, 16, 132)).visits.size(), items) << requests << " x " << length;
   }
 }
 
@@ -248,7 +250,7 @@ TEST(Schedule, SpreadsOneLongRequestOverAllBlocks) {
   const Problem problem = batch.problem();
   const std::vector<Visit> visits = walk_all_blocks(problem, Schedule(problem, 16, 128)).visits;
   ASSERT_EQ(visits.size(), 128U);
-  for (const Visit& visit : visits) EXPECT_EQ(visit.piece.end_tile - visit.piece.first_tile, 16);
+  for (const Visit& visit : visits) EXPECT_EQ(visit.item.end_tile - visit.item.first_tile, 16);
 }
 
 TEST(Schedule, GivesABlockWithManyPiecesFewerTiles) {
@@ -259,10 +261,10 @@ TEST(Schedule, GivesABlockWithManyPiecesFewerTiles) {
     const Schedule schedule(problem, 16, 132);
     std::map<int, int> costs;  // by block
     for (const Visit& visit : (plain ? walk_plain_call : walk_any_call)(problem, schedule).visits) {
-      costs[visit.block] += kPieceCost + visit.piece.end_tile - visit.piece.first_tile;
+      costs[visit.block] += kWorkItemCost + visit.item.end_tile - visit.item.first_tile;
     }
-    const int share = ceil_div(400'000 / 64 + 99 * 2 + 100 * kPieceCost, 132);
-    for (const auto& [block, cost] : costs) EXPECT_LE(cost, kPieceCost + share) << block;
+    const int range_cost = ceil_div(400'000 / 64 + 99 * 2 + 100 * kWorkItemCost, 132);
+    for (const auto& [block, cost] : costs) EXPECT_LE(cost, kWorkItemCost + range_cost) << block;
   }
 }
 
@@ -271,11 +273,11 @@ TEST(Schedule, TellsABlockWithAShortStretchHowEarlyItIs) {
   const Batch batch{{4096 * 64}, {}};
   const Problem problem = batch.problem();
   const Tour tour = walk_all_blocks(problem, Schedule(problem, 16, 100));
-  const auto tiles = [](const Visit& visit) { return visit.piece.end_tile - visit.piece.first_tile; };
+  const auto tiles = [](const Visit& visit) { return visit.item.end_tile - visit.item.first_tile; };
   ASSERT_LT(tiles(tour.visits.back()), tiles(tour.visits.front()));
   for (const Visit& visit : tour.visits) {
     const int expected = tiles(tour.visits.front()) - tiles(visit) + tiles(tour.visits.front()) / 16;
-    EXPECT_EQ(tour.duties.at(visit.block).lead, expected) << visit.block;
+    EXPECT_EQ(tour.combines.at(visit.block).lead, expected) << visit.block;
   }
 }
 

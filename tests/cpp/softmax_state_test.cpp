@@ -1,4 +1,4 @@
-#include "core/softmax_state.hpp"
+#include "core/schedule/softmax_state.hpp"
 
 #include <gtest/gtest.h>
 

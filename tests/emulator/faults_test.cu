@@ -24,7 +24,7 @@ alignas(16) constexpr uint32_t kSource[4] = {7, 7, 7, 7};
 
 template <class Body>
 __global__ void run_body(Body body) {
-  wait_for_previous_kernel();
+  pdl_wait();
   body(shared_address(dynamic_shared()));
 }
 
@@ -55,7 +55,7 @@ TEST(Faults, ACopyLandsOnlyWhenWaitedFor) {
                   store_shared(tile, 1);
                   mbarrier_init(tile + 32, 1);
                   mbarrier_arrive_expect(tile + 32, 16);
-                  bulk_copy(tile, kSource, 16, tile + 32, 0);
+                  tma_bulk_copy(tile, kSource, 16, tile + 32, 0);
                   copy_async_or_zero(tile + 16, kSource, 1);
                   copy_async_commit();
                   copy_async_wait<1>();

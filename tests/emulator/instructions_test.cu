@@ -4,8 +4,8 @@
 #include <random>
 #include <vector>
 
-#include "core/codec.hpp"
 #include "core/error.hpp"
+#include "core/format/codec.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/control.cuh"
@@ -29,12 +29,12 @@ constexpr int kBytes = 4 * kWords;
 // Brings the input into shared memory. An mbarrier lies after it, in phase 1.
 __device__ uint32_t stage(const uint32_t* in) {
   const uint32_t tile = shared_address(dynamic_shared());
-  wait_for_previous_kernel();
+  pdl_wait();
   if (threadIdx.x == 0) {
     mbarrier_init(tile + kBytes, 1);
     async_proxy_fence();
     mbarrier_arrive_expect(tile + kBytes, kBytes);
-    bulk_copy(tile, in, kBytes, tile + kBytes, evict_first_policy());
+    tma_bulk_copy(tile, in, kBytes, tile + kBytes, evict_first_policy());
   }
   __syncthreads();
   mbarrier_wait(tile + kBytes, 0);
@@ -126,7 +126,7 @@ __global__ void move_matrices(const uint32_t* in, uint32_t* out) {
 }
 
 __global__ void compute(const uint32_t* in, uint32_t* out) {
-  wait_for_previous_kernel();
+  pdl_wait();
   for (uint32_t i = 16 * threadIdx.x; i < kWords; i += 16 * kThreads) {
     const uint32_t a = in[i], b = in[i + 1], c = in[i + 2];
     const float2 halves = floats_from_f16x2(select_bits(c, a ^ ~c, a ^ c));  // that is, of a
@@ -150,7 +150,7 @@ __global__ void copy_box(const uint32_t* in, uint32_t* out, const __grid_constan
   const uint32_t tile = stage(in);
   prefetch(in + threadIdx.x);
   if (threadIdx.x < 32 && elect()) {
-    tensor_copy(tile + 1024 + 128, &map, {64, -1, 3, 0}, tile + kBytes, evict_normal_policy());
+    tma_tensor_copy(tile + 1024 + 128, &map, {64, -1, 3, 0}, tile + kBytes, evict_normal_policy());
     mbarrier_arrive_expect(tile + kBytes, bytes);
   }
   mbarrier_wait(tile + kBytes, 1);

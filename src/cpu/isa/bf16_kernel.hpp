@@ -63,14 +63,12 @@ inline constexpr E4m3Table kE4m3Table = [] {
   return table;
 }();
 
-enum class Codes : uint8_t { kBf16, kE4m3, kMxfp4 };
-
 // Converts one or two blocks of a row's part to bf16. `scales` are the part's own.
-template <Codes Kind, int Blocks>
+template <Codec Kind, int Blocks>
 LKV_SHARED void read_as_bf16(const uint8_t* part, const uint8_t* scales, int64_t block, __m512i (&values)[Blocks]) {
-  if constexpr (Kind == Codes::kBf16) {
+  if constexpr (Kind == Codec::kBf16) {
     LKV_UNROLLED for (int i = 0; i < Blocks; ++i) values[i] = load<__m512i>(part + (block + i) * 2 * kBlock);
-  } else if constexpr (Kind == Codes::kE4m3) {
+  } else if constexpr (Kind == Codec::kE4m3) {
     const uint8_t* source = part + block * kBlock;
     const __m512i bytes = Blocks == 2 ? load<__m512i>(source) : _mm512_broadcast_i64x4(load<__m256i>(source));
     const __m512i codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), bytes);  // for unpacking
@@ -82,6 +80,7 @@ LKV_SHARED void read_as_bf16(const uint8_t* part, const uint8_t* scales, int64_t
     values[0] = _mm512_unpacklo_epi8(low, high);
     if constexpr (Blocks == 2) values[1] = _mm512_unpackhi_epi8(low, high);
   } else {
+    static_assert(Kind == Codec::kE2m1);
     // Word i gets byte i / 2, moved down by 4 bits where i is odd. The table is there twice, so its fifth bit is free.
     const __m512i source_bytes =
         _mm512_setr_epi32(0, 0x10001, 0x20002, 0x30003, 0x40004, 0x50005, 0x60006, 0x70007, 0x80008, 0x90009, 0xA000A,
@@ -101,24 +100,25 @@ struct Span {
   int64_t block;      // within the part
   int64_t row_block;  // within the row
   int blocks;
-  Codes codes;
+  Codec codes;
 
   // Calls body(read, values) once. Within it, read(row) puts the span of a row into the array `values`.
   template <class Body>
   LKV_SHARED void with_reader(const Body& body) const {
     with_constant<2>(blocks, [&]<int Blocks>() __attribute__((always_inline)) {
       __m512i values[Blocks];
-      const auto with_codes = [&]<Codes Kind>() __attribute__((always_inline)) {
+      const auto with_codes = [&]<Codec Kind>() __attribute__((always_inline)) {
         body(
             [&values, span = *this](const CacheRow& row) __attribute__((always_inline)) {
-              const uint8_t* scales = Kind == Codes::kMxfp4 ? row.scales + (span.row_block - span.block) : nullptr;
+              const uint8_t* scales = Kind == Codec::kE2m1 ? row.scales + (span.row_block - span.block) : nullptr;
               read_as_bf16<Kind>(row.*span.part, scales, span.block, values);
             },
             values);
       };
-      if (codes == Codes::kBf16) return with_codes.template operator()<Codes::kBf16>();
-      if (codes == Codes::kE4m3) return with_codes.template operator()<Codes::kE4m3>();
-      with_codes.template operator()<Codes::kMxfp4>();
+      if (codes == Codec::kBf16) return with_codes.template operator()<Codec::kBf16>();
+      if (codes == Codec::kE4m3) return with_codes.template operator()<Codec::kE4m3>();
+      if (codes == Codec::kE2m1) return with_codes.template operator()<Codec::kE2m1>();
+      __builtin_trap();  // the kernel table keeps other codecs away
     });
   }
 };
@@ -154,15 +154,13 @@ class Bf16Kernel {
 
  protected:
   void list_spans() const {
-    const Format format = cache_.format;
-    const Codes latent = format == Format::kBf16 ? Codes::kBf16 : format == Format::kFp8 ? Codes::kE4m3 : Codes::kMxfp4;
-    const Codes rope = format == Format::kMxfp4Rope16 ? Codes::kBf16 : latent;
+    const FormatRow& format = format_row(cache_.format);
     Span* span = spans_;
-    const auto add_part = [&](uint8_t* CacheRow::* part, int64_t begin, int64_t end, Codes codes) {
+    const auto add_part = [&](uint8_t* CacheRow::* part, int64_t begin, int64_t end, Codec codes) {
       for (int64_t i = begin; i < end; i += 2) *span++ = {part, i - begin, i, i + 1 < end ? 2 : 1, codes};
     };
-    add_part(&CacheRow::latent, 0, latent_blocks_, latent);
-    add_part(&CacheRow::rope, latent_blocks_, blocks_, rope);
+    add_part(&CacheRow::latent, 0, latent_blocks_, format.latent.codec);
+    add_part(&CacheRow::rope, latent_blocks_, blocks_, format.rope.codec);
   }
 
   [[nodiscard]] Pair* queries_of(int group, int64_t block) const {

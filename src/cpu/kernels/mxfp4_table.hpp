@@ -14,7 +14,7 @@ constexpr uint16_t mxfp4_as_bf16(int code, int scale) {
   const int exponent = scale + magnitude / 2 - 1;
   const int fraction = magnitude > 1 ? (magnitude & 1) << 6 : 0;
   if (exponent <= 0) return static_cast<uint16_t>(sign | ((0x80 | fraction) >> (1 - exponent)));
-  return static_cast<uint16_t>(sign | smaller<int>((exponent << 7) | fraction, kInfinityBits >> 16));
+  return static_cast<uint16_t>(sign | min<int>((exponent << 7) | fraction, kInfinityBits >> 16));
 }
 
 // For each scale, the 16 values as words, and as low and high bytes.

@@ -32,7 +32,7 @@ class Prefetcher {
 
   LKV_SHARED void step() {
     for (uintptr_t left = step_bytes_; left > 0 && (span_.begin != span_.end || take_span());) {
-      const uintptr_t end = smaller(span_.begin + left, span_.end);
+      const uintptr_t end = min(span_.begin + left, span_.end);
       for (uintptr_t line = span_.begin; line != end; line += kCacheLine) fetch(line);
       left -= end - span_.begin;
       span_.begin = end;

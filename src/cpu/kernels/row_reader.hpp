@@ -70,48 +70,41 @@ LKV_SHARED void read_blocks(Scalar type, const uint8_t* source, int64_t blocks, 
   }
 }
 
-// Reads a row, latent blocks first. An fp8 row comes without its tensor's scale, and short by kE4m3Shortfall.
+// Values under a tensor scale come without it, and short by kE4m3Shortfall.
+template <class Isa>
+LKV_SHARED void read_segment(Segment segment, const uint8_t* codes, const uint8_t* scales, int64_t blocks,
+                             float* target, int64_t stride) {
+  switch (segment.coding) {
+    case Coding::kPlain:
+    case Coding::kTensorE4m3:
+      return read_blocks<Isa>(scalar_of(segment.codec), codes, blocks, target, stride);
+    case Coding::kE8m0BlockE2m1:
+      for (int64_t i = 0; i < blocks; ++i)
+        Isa::read_mxfp4(codes + i * kBlock / 2, scales[i]).store_to(target + i * stride);
+      return;
+    case Coding::kFloatBlockE4m3:
+      for (int64_t i = 0; i < blocks; ++i) {
+        const auto scale = load<float>(scales + i / (kDsBlock / kBlock) * sizeof(float));
+        Isa::read_e4m3(codes + i * kBlock).times(kE4m3Shortfall).times(scale).store_to(target + i * stride);
+      }
+      return;
+  }
+}
+
+// Reads a row, latent blocks first.
 template <class Isa>
 LKV_SHARED void read_unscaled_row(const CacheView& cache, CacheRow row, float* target, int64_t stride) {
+  const FormatRow& format = format_row(cache.format);
   const int64_t latent_blocks = cache.latent_dim / kBlock;
-  const int64_t rope_blocks = cache.rope_dim / kBlock;
-  float* rope_target = target + latent_blocks * stride;
-  const auto read_plain = [&](Scalar type) __attribute__((always_inline)) {
-    read_blocks<Isa>(type, row.latent, latent_blocks, target, stride);
-    read_blocks<Isa>(type, row.rope, rope_blocks, rope_target, stride);
-  };
-  const auto read_mxfp4 = [&](const uint8_t* pairs, const uint8_t* scales, int64_t blocks, float* values) {
-    for (int64_t i = 0; i < blocks; ++i)
-      Isa::read_mxfp4(pairs + i * kBlock / 2, scales[i]).store_to(values + i * stride);
-  };
-  switch (cache.format) {
-    case Format::kBf16:
-      return read_plain(Scalar::kBf16);
-    case Format::kFp16:
-      return read_plain(Scalar::kFp16);
-    case Format::kFp32:
-      return read_plain(Scalar::kFp32);
-    case Format::kFp8:
-      return read_plain(Scalar::kE4m3);
-    case Format::kMxfp4:
-      read_mxfp4(row.latent, row.scales, latent_blocks, target);
-      return read_mxfp4(row.rope, row.scales + latent_blocks, rope_blocks, rope_target);
-    case Format::kMxfp4Rope16:
-      read_mxfp4(row.latent, row.scales, latent_blocks, target);
-      return read_blocks<Isa>(Scalar::kBf16, row.rope, rope_blocks, rope_target, stride);
-    case Format::kFp8DsMla:
-      for (int64_t i = 0; i < latent_blocks; ++i) {
-        const auto scale = load<float>(row.scales + i / (kDsBlock / kBlock) * sizeof(float));
-        Isa::read_e4m3(row.latent + i * kBlock).times(kE4m3Shortfall).times(scale).store_to(target + i * stride);
-      }
-      return read_blocks<Isa>(Scalar::kBf16, row.rope, rope_blocks, rope_target, stride);
-  }
+  read_segment<Isa>(format.latent, row.latent, row.scales, latent_blocks, target, stride);
+  read_segment<Isa>(format.rope, row.rope, row.scales + format.latent.tensor_scale_bytes(cache.latent_dim),
+                    cache.rope_dim / kBlock, target + latent_blocks * stride, stride);
 }
 
 template <class Isa>
 void read_row(const CacheView& cache, CacheRow row, float* values) {
   read_unscaled_row<Isa>(cache, row, values, kBlock);
-  if (cache.format != Format::kFp8) return;
+  if (!format_row(cache.format).has_tensor_scale()) return;
   const float scale = cache.tensor_scale.get();
   const int32_t width = cache.latent_dim + cache.rope_dim;
   for (int32_t i = 0; i < width; ++i) values[i] = values[i] * kE4m3Shortfall * scale;

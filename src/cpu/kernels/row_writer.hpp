@@ -10,38 +10,16 @@ template <class Isa>
 class RowWriter {
  public:
   static void write(const CacheView& cache, CacheRow row, Scalar type, const uint8_t* latent, const uint8_t* rope) {
-    const Source latent_values{type, latent, cache.latent_dim};
-    const Source rope_values{type, rope, cache.rope_dim};
-    const auto write_both = [&](Scalar stored) {
-      write_plain(latent_values, stored, row.latent);
-      write_plain(rope_values, stored, row.rope);
-    };
-    switch (cache.format) {
-      case Format::kBf16:
-        return write_both(Scalar::kBf16);
-      case Format::kFp16:
-        return write_both(Scalar::kFp16);
-      case Format::kFp32:
-        return write_both(Scalar::kFp32);
-      case Format::kFp8:
-        write_fp8(latent_values, cache.tensor_scale.get(), row.latent);
-        return write_fp8(rope_values, cache.tensor_scale.get(), row.rope);
-      case Format::kMxfp4:
-        write_mxfp4(latent_values, row.latent, row.scales);
-        return write_mxfp4(rope_values, row.rope, row.scales + cache.latent_dim / kMxBlock);
-      case Format::kMxfp4Rope16:
-        write_mxfp4(latent_values, row.latent, row.scales);
-        return write_plain(rope_values, Scalar::kBf16, row.rope);
-      case Format::kFp8DsMla:
-        write_ds_mla(latent_values, row.latent, row.scales);
-        return write_plain(rope_values, Scalar::kBf16, row.rope);
-    }
+    const FormatRow& format = format_row(cache.format);
+    write_segment(cache, format.latent, {type, latent, cache.latent_dim}, row.latent, row.scales);
+    write_segment(cache, format.rope, {type, rope, cache.rope_dim}, row.rope,
+                  row.scales + format.latent.tensor_scale_bytes(cache.latent_dim));
   }
 
   static uint32_t largest_finite(Scalar type, const uint8_t* values, int64_t count, uint32_t limit) {
     uint32_t largest = 0;
     for_spans({type, values, count}, [&](const float* span, int64_t /*first*/, int64_t size) {
-      largest = larger(largest, largest_finite_of(span, size, limit));
+      largest = max(largest, largest_finite_of(span, size, limit));
     });
     return largest;
   }
@@ -77,7 +55,7 @@ class RowWriter {
   LKV_SHARED static void for_spans(Source source, const Visit& visit) {
     alignas(kCacheLine) float span[kDsBlock];
     for (int64_t first = 0; first < source.count; first += kDsBlock) {
-      const int64_t blocks = smaller<int64_t>(kDsBlock, source.count - first) / kBlock;
+      const int64_t blocks = min<int64_t>(kDsBlock, source.count - first) / kBlock;
       read_blocks<Isa>(source.type, source.bytes + first * bytes_of(source.type), blocks, span, kBlock);
       visit(span, first, blocks * kBlock);
     }
@@ -87,13 +65,25 @@ class RowWriter {
     // This step makes magnitudes from `limit` up negative, and leaves a plain maximum for the vectorizer.
     const auto step = static_cast<int32_t>(0x80000000U - limit);
     int32_t largest = step;
-    for (int64_t i = 0; i < count; ++i)
-      largest = larger(largest, static_cast<int32_t>(magnitude_bits(values[i]) + step));
+    for (int64_t i = 0; i < count; ++i) largest = max(largest, static_cast<int32_t>(magnitude_bits(values[i]) + step));
     return largest - step;
   }
 
   LKV_SHARED static void encode_fp8(const float* values, int64_t count, float scale, uint8_t* __restrict codes) {
     for (int64_t i = 0; i < count; ++i) codes[i] = to_fp8(values[i], scale);
+  }
+
+  static void write_segment(const CacheView& cache, Segment segment, Source source, uint8_t* codes, uint8_t* scales) {
+    switch (segment.coding) {
+      case Coding::kPlain:
+        return write_plain(source, scalar_of(segment.codec), codes);
+      case Coding::kTensorE4m3:
+        return write_fp8(source, cache.tensor_scale.get(), codes);
+      case Coding::kFloatBlockE4m3:
+        return write_block_fp8(source, codes, scales);
+      case Coding::kE8m0BlockE2m1:
+        return write_mxfp4(source, codes, scales);
+    }
   }
 
   static void write_plain(Source source, Scalar type, uint8_t* target) {
@@ -112,7 +102,7 @@ class RowWriter {
               [&](const float* span, int64_t first, int64_t size) { encode_fp8(span, size, scale, codes + first); });
   }
 
-  static void write_ds_mla(Source source, uint8_t* codes, uint8_t* scales) {
+  static void write_block_fp8(Source source, uint8_t* codes, uint8_t* scales) {
     for_spans(source, [&](const float* span, int64_t first, int64_t size) {
       const float scale = ds_mla_scale(largest_finite_of(span, size));
       store(scales + first / kDsBlock * sizeof scale, scale);
@@ -125,7 +115,7 @@ class RowWriter {
       uint8_t codes[kDsBlock];
       for (int64_t block = 0; block < size; block += kMxBlock) {
         uint32_t largest = 0;
-        for (int i = 0; i < kMxBlock; ++i) largest = larger(largest, magnitude_bits(span[block + i]));
+        for (int i = 0; i < kMxBlock; ++i) largest = max(largest, magnitude_bits(span[block + i]));
         const uint8_t scale = mxfp4_scale(largest);
         scales[(first + block) / kMxBlock] = scale;
         for (int i = 0; i < kMxBlock; ++i) codes[block + i] = to_mxfp4(span[block + i], scale);

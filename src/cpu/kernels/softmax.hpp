@@ -22,7 +22,7 @@ struct GroupSoftmax {
   // A reference stays put until a score passes it by this much, so outputs are seldom rescaled.
   static constexpr float kSlack = 3;
 
-  float reference[kGroup];
+  float row_max[kGroup];
   float sum[kGroup];
   float rounded_sum[kGroup];  // of the weights as the second product sees them
   float rescale[kGroup];      // what the last tile asks the outputs so far to be multiplied by
@@ -30,7 +30,7 @@ struct GroupSoftmax {
 
   LKV_SHARED void reset() {
     for (int row = 0; row < kGroup; ++row) {
-      reference[row] = -FLT_MAX;  // finite, so that a masked score less this is not NaN
+      row_max[row] = -FLT_MAX;  // finite, so that a masked score less this is not NaN
       sum[row] = rounded_sum[row] = 0;
       seen[row] = INT32_MAX;
     }
@@ -40,7 +40,7 @@ struct GroupSoftmax {
   LKV_SHARED void weigh(float* scores, const float* leftovers, int32_t first, int count, int rows, float scale) {
     for (int lane = 0; lane < rows; lane += kLanes<Isa>) {
       const Floats top = scale_and_mask(scores + lane, count, scale, load<Ints>(seen + lane) - first);
-      const auto before = load<Floats>(reference + lane);
+      const auto before = load<Floats>(row_max + lane);
       const Floats after = top > before + kSlack ? top : before;
       const Floats factor = exponential<Isa>(before - after);
       Floats added{};
@@ -57,7 +57,7 @@ struct GroupSoftmax {
         }
         store(scores + index, weight);
       }
-      store(reference + lane, after);
+      store(row_max + lane, after);
       store(rescale + lane, factor);
       store(sum + lane, Isa::multiply_add(load<Floats>(sum + lane), factor, added));
       if (kRounds)

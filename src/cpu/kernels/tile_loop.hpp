@@ -75,7 +75,7 @@ class TileLoop {
 
   void score_tile(const CacheRow* tile, int count, Prefetcher& ahead) {
     for (int first = 0; first < count; first += Kernel::kStrip) {
-      kernel_.load(tile + first, first, smaller(int{Kernel::kStrip}, count - first), ahead);
+      kernel_.load(tile + first, first, min(int{Kernel::kStrip}, count - first), ahead);
       for (int group = 0; group < groups_; ++group) {
         kernel_.score(first, group, rows_of(group), scores_of(group) + first * kGroup, ahead);
       }
@@ -131,7 +131,7 @@ class TileLoop {
     kernel_.end(sums, rows_);
     for (int row = 0; row < rows_; ++row) {
       const Softmax& softmax = softmax_[row / kGroup];
-      sums.states[row] = {softmax.reference[row % kGroup], softmax.sum[row % kGroup]};
+      sums.states[row] = {softmax.row_max[row % kGroup], softmax.sum[row % kGroup]};
       const auto factor = static_cast<float>(cache_scale() * softmax.output_factor(row % kGroup));
       if (factor != 1) scale_row(sums.row(row), factor);
     }
@@ -139,7 +139,7 @@ class TileLoop {
 
   // What a tile's values are short of the cache's.
   [[nodiscard]] double cache_scale() const {
-    return cache_.format == Format::kFp8 ? double{kE4m3Shortfall} * cache_.tensor_scale.get() : 1;
+    return format_row(cache_.format).has_tensor_scale() ? double{kE4m3Shortfall} * cache_.tensor_scale.get() : 1;
   }
 
   void scale_row(float* values, float factor) const {
@@ -147,7 +147,7 @@ class TileLoop {
     for (int32_t i = 0; i < width; ++i) values[i] *= factor;
   }
 
-  [[nodiscard]] int rows_of(int group) const { return smaller(int{kGroup}, rows_ - group * kGroup); }
+  [[nodiscard]] int rows_of(int group) const { return min(int{kGroup}, rows_ - group * kGroup); }
   [[nodiscard]] float* scores_of(int group) const { return scores_ + int64_t{group} * kScoreFloats; }
 
   const CacheView& cache_;

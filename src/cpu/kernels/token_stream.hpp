@@ -19,11 +19,11 @@ class TokenStream {
   LKV_SHARED explicit TokenStream(const Task& task)
       : problem_(*task.problem), first_entry_(task.unit->tokens.first_entry), token_(task.begin), end_(task.end) {
     const CacheView& cache = problem_.cache;
-    const RowBytes bytes = row_bytes(cache);
-    add_part(cache.latent, bytes.latent);
-    if (cache.format == Format::kFp8DsMla) add_part(cache.scales, bytes.scales);
-    add_part(cache.rope, bytes.rope);
-    if (cache.format != Format::kFp8DsMla) add_part(cache.scales, bytes.scales);
+    const FormatRow& format = format_row(cache.format);
+    add_part(cache.latent, format.latent.code_bytes(cache.latent_dim));
+    add_part(cache.scales, format.latent.row_scale_bytes(cache.latent_dim));
+    add_part(cache.rope, format.rope.code_bytes(cache.rope_dim));
+    add_part(cache.scales, format.tensor_scale_bytes(cache.latent_dim, cache.rope_dim));
   }
 
   // Lists the next tokens. Only the last tile is short.
@@ -36,7 +36,7 @@ class TokenStream {
         if (slot >= 0) add_rows(tile, slot / page_size, slot % page_size, 1);
       } else {
         const int32_t offset = token_ % page_size;
-        const int count = smaller(smaller(Tile - tile.count, end_ - token_), page_size - offset);
+        const int count = min(min(Tile - tile.count, end_ - token_), page_size - offset);
         add_rows(tile, problem_.map.page(first_entry_ + token_ / page_size), offset, count);
         token_ += count;
       }
@@ -44,40 +44,15 @@ class TokenStream {
   }
 
  private:
-  struct RowBytes {
-    int64_t latent;
-    int64_t rope;
-    int64_t scales;
-  };
-
   // Consecutive bytes of every row.
   struct Part {
     Plane plane;
     int64_t bytes;
   };
 
-  LKV_SHARED static RowBytes row_bytes(const CacheView& cache) {
-    const int64_t latent = cache.latent_dim;
-    const int64_t rope = cache.rope_dim;
-    switch (cache.format) {
-      case Format::kFp32:
-        return {4 * latent, 4 * rope, 0};
-      case Format::kFp8:
-        return {latent, rope, 0};
-      case Format::kMxfp4:
-        return {latent / 2, rope / 2, (latent + rope) / kMxBlock};
-      case Format::kMxfp4Rope16:
-        return {latent / 2, 2 * rope, latent / kMxBlock};
-      case Format::kFp8DsMla:
-        return {latent, 2 * rope, 4 * latent / kDsBlock};
-      default:
-        return {2 * latent, 2 * rope, 0};
-    }
-  }
-
   LKV_SHARED void add_part(const Plane& plane, int64_t bytes) {
     if (bytes == 0) return;
-    Part& last = parts_[larger(part_count_ - 1, 0)];
+    Part& last = parts_[max(part_count_ - 1, 0)];
     if (part_count_ > 0 && last.plane.base + last.bytes == plane.base && last.plane.row_stride == plane.row_stride) {
       last.bytes += bytes;
     } else {

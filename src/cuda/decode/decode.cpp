@@ -1,37 +1,37 @@
-// Chooses a decode kernel from the call's shapes, and describes the call to it.
+// The table of decode kernels, from which a call's shapes choose one.
 #include "cuda/decode/decode.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <string_view>
 
-#include "core/codec.hpp"
 #include "core/error.hpp"
+#include "core/kernel_table.hpp"
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_wide/wide.hpp"
 #include "cuda/decode/portable/portable.hpp"
-#include "cuda/formats/dispatch.hpp"
+#include "cuda/dequant/dispatch.hpp"
 #include "cuda/workspace/workspace.hpp"
 
 namespace lkv::cuda {
 namespace {
 
-enum class Kernel : uint8_t { kHopperNarrow, kHopperWide, kPortable };
-
-struct Choice {
-  Kernel kernel;
-  int32_t block_rows;
-};
-
-void require_supported(const Problem& problem) {
+void require_supported(const Problem& problem, const DeviceInfo& device) {
   const CacheView& cache = problem.cache;
-  if (cache.format == Format::kFp32 || problem.q_type == Scalar::kFp32) {
+  const FormatRow& format = format_row(cache.format);
+  if (!has_kernels(format) || problem.q_type == Scalar::kFp32) {
     fail(LKV_ERROR_UNSUPPORTED, "q or the cache is float32, which only the CPU takes; CUDA takes bfloat16 and float16");
   }
   const bool full = cache.latent_dim == 512 && (cache.rope_dim == 64 || cache.rope_dim == 0);
   const bool small = cache.latent_dim == 256 && (cache.rope_dim == 64 || cache.rope_dim == 32);
-  if (!full && !(small && cache.format != Format::kFp8DsMla)) {
-    fail(LKV_ERROR_UNSUPPORTED, "the cache's rows are ", cache.latent_dim, " + ", cache.rope_dim,
-         "; CUDA takes 512 + 64, 512 + 0 and, except in fp8_ds_mla, 256 + 64 and 256 + 32");
+  if (!full && !(small && takes_256_columns(format))) {
+    fail(LKV_ERROR_UNSUPPORTED, "the cache's rows are ", cache.latent_dim, " + ", cache.rope_dim, "; in ", format.name,
+         " CUDA takes 512 + 64", takes_256_columns(format) ? ", 512 + 0, 256 + 64 and 256 + 32" : " and 512 + 0");
+  }
+  if (device.capability < portable::kLeastCapability) {
+    fail(LKV_ERROR_UNSUPPORTED, device.name, " has compute capability ", device.capability / 10, '.',
+         device.capability % 10, "; decoding needs 8.0 (Ampere) or later");
   }
 }
 
@@ -41,42 +41,93 @@ int64_t query_rows(const Problem& problem) {
   return int64_t{problem.heads} * (one_token ? 1 : problem.q_len);
 }
 
-// Read at every call, so that a process can compare kernels.
-std::string_view forced_kernel() {
-  const char* value = std::getenv("LATENTKV_CUDA_KERNEL");
-  const std::string_view name = value != nullptr ? value : "";
-  if (!name.empty() && name != "portable" && name != "wide") {
-    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", name, "\"; it must be portable or wide, or unset");
-  }
-  return name;
-}
+struct Kernel {
+  const char* name;
+  std::string_view forced_by;  // this value of LATENTKV_CUDA_KERNEL
+  bool needs_wgmma;
+  const char* (*obstacle)(const Problem& problem);      // why it can't take the call, or null
+  const char* (*disadvantage)(const Problem& problem);  // why a later kernel is faster, or null
+  int32_t (*block_rows)(const Problem& problem);
+  bool (*is_issue_bound)(const FormatRow& format);  // rather than by memory or power, so that every SM counts
+  void (*launch)(const Call& call, const DeviceInfo& device, cudaStream_t stream);
+};
+
+const char* nothing(const Problem& /*problem*/) { return nullptr; }
 
 // A 16-bit cache is bound by memory even with half a wide block empty, and the wide kernel has room for a third stage.
 // Batch invariance would pay for the empty half with twice the workspace.
-bool wants_wide(const Problem& problem, std::string_view forced) {
-  const Format format = problem.cache.format;
-  const bool from_17_rows = (format == Format::kBf16 || format == Format::kFp16) && !problem.batch_invariant;
-  return query_rows(problem) > (from_17_rows ? 16 : 32) || forced == "wide";
+const char* too_few_rows(const Problem& problem) {
+  const bool from_17_rows = !format_row(problem.cache.format).is_quantized() && !problem.batch_invariant;
+  return query_rows(problem) > (from_17_rows ? 16 : 32) ? nullptr : "its blocks of 64 rows would be mostly empty";
 }
 
-Choice choose(const Problem& problem, const DeviceInfo& device) {
-  require_supported(problem);
-  if (device.capability < portable::kLeastCapability) {
-    fail(LKV_ERROR_UNSUPPORTED, device.name, " has compute capability ", device.capability / 10, '.',
-         device.capability % 10, "; decoding needs 8.0 (Ampere) or later");
+int32_t narrow_block_rows(const Problem& problem) {
+  const CacheView& cache = problem.cache;
+  return query_rows(problem) > 16 && cache.latent_dim == 512 && narrow::takes_32_rows(format_row(cache.format)) ? 32
+                                                                                                                : 16;
+}
+
+void launch_wide(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  with_format(call.problem.cache.format, [&](auto format) { wide::launch<format()>(call, device, stream); });
+}
+
+void launch_narrow(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  with_format(call.problem.cache.format, [&](auto format) { narrow::launch<format()>(call, device, stream); });
+}
+
+constexpr auto kKernels = std::to_array<Kernel>({
+    {.name = "hopper_wide",
+     .forced_by = "wide",
+     .needs_wgmma = true,
+     .obstacle = wide::obstacle,
+     .disadvantage = too_few_rows,
+     .block_rows = [](const Problem&) { return wide::kRows; },
+     .is_issue_bound = [](const FormatRow&) { return false; },
+     .launch = launch_wide},
+    {.name = "hopper_narrow",
+     .forced_by = {},
+     .needs_wgmma = true,
+     .obstacle = nothing,
+     .disadvantage = nothing,
+     .block_rows = narrow_block_rows,
+     .is_issue_bound = [](const FormatRow& format) { return format.latent.codec == Codec::kE2m1; },
+     .launch = launch_narrow},
+    {.name = "portable",
+     .forced_by = "portable",
+     .needs_wgmma = false,
+     .obstacle = nothing,
+     .disadvantage = nothing,
+     .block_rows = [](const Problem&) { return portable::kRows; },
+     .is_issue_bound = [](const FormatRow&) { return true; },
+     .launch = portable::launch},
+});
+
+// Read at every call, so that a process can compare kernels.
+const Kernel* forced_kernel() {
+  const char* value = std::getenv("LATENTKV_CUDA_KERNEL");
+  if (value == nullptr || *value == '\0') return nullptr;
+  const auto* found = std::ranges::find(kKernels, std::string_view(value), &Kernel::forced_by);
+  if (found == kKernels.end()) {
+    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value, "\"; it must be portable or wide, or unset");
   }
-  const std::string_view forced = forced_kernel();
-  if (forced == "portable" || device.capability != 90) return {Kernel::kPortable, portable::kRows};
-  if (wants_wide(problem, forced) && wide::obstacle(problem) == nullptr) return {Kernel::kHopperWide, wide::kRows};
-  return {Kernel::kHopperNarrow,
-          query_rows(problem) > 16 && problem.cache.latent_dim == 512 && narrow::takes_32_rows(problem.cache.format)
-              ? 32
-              : 16};
+  return found;
 }
 
-Schedule schedule_of(const Problem& problem, const Choice& choice, const DeviceInfo& device) {
+// A forced kernel that can't take the call leaves it to those after it.
+auto table_for(const Problem& problem, const DeviceInfo& device) {
+  require_supported(problem, device);
+  const auto obstacle = [&, forced = forced_kernel()](const Kernel& kernel) -> const char* {
+    if (forced != nullptr && &kernel < forced) return "LATENTKV_CUDA_KERNEL forces another";
+    if (kernel.needs_wgmma && device.capability != 90) return "the device lacks wgmma";
+    const char* disadvantage = &kernel == forced ? nullptr : kernel.disadvantage(problem);
+    return disadvantage != nullptr ? disadvantage : kernel.obstacle(problem);
+  };
+  return KernelTable(std::span<const Kernel>(kKernels), obstacle, [](const Kernel& kernel) { return kernel.name; });
+}
+
+Schedule schedule_of(const Problem& problem, const Kernel& kernel, const DeviceInfo& device) {
   constexpr int kMaxBlocks = kCounterBytes / (kCounterStride * sizeof(uint32_t));
-  return {problem, choice.block_rows, smaller(device.sm_count, kMaxBlocks)};
+  return {problem, kernel.block_rows(problem), min(device.sm_count, kMaxBlocks)};
 }
 
 // Counted in the smallest blocks, whose padding is the most, so that a size doesn't fall where blocks get larger.
@@ -86,81 +137,34 @@ int64_t slot_bytes(const Problem& problem, const Schedule& schedule) {
 }
 
 size_t workspace_bytes(const Problem& problem, const Schedule& schedule) {
-  return smaller(kCounterBytes + partial_slots(problem, schedule) * slot_bytes(problem, schedule), kMaxWorkspaceBytes);
-}
-
-// A kernel that is bound by memory, or by the card's power, loses nothing when a few SMs idle.
-int32_t spare_teams(const Problem& problem, const Choice& choice, const Schedule& schedule) {
-  const Format format = problem.cache.format;
-  const bool bound_by_decoding =
-      format == Format::kMxfp4 || format == Format::kMxfp4Rope16 || choice.kernel == Kernel::kPortable;
-  return bound_by_decoding && choice.kernel != Kernel::kHopperWide ? 0 : schedule.teams / 32;
-}
-
-const uint8_t* scales_end(const CacheView& cache) {
-  if (cache.scales.base == nullptr || cache.pages == 0) return nullptr;
-  const int scaled_columns = cache.latent_dim + (cache.format == Format::kMxfp4 ? cache.rope_dim : 0);
-  return cache.scales.row(cache.pages - 1, cache.page_size - 1) + scaled_columns / kMxBlock;
-}
-
-void launch_kernel(const Problem& problem, const Choice& choice, const Schedule& schedule, void* workspace,
-                   const DeviceInfo& device, cudaStream_t stream) {
-  const int32_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
-  const PageMap& map = problem.map;
-  const Call call{
-      .row_lengths = map.indptr ? nullptr : static_cast<const int32_t*>(map.lengths.data),
-      .row_tokens = static_cast<int32_t>(smaller(smaller(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
-      .plain = is_plain(problem, schedule),
-      .schedule = schedule,
-      .even = EvenDivision(problem, schedule, spare_teams(problem, choice, schedule)),
-      .problem = problem,
-      .by_heads = Divider(problem.heads),
-      .by_page_size = Divider(problem.cache.page_size),
-      .by_entry_tokens = Divider(entry_tokens),
-      .entry_tokens = entry_tokens,
-      .counters = static_cast<uint32_t*>(workspace),
-      .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
-      .scales_end = scales_end(problem.cache)};
-  if (choice.kernel == Kernel::kPortable) {
-    portable::launch(call, device, stream);
-  } else {
-    with_format(problem.cache.format, [&]<class F>(std::type_identity<F>) {
-      (choice.kernel == Kernel::kHopperWide ? wide::launch<F> : narrow::launch<F>)(call, device, stream);
-    });
-  }
+  return min(kCounterBytes + partial_slots(problem, schedule) * slot_bytes(problem, schedule), kMaxWorkspaceBytes);
 }
 
 }  // namespace
 
 KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
-  const Choice choice = choose(problem, device);
-  const Schedule schedule = schedule_of(problem, choice, device);
-  const std::string_view forced = forced_kernel();
-  const std::string blocks = text("a request has about ", query_rows(problem), " query rows: blocks of ",
-                                  choice.block_rows, " rows, in ", schedule.teams, " teams of ", schedule.team_size);
-  if (choice.kernel == Kernel::kPortable) {
-    return {"portable", text(forced == "portable" ? "LATENTKV_CUDA_KERNEL forces it" : device.name + " lacks wgmma",
-                             ", and ", blocks)};
-  }
-  const std::string reason = text(device.name, " has wgmma, and ", blocks);
-  if (choice.kernel == Kernel::kHopperWide) {
-    return {"hopper_wide", forced == "wide" ? "LATENTKV_CUDA_KERNEL forces it, and " + blocks : reason};
-  }
-  if (!wants_wide(problem, forced)) return {"hopper_narrow", reason};
-  return {"hopper_narrow", text(reason, "; not hopper_wide, because ", wide::obstacle(problem))};
+  const auto table = table_for(problem, device);
+  const Kernel& kernel = table.choose();
+  const Schedule schedule = schedule_of(problem, kernel, device);
+  return {kernel.name,
+          text(&kernel == forced_kernel() ? "LATENTKV_CUDA_KERNEL forces it, and " : "", "on ", device.name,
+               ", a request's ", query_rows(problem), " query rows or so go in blocks of ", schedule.block_rows,
+               ", in ", schedule.cta_groups, " CTA groups of ", schedule.group_size, table.passed_over())};
 }
 
 size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {
-  return workspace_bytes(problem, schedule_of(problem, choose(problem, device), device));
+  return workspace_bytes(problem, schedule_of(problem, table_for(problem, device).choose(), device));
 }
 
 void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
-  const Choice choice = choose(problem, device);
-  const Schedule whole = schedule_of(problem, choice, device);
+  const Kernel& kernel = table_for(problem, device).choose();
+  const Schedule whole = schedule_of(problem, kernel, device);
+  // A kernel that is bound by memory, or by the card's power, loses nothing when a few SMs idle.
+  const int32_t spare_groups = kernel.is_issue_bound(format_row(problem.cache.format)) ? 0 : whole.cta_groups / 32;
   const auto launch_all = [&](void* memory) {
     const int64_t most_slots = int64_t{kMaxWorkspaceBytes - kCounterBytes} / slot_bytes(problem, whole);
     for_each_launch(problem, whole, most_slots, [&](const Schedule& schedule) {
-      launch_kernel(problem, choice, schedule, memory, device, stream);
+      kernel.launch(gpu::describe_call(problem, schedule, spare_groups, memory), device, stream);
     });
   };
   if (workspace != nullptr) return launch_all(workspace);

@@ -3,9 +3,9 @@
 
 #include <type_traits>
 
-#include "cuda/decode/addressing.cuh"
-#include "cuda/decode/lanes.cuh"
-#include "cuda/formats/formats.cuh"
+#include "cuda/decode/common.cuh"
+#include "cuda/dequant/formats.cuh"
+#include "cuda/warp.cuh"
 
 namespace lkv::cuda {
 
@@ -35,8 +35,9 @@ __device__ __forceinline__ float exact_score_part(const Problem& problem, QueryR
   LKV_KEEP_ROLLED
   for (int column = 0; column < (Rope ? cache.rope_dim : cache.latent_dim); ++column) {
     float value = code_value<Codes>(codes, column) * cache.tensor_scale.get();
-    if constexpr (Codes::kBits == 4) value *= from_e8m0(scales[((Rope ? cache.latent_dim : 0) + column) / kMxBlock]);
-    if constexpr (!Rope && CacheFormat::Scales::kBlock == kDsBlock) {
+    if constexpr (CacheFormat::kMxScales && (!Rope || CacheFormat::kScalesRope))
+      value *= from_e8m0(scales[((Rope ? cache.latent_dim : 0) + column) / kMxBlock]);
+    if constexpr (!Rope && CacheFormat::kFloatScales) {
       value *= reinterpret_cast<const float*>(scales)[column / kDsBlock];
     }
     sum += value * query_value(query, column, problem.q_type);

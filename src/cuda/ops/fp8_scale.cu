@@ -1,7 +1,6 @@
 // Finds the fp8 scale of some rows.
 #include "cuda/ops/ops.hpp"
-#include "cuda/ops/rows.cuh"
-#include "cuda/ptx/control.cuh"
+#include "cuda/ops/row_launch.cuh"
 #include "cuda/workspace/workspace.hpp"
 
 namespace lkv::cuda {
@@ -14,20 +13,21 @@ struct Peaks {
 };
 
 // A warp takes a row at a time.
-__global__ __launch_bounds__(32 * kMaxRowWarps) void find_peaks(const __grid_constant__ SourceRows rows, Peaks* all) {
-  ptx::wait_for_previous_kernel();
+__global__ __launch_bounds__(kMaxRowThreads) void find_peaks(const __grid_constant__ SourceRows rows, Peaks* all) {
+  ptx::pdl_wait();
   Peaks mine{};
-  for (int64_t row = blockIdx.x * kMaxRowWarps + threadIdx.y; row < rows.count; row += gridDim.x * kMaxRowWarps) {
-    const uint32_t peak = row_peak(rows, row, kInfinityBits);
-    if (peak != 0) mine = {larger(mine.highest, peak), larger(mine.inverted_lowest, ~peak)};
+  for (int64_t row = blockIdx.x * gpu::kMaxRowWaves + Warp::index(); row < rows.count;
+       row += gridDim.x * gpu::kMaxRowWaves) {
+    const uint32_t peak = gpu::row_peak<Warp>(rows, row, kInfinityBits);
+    if (peak != 0) mine = {max(mine.highest, peak), max(mine.inverted_lowest, ~peak)};
   }
-  if (threadIdx.x != 0) return;
+  if (lane_index() != 0) return;
   atomicMax(&all->highest, mine.highest);
   atomicMax(&all->inverted_lowest, mine.inverted_lowest);
 }
 
 __global__ void peaks_to_scale(Peaks* peaks, float* scale) {
-  ptx::wait_for_previous_kernel();
+  ptx::pdl_wait();
   *scale = fp8_tensor_scale(peaks->highest, ~peaks->inverted_lowest);
   *peaks = {};
 }
@@ -35,10 +35,10 @@ __global__ void peaks_to_scale(Peaks* peaks, float* scale) {
 }  // namespace
 
 void launch_fp8_scale(const SourceRows& rows, float* scale, const DeviceInfo& device, cudaStream_t stream) {
-  const int64_t blocks = clamped<int64_t>(rows.count / kMaxRowWarps, 1, int64_t{kBlocksPerSm} * device.sm_count / 4);
+  const int64_t blocks = clamp<int64_t>(rows.count / gpu::kMaxRowWaves, 1, int64_t{kBlocksPerSm} * device.sm_count / 4);
   with_own_workspace(kCounterBytes, device, stream, [&](void* workspace) {
     auto* peaks = static_cast<Peaks*>(workspace);
-    launch<find_peaks>({dim3(static_cast<uint32_t>(blocks)), dim3(32, kMaxRowWarps)}, device, stream, rows, peaks);
+    launch<find_peaks>({dim3(static_cast<uint32_t>(blocks)), dim3(kMaxRowThreads)}, device, stream, rows, peaks);
     launch<peaks_to_scale>({dim3(1), dim3(1)}, device, stream, peaks, scale);
   });
 }

@@ -6,14 +6,14 @@
 namespace lkv::ptx {
 
 // Lets the stream's next kernel start. Before sm_90 kernels don't overlap, and these two do nothing.
-__device__ __forceinline__ void launch_dependents() {
+__device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
 // Returns once the stream's previous kernel has finished. Every kernel calls it before it touches global memory.
-__device__ __forceinline__ void wait_for_previous_kernel() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

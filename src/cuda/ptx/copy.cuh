@@ -46,8 +46,8 @@ __device__ __forceinline__ uint64_t evict_normal_policy() {
 }
 
 // Addresses and size are multiples of 16.
-__device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
-                                          uint64_t policy) {
+__device__ __forceinline__ void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
+                                              uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(to),
@@ -57,16 +57,16 @@ __device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, uint32_
 
 // Copies the map's box from `corner`, innermost axis first, to a multiple of 128. What lies outside the tensor arrives
 // as zeros and counts among the bytes. The map is in a __grid_constant__ parameter.
-__device__ __forceinline__ void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4],
-                                            uint32_t barrier) {
+__device__ __forceinline__ void tma_tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4],
+                                                uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6}], [%2];" ::
           "r"(to),
       "l"(map), "r"(barrier), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
       : "memory");
 }
-__device__ __forceinline__ void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4],
-                                            uint32_t barrier, uint64_t policy) {
+__device__ __forceinline__ void tma_tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4],
+                                                uint32_t barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%4,%5,%6,%7}], [%2], %3;" ::"r"(to),

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/codec.hpp"
+#include "core/format/codec.hpp"
 
 namespace lkv::ptx {
 

@@ -75,7 +75,7 @@ Allocation::~Allocation() {
 }
 
 void zero_counters(void* workspace, size_t bytes, cudaStream_t stream) {
-  check(cudaMemsetAsync(workspace, 0, smaller(bytes, kCounterBytes), stream), "zero a workspace's counters");
+  check(cudaMemsetAsync(workspace, 0, min(bytes, kCounterBytes), stream), "zero a workspace's counters");
 }
 
 cudaStream_t private_stream(const DeviceInfo& device) { return resources_of(device).stream; }

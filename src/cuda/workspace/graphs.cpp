@@ -131,11 +131,11 @@ class Captures {
       if (!shares || chain >= other.chains.size() || other.chains[chain].device != device.index) continue;
       for (const std::shared_ptr<Allocation>& workspace : other.chains[chain].workspaces) {
         if (workspace->bytes() >= bytes) return workspace;
-        outgrown = larger(outgrown, workspace->bytes());
+        outgrown = max(outgrown, workspace->bytes());
       }
     }
     cudaStream_t stream = private_stream(device);
-    auto workspace = std::make_shared<Allocation>(clamped(2 * outgrown, bytes, kMaxWorkspaceBytes), device, stream);
+    auto workspace = std::make_shared<Allocation>(clamp(2 * outgrown, bytes, kMaxWorkspaceBytes), device, stream);
     check(cudaStreamSynchronize(stream), "wait for a workspace's counters");
     return workspace;
   }

@@ -5,11 +5,11 @@
 #include <functional>
 
 #include "cuda/device.hpp"
+#include "gpu/workspace.hpp"
 
 namespace lkv::cuda {
 
-// Every workspace starts with this many bytes of counters, which are zero between calls. The rest may hold anything.
-constexpr size_t kCounterBytes = size_t{64} << 10;
+using gpu::kCounterBytes;
 
 // No call needs more.
 constexpr size_t kMaxWorkspaceBytes = size_t{256} << 20;

@@ -15,7 +15,7 @@ Chunk start_chunk(uint32_t to, const void* from, uint32_t size, uint32_t valid, 
 
 }  // namespace
 
-void wait_for_previous_kernel() { running->block->may_touch_global = true; }
+void pdl_wait() { running->block->may_touch_global = true; }
 
 void check_global(const void* address, size_t alignment, Site at) {
   if (!running->block->may_touch_global) fault(at, "global memory is read before the previous kernel has finished");
@@ -76,7 +76,7 @@ void send(Mbarrier& barrier, uint32_t to, const void* from, Site at) {
   ++barrier.events;
 }
 
-void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at) {
+void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at) {
   require_capability(90, at);
   check_global(from, 16, at);
   if (bytes == 0 || bytes % 16 != 0)

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/codec.hpp"
+#include "core/format/codec.hpp"
 #include "state.hpp"
 
 namespace lkv::emulator {

@@ -37,7 +37,8 @@ const uint8_t* source_row(const Map& map, const int32_t* corner, int row) {
 
 }  // namespace
 
-void tensor_copy(uint32_t to, const CUtensorMap* opaque, const int32_t* corner, int rank, uint32_t barrier, Site at) {
+void tma_tensor_copy(uint32_t to, const CUtensorMap* opaque, const int32_t* corner, int rank, uint32_t barrier,
+                     Site at) {
   require_capability(90, at);
   check_global(opaque, 64, at);
   Map map;

@@ -1,3 +1,3 @@
 #include "cuda/decode/hopper_narrow/kernel.cuh"
 
-template void lkv::cuda::narrow::launch<lkv::cuda::Bf16>(const Call&, const DeviceInfo&, cudaStream_t);
+template void lkv::cuda::narrow::launch<lkv::Format::kBf16>(const gpu::Call&, const DeviceInfo&, cudaStream_t);

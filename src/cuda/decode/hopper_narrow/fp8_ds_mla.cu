@@ -1,3 +1,3 @@
 #include "cuda/decode/hopper_narrow/kernel.cuh"
 
-template void lkv::cuda::narrow::launch<lkv::cuda::Fp8DsMla>(const Call&, const DeviceInfo&, cudaStream_t);
+template void lkv::cuda::narrow::launch<lkv::Format::kFp8DsMla>(const gpu::Call&, const DeviceInfo&, cudaStream_t);

@@ -1,8 +1,8 @@
 // The Hopper kernel for up to 32 query rows a block. Tokens lie on the 64-row side of both products, so 16 heads waste
-// nothing. A tile passes from a loader warp to the score warps to the value warps.
+// nothing. A tile passes from a producer warp to the score warps to the value warps.
 #pragma once
 
-#include "cuda/decode/hopper_narrow/load.cuh"
+#include "cuda/decode/hopper_narrow/producer.cuh"
 #include "cuda/decode/hopper_narrow/score.cuh"
 #include "cuda/decode/hopper_narrow/value.cuh"
 #include "cuda/launch.hpp"
@@ -22,7 +22,7 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
     expect_warps(shared.used[i], T::kValueWarps);
   }
   expect_warps(shared.scorers_met, T::kScoreGroups * kGroupWarps);
-  shared.plan.prepare(kWorkerWarps + kLoaders, kHalfWarps);
+  shared.work.prepare(kWorkerWarps + kProducers, kHalfWarps);
   ptx::async_proxy_fence();
 }
 
@@ -35,17 +35,18 @@ __device__ __forceinline__ void change_registers() {
 // The workers' second half, all score warps, finish first. So they take the first merge and have its addresses ready.
 // The first half takes the other.
 template <class T>
-__device__ __forceinline__ void merge_share(const Call& call, Duties& duties, bool scorer) {
-  const int count = duties.wait_for_count();
+__device__ __forceinline__ void combine_share(const Call& call, CombineQueue& combines, bool scorer) {
+  const int count = combines.wait_for_count();
   if (count == 0) return;
   const int thread = static_cast<int>(threadIdx.x % kHalfThreads);
   if (!scorer) ptx::barrier_arrive(kWrittenBarrier, 2 * kHalfThreads);
   if (!scorer && count == 1) return;
   const uint32_t barrier = scorer ? kScoreBarrier : kValueBarrier;
-  perform<kHalfThreads>(call, T::kPartial, duties, scorer ? 0 : 1, thread, barrier, [&](const Meeting& meeting) {
-    ptx::barrier_sync(scorer ? kWrittenBarrier : kValueBarrier, scorer ? 2 * kHalfThreads : kHalfThreads);
-    if (thread == 0) meeting.arrive();
-  });
+  run_combine_task<kHalfThreads>(
+      call, T::kPartial, combines, scorer ? 0 : 1, thread, barrier, [&](const SplitBarrier& split_barrier) {
+        ptx::barrier_sync(scorer ? kWrittenBarrier : kValueBarrier, scorer ? 2 * kHalfThreads : kHalfThreads);
+        if (thread == 0) split_barrier.arrive();
+      });
 }
 
 // All that needs no input is done before the wait for the previous kernel, where it is free.
@@ -54,35 +55,35 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
                                                          const __grid_constant__ RowCopy copy) {
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
-  const auto open = [&] { open_block(call, shared.plan, warp, [&] { prepare<T>(shared); }, copy); };
+  const auto open = [&] { prologue(call, shared.work, warp, [&] { prepare<T>(shared); }, copy); };
 
   if (warp >= kWorkerWarps) {
-    change_registers<kLaunchRegisters, kLoaderRegisters>();
-    const int loader = warp - kWorkerWarps;
+    change_registers<kLaunchRegisters, kProducerRegisters>();
+    const int producer = warp - kWorkerWarps;
     open();
-    ptx::wait_for_previous_kernel();
-    if (loader < kLoaders) {
-      Loader<T>(call, copy, shared, loader).run();
+    ptx::pdl_wait();
+    if (producer < kProducers) {
+      Producer<T>(call, copy, shared, producer).run();
     } else {
-      queue_pieces(call, shared.plan);
-      fill_idle_rows(call);
+      run_tile_scheduler(call, shared.work);
+      gpu::fill_idle_rows<Warp>(call);
     }
     return;
   }
   if (warp < T::kValueWarps) {
     change_registers<kLaunchRegisters, T::kValueRegisters>();
     open();
-    Accumulator<T>(call, copy, shared, warp).run();
+    ValueConsumer<T>(call, copy, shared, warp).run();
     change_registers<T::kValueRegisters, kLaunchRegisters>();
   } else {
     change_registers<kLaunchRegisters, T::kScoreRegisters>();
     open();
-    Scorer<T> scorer(call, copy, shared, warp < kHalfWarps ? warp + kGroupWarps : warp - kHalfWarps);
-    ptx::wait_for_previous_kernel();
+    ScoreConsumer<T> scorer(call, copy, shared, warp < kHalfWarps ? warp + kGroupWarps : warp - kHalfWarps);
+    ptx::pdl_wait();
     scorer.run();
     change_registers<T::kScoreRegisters, kLaunchRegisters>();
   }
-  merge_share<T>(call, shared.plan.duties, warp >= kHalfWarps);
+  combine_share<T>(call, shared.work.combines, warp >= kHalfWarps);
 }
 
 template <class T>
@@ -91,16 +92,16 @@ void launch_with(const Call& call, const DeviceInfo& device, cudaStream_t stream
   cuda::launch<decode<T>>(shape, device, stream, call, row_copy<T>(call.problem));
 }
 
-template <class CacheFormat>
+// The kernel table has kept away the shapes that are not instantiated.
+template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
-  if (call.problem.cache.latent_dim == 256) {
-    if constexpr (CacheFormat::kId != Format::kFp8DsMla)
-      launch_with<Traits<CacheFormat, 16, 256>>(call, device, stream);
-  } else if (call.schedule.block_rows == 16) {
-    launch_with<Traits<CacheFormat, 16, 512>>(call, device, stream);
-  } else if constexpr (takes_32_rows(CacheFormat::kId)) {
-    launch_with<Traits<CacheFormat, 32, 512>>(call, device, stream);
+  if constexpr (takes_256_columns(format_row(Id))) {
+    if (call.problem.cache.latent_dim == 256) return launch_with<Traits<Id, 16, 256>>(call, device, stream);
   }
+  if constexpr (takes_32_rows(format_row(Id))) {
+    if (call.schedule.block_rows == 32) return launch_with<Traits<Id, 32, 512>>(call, device, stream);
+  }
+  launch_with<Traits<Id, 16, 512>>(call, device, stream);
 }
 
 }  // namespace lkv::cuda::narrow

@@ -5,27 +5,27 @@
 
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_narrow/row_copy.hpp"
-#include "cuda/decode/plan.cuh"
-#include "cuda/formats/formats.cuh"
+#include "cuda/decode/work_queue.cuh"
+#include "cuda/dequant/formats.cuh"
 #include "cuda/ptx/shared.cuh"
 
 namespace lkv::cuda::narrow {
 
-// Four warpgroups work on tiles: first those for the values, then those for the scores. The fifth has the loaders, and
-// its last warp walks the schedule.
+// Four warpgroups work on tiles: first those for the values, then those for the scores. The fifth has the producers,
+// and its last warp walks the schedule.
 constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = 32 * kGroupWarps;
 constexpr int kWorkerWarps = 4 * kGroupWarps;
-constexpr int kLoaders = kGroupWarps - 1;
+constexpr int kProducers = kGroupWarps - 1;
 constexpr int kWarps = kWorkerWarps + kGroupWarps;
 
 // Half of the workers stage a query, or do a merge.
 constexpr int kHalfWarps = kWorkerWarps / 2;
 constexpr int kHalfThreads = 32 * kHalfWarps;
 
-// The loaders give up some of the registers that a block starts with.
+// The producers give up some of the registers that a block starts with.
 constexpr int kLaunchRegisters = 96;
-constexpr int kLoaderRegisters = 48;
+constexpr int kProducerRegisters = 48;
 
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kMaxStages = 6;
@@ -40,13 +40,13 @@ struct alignas(16) TileSummary {
   float hazard;  // MXFP4: the largest factor, enlarged where small blocks lost bits
 };
 
-// What the loader learns about a tile.
+// What the producer learns about a tile.
 template <class Scales>
-struct Notes {
+struct StageMetadata {
   TileSummary summary;
 };
 template <bool ScalesRope>
-struct Notes<E8m0Scales<ScalesRope>> {
+struct StageMetadata<E8m0Scales<ScalesRope>> {
   TileSummary summary;
   uint32_t drops[kTileTokens][4];
   float2 factors[kTileTokens];  // latent, rope
@@ -60,12 +60,14 @@ enum Loss : uint8_t { kUnwatched = 0, kNoLoss = 1, kUnderflow = 2, kOverflow = 4
 // own rows in one vector.
 __device__ constexpr int place_of_row(int row) { return (row & 16) | (row & 7) << 1 | (row >> 3 & 1); }
 
-template <class CacheFormat, int Rows, int LatentDim>
-struct Traits {
-  using Latent = typename CacheFormat::Latent;
-  using Rope = typename CacheFormat::Rope;
-  using Scales = typename CacheFormat::Scales;
-  using Cache = CacheFormat;
+template <Format Id, int Rows, int LatentDim>
+struct Traits : FormatTraits<Id> {
+  using Cache = FormatTraits<Id>;
+  using Latent = typename Cache::Latent;
+  using Rope = typename Cache::Rope;
+  using Scales = typename Cache::Scales;
+  using Cache::kFloatScales;
+  using Cache::kQuantized;
   static constexpr int kRows = Rows;
   static constexpr int kLatent = LatentDim;
   static constexpr int kOctets = kLatent / 32;  // of one token, in one lane of a score warp
@@ -75,10 +77,6 @@ struct Traits {
   static constexpr int kScoreGroups = (kWorkerWarps - kValueWarps) / kGroupWarps;
   static constexpr PartialLayout kPartial{kRows, kLatent / kPacketColumns};
 
-  // Quantized codes become fp16, so the query is scaled into that range, and weights carry their token's magnitude.
-  static constexpr bool kQuantized = Latent::kBits < 16;
-  static constexpr bool kMxScales = Scales::kBlock == kMxBlock;
-  static constexpr bool kFloatScales = Scales::kBlock == kDsBlock;
   // The score warps leave 4-bit codes behind as bytes, so that they are decoded only once.
   static constexpr bool kExpands = Latent::kBits == 4;
   // A bf16 rope part may meet an fp16 query, which takes two bf16 terms.
@@ -89,13 +87,13 @@ struct Traits {
 
   static constexpr int kValueRegisters = kRows > 16 ? 112 : kExpands && kScoreGroups == 2 ? 88 : 96;
   static constexpr int kScoreRegisters =
-      (5 * kLaunchRegisters - kLoaderRegisters - (4 - kScoreGroups) * kValueRegisters) / kScoreGroups;
+      (5 * kLaunchRegisters - kProducerRegisters - (4 - kScoreGroups) * kValueRegisters) / kScoreGroups;
 
   static constexpr int kLatentBytes = kLatent * Latent::kBits / 8 + Scales::kRowBytes;
   static constexpr int kRowBytes = kLatentBytes + 64 * Rope::kBits / 8;  // at most
   static constexpr int kSlabBytes = kRows * 128;                         // 64 columns of the query
 
-  using TileNotes = Notes<Scales>;
+  using Metadata = StageMetadata<Scales>;
 
   // Four 8 x 8 matrices, as stmatrix leaves them and ldmatrix takes them.
   using Fragment = uint4[32];
@@ -105,8 +103,8 @@ struct Traits {
     Fragment weights[kGroupWarps][kRows / 16];
     std::conditional_t<kResiduals, Fragment[kGroupWarps][kRows / 16], uint4> residuals;
     Loss losses[kGroupWarps];  // a score warp writes its residuals only if it has one
-    alignas(16) float references[kRows];
-    float totals[kRows][kGroupWarps];  // each warp's sums of weights, with its last tile of a piece
+    alignas(16) float row_maxes[kRows];
+    float totals[kRows][kGroupWarps];  // each warp's sums of weights, with its last tile of a work item
     uint16_t ratios[kFloatScales ? 4 : 1][kFloatScales ? kTileTokens : 8];
     // [four blocks][first or second half of each octet][first or second token][see place_of_bytes]
     uint4 bytes[kExpands ? kOctets / 4 : 1][2][2][kExpands ? kGroupThreads : 1];
@@ -117,7 +115,7 @@ struct Traits {
     alignas(16) float query_factors[kRows];
     int seen[kRows];
     float peaks[kGroupWarps][kRows];
-    Plan<kWarps> plan;
+    WorkQueue<kWarps> work;
     uint64_t first_asked[kMaxStages], loaded[kMaxStages], scored[kMaxStages], weighed[kMaxStages], used[kMaxStages];
     uint64_t scorers_met;
   };
@@ -125,37 +123,37 @@ struct Traits {
   // A stage is a tile's place in a ring of rows, and its notes. Where the value warps read the rows, it is freed with
   // its handoff. Otherwise each score warpgroup writes a handoff while one more is read.
   static constexpr int kFreeBytes = kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128;
-  static constexpr int kStageBytes = kTileTokens * kRowBytes + sizeof(TileNotes);
+  static constexpr int kStageBytes = kTileTokens * kRowBytes + sizeof(Metadata);
   static constexpr int kWholeStages =
-      smaller<int>(kExpands ? (kFreeBytes - (kScoreGroups + 1) * sizeof(Handoff)) / kStageBytes
-                            : kFreeBytes / (kStageBytes + sizeof(Handoff)),
-                   kMaxStages);
+      min<int>(kExpands ? (kFreeBytes - (kScoreGroups + 1) * sizeof(Handoff)) / kStageBytes
+                        : kFreeBytes / (kStageBytes + sizeof(Handoff)),
+               kMaxStages);
   // What room two stages leave holds the start of a third, so tiles may wrap around the ring.
   static constexpr bool kWraps = kWholeStages == 2;
   static constexpr int kStages = kWraps ? 3 : kWholeStages;
   static constexpr int kHandoffs = kExpands ? kScoreGroups + 1 : kStages;
   static constexpr int kRingRows =
-      kWraps ? (kFreeBytes - 3 * (sizeof(Handoff) + sizeof(TileNotes))) / (kWarpTokens * kRowBytes) * kWarpTokens
+      kWraps ? (kFreeBytes - 3 * (sizeof(Handoff) + sizeof(Metadata))) / (kWarpTokens * kRowBytes) * kWarpTokens
              : kStages * kTileTokens;
-  static_assert(kStages >= kLoaders && kRingRows >= kScoreGroups * kTileTokens);
+  static_assert(kStages >= kProducers && kRingRows >= kScoreGroups * kTileTokens);
 
   struct Shared : Fixed {
     // Rows lie as they do in the cache: a copy that shifts them within a 128-byte line loses an eighth of its speed.
     alignas(128) uint8_t rows[kRingRows * kRowBytes];
-    TileNotes notes[kStages];
+    Metadata metadata[kStages];
     Handoff handoffs[kHandoffs];
   };
 };
 
 // A tile's stage, and where its rows lie.
 template <class T>
-class StageCursor : public Cursor<T::kStages> {
+class StageCursor : public PipelineState<T::kStages> {
  public:
   __device__ StageCursor(const RowCopy& copy, int tile)
-      : Cursor<T::kStages>{tile}, copy_(copy), first_row_(wrapped(tile * kTileTokens)) {}
+      : PipelineState<T::kStages>{tile}, copy_(copy), first_row_(wrapped(tile * kTileTokens)) {}
 
   __device__ void step(int tiles = 1) {
-    Cursor<T::kStages>::step(tiles);
+    PipelineState<T::kStages>::step(tiles);
     for (int i = 0; i < tiles; ++i) first_row_ = wrapped(first_row_ + kTileTokens);
   }
 
@@ -172,9 +170,9 @@ class StageCursor : public Cursor<T::kStages> {
 
 // The place before another. Before the first, that is a phase which counts as over.
 template <int Size>
-__device__ __forceinline__ Cursor<Size> places_before(const Cursor<Size>& cursor, int places) {
-  if (cursor.index < places) return {cursor.index + Size - places, cursor.lap ^ 1};
-  return {cursor.index - places, cursor.lap};
+__device__ __forceinline__ PipelineState<Size> places_before(const PipelineState<Size>& cursor, int places) {
+  if (cursor.index < places) return {cursor.index + Size - places, cursor.phase ^ 1};
+  return {cursor.index - places, cursor.phase};
 }
 
 __device__ __forceinline__ int quad_index() { return lane_index() / 4; }

@@ -1,18 +1,18 @@
 // The Hopper kernel for few query rows, as the host sees it.
 #pragma once
 
-#include "cuda/decode/call.hpp"
-#include "cuda/device.hpp"
+#include "cuda/decode/kernel_inputs.hpp"
 
 namespace lkv::cuda::narrow {
 
-// A block takes 16 query rows, or in the common formats 32 of 512 columns.
-constexpr bool takes_32_rows(Format format) {
-  return format == Format::kBf16 || format == Format::kFp8 || format == Format::kMxfp4;
+// A block takes 16 query rows, or 32 of 512 columns where registers suffice: not with two codecs in a row, nor with
+// fp16's residuals beside 16-bit codes.
+constexpr bool takes_32_rows(const FormatRow& format) {
+  return format.latent.codec == format.rope.codec && format.latent.codec != Codec::kFp16;
 }
 
 // Each is compiled in a file of its own.
-template <class CacheFormat>
+template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);
 
 }  // namespace lkv::cuda::narrow

@@ -11,12 +11,12 @@ class ScoreProduct {
  public:
   // Columns with different factors add up apart. The rope part's sums are the last.
   static constexpr int kLatentParts = T::kFloatScales ? T::kLatent / kDsBlock : 1;
-  static constexpr int kParts = kLatentParts + (T::Scales::kBlock > 0 ? 1 : 0);
+  static constexpr int kParts = kLatentParts + (T::kBlockScales ? 1 : 0);
   using Sums = float[kParts][T::kSums];
 
   // A warp's part of a tile.
   struct Tokens {
-    const typename T::TileNotes& notes;
+    const typename T::Metadata& metadata;
     int row;  // of the first, in the ring
   };
 
@@ -26,11 +26,12 @@ class ScoreProduct {
     const uint32_t rows = ptx::shared_address(shared.rows);
     const int row = token % kWarpTokens;
     const bool has_rope = rope_column(0) < call.problem.cache.rope_dim;
-    latent_ = kept(rows + copy.latent_offset(row) + 16 * quad_lane());
-    rope_ = kept(rows + row * copy.rope_stride + (has_rope ? rope_column(0) * Rope::kBits / 8 : 0) + copy.rope_offset);
-    drops_ = kept(16 * token + quad_lane());
-    rope_drops_ = kept(2 * token + quad_lane() / 2);
-    bytes_ = kept(16 * place_of_bytes(token / kWarpTokens, quad_index(), quad_lane()));
+    latent_ = pinned(rows + copy.latent_offset(row) + 16 * quad_lane());
+    rope_ =
+        pinned(rows + row * copy.rope_stride + (has_rope ? rope_column(0) * Rope::kBits / 8 : 0) + copy.rope_offset);
+    drops_ = pinned(16 * token + quad_lane());
+    rope_drops_ = pinned(2 * token + quad_lane() / 2);
+    bytes_ = pinned(16 * place_of_bytes(token / kWarpTokens, quad_index(), quad_lane()));
   }
 
   // Returns while the last products are under way.
@@ -39,7 +40,7 @@ class ScoreProduct {
     Vector rope[kRopeVectors];
     const auto fetch_batch = [&](int first) {
 #pragma unroll
-      for (int octet = first; octet < smaller(first + kBatchOctets, T::kOctets); ++octet) {
+      for (int octet = first; octet < min(first + kBatchOctets, T::kOctets); ++octet) {
         if (octet % kLoadOctets == 0) fetch(tokens, octet / kLoadOctets, vectors[octet / kLoadOctets]);
       }
       if (first == T::kOctets) fetch_rope(tokens, rope);
@@ -94,7 +95,7 @@ class ScoreProduct {
   static constexpr int kBatchOctets = (T::kRows > 16 && T::kQuantized) || T::kFloatScales ? 1
                                       : Rope::kBits == 4                                  ? 4
                                                                                           : 2;
-  static constexpr int kRopeBatch = smaller(kBatchOctets, 2);
+  static constexpr int kRopeBatch = min(kBatchOctets, 2);
 
   // One load for each of the thread's tokens.
   struct Vector {
@@ -113,7 +114,7 @@ class ScoreProduct {
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
       if constexpr (T::kExpands) {
-        vector.drops[t] = ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.notes.drops[8 * t][index]) + drops_);
+        vector.drops[t] = ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.metadata.drops[8 * t][index]) + drops_);
       }
       load_words(vector.words[t], codes(tokens, t) + 64 * index + (swaps() ? 64 - index % 2 * 128 : 0));
     }
@@ -127,7 +128,8 @@ class ScoreProduct {
       Vector& vector = vectors[i / 2];
       const uint32_t from = rope_ + (tokens.row + 8 * t) * copy_.rope_stride + i / 2 * 64;
       if constexpr (Rope::kBits == 4) {
-        vector.drops[t] = ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.notes.rope_drops[8 * t]) + rope_drops_);
+        vector.drops[t] =
+            ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.metadata.rope_drops[8 * t]) + rope_drops_);
         const auto words = ptx::load_shared<uint2>(from);
         vector.words[t][0] = words.x, vector.words[t][1] = words.y;
       } else {

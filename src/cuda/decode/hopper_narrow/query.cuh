@@ -1,4 +1,4 @@
-// Staging a piece's queries as the score product's second operand.
+// Staging a work item's queries as the score product's second operand.
 #pragma once
 
 #include "cuda/decode/hopper_narrow/layout.cuh"
@@ -31,7 +31,7 @@ __device__ __forceinline__ float normalize(float (&values)[Octets][8], int lanes
   float largest = 0;
 #pragma unroll
   for (const float top : tops) largest = fmaxf(largest, top);
-  const uint32_t exponent = larger(__float_as_uint(max_over_lanes(largest, 1, lanes)) >> 23, 32U) - 14;
+  const uint32_t exponent = max(__float_as_uint(max_over_lanes(largest, 1, lanes)) >> 23, 32U) - 14;
 #pragma unroll
   for (int i = 0; i < 8 * Octets; ++i) values[i / 8][i % 8] *= __uint_as_float((254 - exponent) << 23);
   return __uint_as_float(exponent << 23);
@@ -62,7 +62,7 @@ __device__ __forceinline__ void sync_scorers(Shared& shared, QueryPhase phase) {
 // The order of a sum is free, so the query is stored in the order in which lanes load the cache: pair p of lane c's
 // octet o meets word c of the 16-byte chunk 4 o + p.
 template <class T>
-__device__ __forceinline__ void write_query(const Call& call, const Piece& piece, typename T::Shared& shared) {
+__device__ __forceinline__ void write_query(const Call& call, const WorkItem& item, typename T::Shared& shared) {
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
   constexpr int kOctets = T::kOctets / 4;  // of a lane
@@ -71,12 +71,12 @@ __device__ __forceinline__ void write_query(const Call& call, const Piece& piece
   LKV_KEEP_ROLLED
   for (int first_row = 0; first_row < T::kRows; first_row += 16) {
     // Kept, so that what follows from it is not worked out ahead and held in registers.
-    const auto thread = static_cast<int>(kept(threadIdx.x % kHalfThreads));
+    const auto thread = static_cast<int>(pinned(threadIdx.x % kHalfThreads));
     const int lane = thread % 32;
     const int quad = lane / 4 % 4;
     const int row = first_row + thread / 16;
-    // Rows past the piece's repeat its last, and their results are dropped.
-    const QueryRow source(call, piece.job, piece.first_row + smaller(row, piece.rows - 1));
+    // Rows past the work item's repeat its last, and their results are dropped.
+    const QueryRow source(call, item.job, item.first_row + min(row, item.rows - 1));
     const uint8_t* rows[2] = {source.in(problem.q_latent), source.in(problem.q_rope)};
     float values[kOctets + 1][8];
     auto& rope = values[kOctets];
@@ -92,7 +92,7 @@ __device__ __forceinline__ void write_query(const Call& call, const Piece& piece
       for (int i = 0; i <= kOctets; ++i) decode_query_octet(stored[i], type, values[i]);
     };
     float factor = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
-    const int seen = source.seen(problem, piece.job);
+    const int seen = source.seen(problem, item.job);
     if (problem.q_type == Scalar::kBf16) {
       load(Scalar::kBf16);
     } else {
@@ -122,10 +122,10 @@ __device__ __forceinline__ void write_query(const Call& call, const Piece& piece
 
 // All score warps call this.
 template <class T>
-__device__ __forceinline__ void stage_query(const Call& call, const Piece& piece, typename T::Shared& shared,
+__device__ __forceinline__ void stage_query(const Call& call, const WorkItem& item, typename T::Shared& shared,
                                             int group) {
   if (T::kScoreGroups == 2 || group < 2) {
-    write_query<T>(call, piece, shared);
+    write_query<T>(call, item, shared);
   } else {
     sync_scorers(shared, QueryPhase::kLastIsDone);
   }

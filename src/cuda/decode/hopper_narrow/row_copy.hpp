@@ -1,7 +1,7 @@
 // How rows get from the cache into the ring of stages, and where they lie there. The host works that out for each call.
 #pragma once
 
-#include "core/schedule.hpp"
+#include "core/schedule/schedule.hpp"
 
 namespace lkv::cuda::narrow {
 

@@ -8,30 +8,30 @@
 namespace lkv::cuda::narrow {
 
 template <class T>
-class Scorer {
+class ScoreConsumer {
  public:
-  __device__ Scorer(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
+  __device__ ScoreConsumer(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
       : call_(call),
         shared_(shared),
         group_(warp / kGroupWarps),
         warp_(warp % kGroupWarps),
-        token_(static_cast<int>(kept(kWarpTokens * warp_ + token_of_quad(copy, quad_index())))),
+        token_(static_cast<int>(pinned(kWarpTokens * warp_ + token_of_quad(copy, quad_index())))),
         product_(call, copy, shared, token_),
         stage_(copy, group_),
         handoff_{group_} {}
 
   __device__ void run() {
     int skip = group_;  // tiles until this warpgroup's turn
-    for_each_piece(shared_.plan, [&](const Assignment& assignment) {
-      const Piece& piece = assignment.piece;
-      if (uniform(assignment.new_rows) != 0) stage_query<T>(call_, piece, shared_, group_);
+    for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
+      const WorkItem& item = queued.item;
+      if (uniform(queued.new_rows) != 0) stage_query<T>(call_, item, shared_, group_);
       find_limits();
       Softmax<T> softmax(shared_, group_, warp_);
-      const int first = uniform(piece.first_tile);
-      const int end = uniform(piece.end_tile);
+      const int first = uniform(item.first_tile);
+      const int end = uniform(item.end_tile);
       int tile = first + skip;
       for (; tile < end; tile += T::kScoreGroups)
-        weigh_tile(piece, tile, tile == first, tile + T::kScoreGroups >= end, softmax);
+        weigh_tile(item, tile, tile == first, tile + T::kScoreGroups >= end, softmax);
       skip = tile - end;
     });
   }
@@ -48,8 +48,8 @@ class Scorer {
     float hazard = 1;
   };
 
-  __device__ void weigh_tile(const Piece& piece, int tile, bool opens, bool closes, Softmax<T>& softmax) {
-    const Tokens tokens{shared_.notes[stage_.index], stage_.row(kWarpTokens * warp_)};
+  __device__ void weigh_tile(const WorkItem& item, int tile, bool opens, bool closes, Softmax<T>& softmax) {
+    const Tokens tokens{shared_.metadata[stage_.index], stage_.row(kWarpTokens * warp_)};
     Handoff& handoff = shared_.handoffs[handoff_.index];
     wait_for_tile();
 
@@ -57,10 +57,10 @@ class Scorer {
     product_.start(tokens, handoff, sums);
     Scores<T> scores;
     load_rows(scores.factors, shared_.query_factors);
-    const auto summary = ptx::load_shared<TileSummary>(ptx::shared_address(&tokens.notes.summary));
+    const auto summary = ptx::load_shared<TileSummary>(ptx::shared_address(&tokens.metadata.summary));
     const Scaling scaling = read_scales(tokens, summary, handoff, scores.magnitudes);
-    const Cursor<T::kHandoffs> before = places_before(handoff_, 1);
-    wait(shared_.weighed[before.index], before.lap);
+    const PipelineState<T::kHandoffs> before = places_before(handoff_, 1);
+    wait(shared_.weighed[before.index], before.phase);
     const typename Softmax<T>::Previous previous(shared_.handoffs[before.index], warp_);
     Product::finish(sums);
     add_parts(sums, scaling, scores.sums);
@@ -68,13 +68,13 @@ class Scorer {
     const bool inexact = T::kQuantized && scaling.hazard * reach_ > 1;
     const bool masks = ((summary.live[0] & summary.live[1]) != kAllLanes) | (tile >= first_masked_tile_);
     if (__any_sync(kAllLanes, inexact | masks)) {
-      const auto token = static_cast<int>(kept(token_));
+      const auto token = static_cast<int>(pinned(token_));
       scores.apply_factors();
-      if (inexact) rescore(piece, tile * kTileTokens + token, scores.sums);
+      if (inexact) rescore(item, tile * kTileTokens + token, scores.sums);
       mask(summary, tile, token, scores.sums);
     }
 
-    softmax.weigh(scores, previous, opens, [&] { return may_be_faint(piece, tokens, scores); }, handoff);
+    softmax.weigh(scores, previous, opens, [&] { return may_be_faint(item, tokens, scores); }, handoff);
     if (closes) softmax.hand_over_totals(handoff);
     if (T::kExpands) signal(shared_.scored[stage_.index]);  // first, so that stages are freed in order
     signal(shared_.weighed[handoff_.index]);
@@ -87,10 +87,10 @@ class Scorer {
     const uint32_t loaded = ptx::shared_address(&shared_.loaded[stage_.index]);
     if constexpr (T::kExpands) {
       const uint32_t used = ptx::shared_address(&shared_.used[handoff_.index]);
-      if (ptx::mbarrier_test(used, handoff_.lap ^ 1) & ptx::mbarrier_test(loaded, stage_.lap)) return;
-      ptx::mbarrier_wait(used, handoff_.lap ^ 1);
+      if (ptx::mbarrier_test(used, handoff_.phase ^ 1) & ptx::mbarrier_test(loaded, stage_.phase)) return;
+      ptx::mbarrier_wait(used, handoff_.phase ^ 1);
     }
-    ptx::mbarrier_wait(loaded, stage_.lap);
+    ptx::mbarrier_wait(loaded, stage_.phase);
   }
 
   __device__ Scaling read_scales(const Tokens& tokens, const TileSummary& summary, Handoff& handoff,
@@ -103,9 +103,9 @@ class Scorer {
     for (int t = 0; t < 2; ++t) {
       scaling.factors[Product::kParts - 1][t] = 1;
       if constexpr (T::kMxScales) {
-        const auto factors = ptx::load_shared<float2>(ptx::shared_address(&tokens.notes.factors[token_ + 8 * t]));
+        const auto factors = ptx::load_shared<float2>(ptx::shared_address(&tokens.metadata.factors[token_ + 8 * t]));
         magnitudes[t] = scaling.factors[0][t] = factors.x;
-        if (T::Rope::kBits == 4) scaling.factors[1][t] = factors.y;
+        if (T::kScalesRope) scaling.factors[1][t] = factors.y;
       }
       if constexpr (T::kFloatScales) {
         const uint32_t from = product_.codes(tokens, t) - 16 * quad_lane() + T::kLatent;
@@ -143,18 +143,18 @@ class Scorer {
   }
 
   // It looks at a sample: the first codes of a token's first four blocks, one of which should be near its largest
-  // scale. In a very long piece, even a true magnitude leaves too little margin. An absent token has the least
+  // scale. In a very long work item, even a true magnitude leaves too little margin. An absent token has the least
   // magnitude.
-  __device__ bool may_be_faint(const Piece& piece, const Tokens& tokens, const Scores<T>& scores) const {
+  __device__ bool may_be_faint(const WorkItem& item, const Tokens& tokens, const Scores<T>& scores) const {
     constexpr uint32_t kLargestDrop = 4;
     constexpr int kMostTiles = 256;
-    bool faint = piece.end_tile - piece.first_tile > kMostTiles;
+    bool faint = item.end_tile - item.first_tile > kMostTiles;
     if constexpr (T::kMxScales) {
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
         const auto codes = ptx::load_shared<uint32_t>(product_.codes(tokens, t));
         const auto drop =
-            ptx::load_shared<uint8_t>(ptx::shared_address(tokens.notes.drops[token_ + 8 * t]) + quad_lane());
+            ptx::load_shared<uint8_t>(ptx::shared_address(tokens.metadata.drops[token_ + 8 * t]) + quad_lane());
         const uint32_t lanes = __ballot_sync(kAllLanes, (codes & 0x66666666U) != 0 && drop <= kLargestDrop);
         faint |= (lanes >> 4 * quad_index() & 15) == 0 && scores.magnitudes[t] > Scales::kLeastFactor;
       }
@@ -187,7 +187,7 @@ class Scorer {
 #pragma unroll
     for (int r = 1; r < T::kScoreRows; ++r) {
       factors[0] = fmaxf(fabsf(factors[0]), fabsf(factors[r]));
-      seen[0] = smaller(seen[0], seen[r]);
+      seen[0] = min(seen[0], seen[r]);
     }
     if constexpr (T::kQuantized) reach_ = max_over_warp(factors[0] * (T::Latent::kLargest / kSafeProduct));
     first_masked_tile_ = __reduce_min_sync(kAllLanes, seen[0] / kTileTokens);
@@ -206,16 +206,16 @@ class Scorer {
     }
   }
 
-  __device__ void rescore(const Piece& piece, int token, float (&scores)[T::kSums]) const {
+  __device__ void rescore(const WorkItem& item, int token, float (&scores)[T::kSums]) const {
     const Problem& problem = call_.problem;
     // The scores rotate through the array, which keeps it in registers.
     LKV_KEEP_ROLLED
     for (int i = 0; i < T::kSums; ++i) {
-      const TokenPlace place = locate(call_, piece.job, token + 8 * token_of_sum(i));
+      const TokenPlace place = locate(call_, item.job, token + 8 * token_of_sum(i));
       const int row = i / 4 * 8 + 2 * quad_lane() + i % 2;
       float score = 0;
-      if (place.live && row < piece.rows) {
-        const QueryRow query(call_, piece.job, piece.first_row + row);
+      if (place.live && row < item.rows) {
+        const QueryRow query(call_, item.job, item.first_row + row);
         score = exact_score<typename T::Cache>(problem, query, place);
       }
 #pragma unroll
@@ -233,7 +233,7 @@ class Scorer {
   float reach_ = 0;
   int first_masked_tile_ = 0;
   StageCursor<T> stage_;
-  Cursor<T::kHandoffs> handoff_;
+  PipelineState<T::kHandoffs> handoff_;
 };
 
 }  // namespace lkv::cuda::narrow

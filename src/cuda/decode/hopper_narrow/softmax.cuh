@@ -26,7 +26,7 @@ struct Scores {
   }
 };
 
-// All score warpgroups weigh against the same references, which pass from each tile's handoff to the next.
+// All score warpgroups weigh against the same row maxima, which pass from each tile's handoff to the next.
 template <class T>
 class Softmax {
  public:
@@ -35,23 +35,23 @@ class Softmax {
 
   __device__ Softmax(typename T::Shared& shared, int group, int warp) : shared_(shared), group_(group), warp_(warp) {
 #pragma unroll
-    for (float& reference : references_) reference = kNoScore;
+    for (float& row_max : row_maxes_) row_max = kNoScore;
   }
 
   // What the tile before left in its handoff.
   struct Previous {
-    Rows references;
+    Rows row_maxes;
     bool watched;
 
     __device__ Previous(const Handoff& handoff, int warp)
         : watched(!kWatchesOnDemand ||
                   ptx::load_shared<Loss>(ptx::shared_address(&handoff.losses[warp])) != kUnwatched) {
-      load_rows(references, handoff.references);
+      load_rows(row_maxes, handoff.row_maxes);
     }
   };
 
-  // `previous` means nothing if this tile `opens` its piece. may_be_faint() tells whether the operands of one of the
-  // thread's tokens may be far smaller than its magnitude says.
+  // `previous` means nothing if this tile `opens` its work item. may_be_faint() tells whether the operands of one of
+  // the thread's tokens may be far smaller than its magnitude says.
   template <class MayBeFaint>
   __device__ void weigh(Scores<T>& scores, const Previous& previous, bool opens, MayBeFaint may_be_faint,
                         Handoff& handoff) {
@@ -59,14 +59,14 @@ class Softmax {
     bool fits = false;
     bool watched = previous.watched;
     if (!opens) {
-      move_to(previous.references);
+      move_to(previous.row_maxes);
       if constexpr (kLags) {
         find_weights(scores, weights);
         fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
       }
     }
     if (!fits) {
-      const bool alarmed = follow(scores, kWatchesOnDemand && may_be_faint());
+      const bool alarmed = update_row_max(scores, kWatchesOnDemand && may_be_faint());
       if (kWatchesOnDemand) watched = alarmed || (watched && !opens);
       find_weights(scores, weights);
     }
@@ -78,7 +78,7 @@ class Softmax {
     for (int i = 0; i < T::kRows / 16; ++i) {
       ptx::stmatrix_transposed(ptx::shared_address(&handoff.weights[warp_][i][lane_index()]), weights.pairs[i]);
     }
-    if (threadIdx.x % kGroupThreads < 4) store_rows(handoff.references, references_);
+    if (threadIdx.x % kGroupThreads < 4) store_rows(handoff.row_maxes, row_maxes_);
 #pragma unroll
     for (int r = 0; r < T::kScoreRows; ++r) totals_[r] += weights.totals[r];
   }
@@ -94,13 +94,13 @@ class Softmax {
 
  private:
   static constexpr Element kOperand = T::Latent::kOperand;
-  // fp16 weights sit near the top of their range, and may grow until they overflow before the references have to move.
+  // fp16 weights sit near the top of their range, and may grow until they overflow before the row maxima have to move.
   // bf16 has range to spare but few bits, so its heaviest weight is exactly 1.
   static constexpr bool kLags = kOperand == Element::kF16;
   static constexpr float kHeaviest = kLags ? 10 : 0;  // in powers of two
 
   // Block scales take each token's largest operand to the top of fp16's range. A weight that underflows can then matter
-  // only if the token that set the reference is mostly zeros, which is seldom. So MXFP4, which has no instruction to
+  // only if the token that set the row max is mostly zeros, which is seldom. So MXFP4, which has no instruction to
   // spare, looks for underflows only from there on.
   static constexpr bool kWatchesOnDemand = T::kMxScales;
   // Beside such a score, float32 has no bits left for a token's magnitude.
@@ -112,11 +112,11 @@ class Softmax {
     Rows totals;
   };
 
-  __device__ void move_to(const Rows& references) {
+  __device__ void move_to(const Rows& row_maxes) {
 #pragma unroll
     for (int r = 0; r < T::kScoreRows; ++r) {
-      totals_[r] *= ptx::ex2(references_[r] - references[r]);
-      references_[r] = references[r];
+      totals_[r] *= ptx::ex2(row_maxes_[r] - row_maxes[r]);
+      row_maxes_[r] = row_maxes[r];
     }
   }
 
@@ -128,7 +128,7 @@ class Softmax {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const int r = row_of_sum(i + j);
-        pair[j] = ptx::ex2(fmaf(scores.sums[i + j], scores.factors[r], -references_[r]));
+        pair[j] = ptx::ex2(fmaf(scores.sums[i + j], scores.factors[r], -row_maxes_[r]));
         weights.totals[r] = token == 0 ? pair[j] : weights.totals[r] + pair[j];
         pair[j] *= scores.magnitudes[token];
       }
@@ -159,8 +159,8 @@ class Softmax {
 
   __device__ Loss hand_over_residuals(Weights& weights, bool fits, Handoff& handoff) const {
     Loss loss = underflows(weights) ? kUnderflow : kNoLoss;
-    // Only a huge score's weight can overflow after `follow`. Its residual then takes all of it.
-    if (T::Scales::kBlock > 0 && !fits && __any_sync(kAllLanes, overflows(weights))) {
+    // Only a huge score's weight can overflow after `update_row_max`. Its residual then takes all of it.
+    if (T::kBlockScales && !fits && __any_sync(kAllLanes, overflows(weights))) {
       bool overflowed = false;
 #pragma unroll
       for (int i = 0; i < T::kSums / 2; ++i) {
@@ -182,12 +182,12 @@ class Softmax {
 
   // The log of a weight times its magnitude.
   __device__ static float lifted(float score, float magnitude) {
-    return T::Scales::kBlock > 0 && fabsf(score) < kHugeScore ? __fadd_ru(score, ptx::lg2(magnitude)) : score;
+    return T::kBlockScales && fabsf(score) < kHugeScore ? __fadd_ru(score, ptx::lg2(magnitude)) : score;
   }
 
-  // Raises the references to the tile's largest weights times magnitudes. Returns whether any thread of the group
+  // Raises the row maxima to the tile's largest weights times magnitudes. Returns whether any thread of the group
   // raised the `alarm`, or met a huge score.
-  __device__ bool follow(Scores<T>& scores, bool alarm) {
+  __device__ bool update_row_max(Scores<T>& scores, bool alarm) {
     scores.apply_factors();
     Rows peaks;
 #pragma unroll
@@ -214,7 +214,7 @@ class Softmax {
       for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = warp == 0 ? theirs[r] : fmaxf(peaks[r], theirs[r]);
     }
 #pragma unroll
-    for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = fmaxf(references_[r], __fadd_ru(peaks[r], -kHeaviest));
+    for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = fmaxf(row_maxes_[r], __fadd_ru(peaks[r], -kHeaviest));
     move_to(peaks);
     return alarm;
   }
@@ -222,7 +222,7 @@ class Softmax {
   typename T::Shared& shared_;
   int group_;
   int warp_;  // within the group
-  Rows references_;
+  Rows row_maxes_;
   Rows totals_ = {};  // of this thread's tokens
 };
 

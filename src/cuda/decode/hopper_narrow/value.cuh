@@ -8,9 +8,9 @@
 namespace lkv::cuda::narrow {
 
 template <class T>
-class Accumulator {
+class ValueConsumer {
  public:
-  __device__ Accumulator(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
+  __device__ ValueConsumer(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
       : call_(call), copy_(copy), shared_(shared), warp_(warp), stage_(copy, 0) {
     const int lane = lane_index();
     const int quad = quad_index();
@@ -20,21 +20,22 @@ class Accumulator {
     for (int i = 0; i < 2; ++i) {
       const int row = token_of_quad(copy, 2 * quad_lane() + i);
       const int bytes = (warp / 2 * 4 + lane / 8) * kGroupThreads + place_of_bytes(0, lane % 8, warp % 2 * 2 + i);
-      codes_[i] = kept(T::kExpands ? 16 * bytes : copy.latent_offset(row) + packet * Latent::kBits + (swaps() ? 8 : 0));
+      codes_[i] =
+          pinned(T::kExpands ? 16 * bytes : copy.latent_offset(row) + packet * Latent::kBits + (swaps() ? 8 : 0));
     }
-    if (T::Cache::kId == Format::kFp8) scale_ = call.problem.cache.tensor_scale.get();
-    weights_ = kept(16 * lane);
-    place_ = kept(4 * place_of_row(followed_row(lane)));
+    if (T::kTensorScale) scale_ = call.problem.cache.tensor_scale.get();
+    weights_ = pinned(16 * lane);
+    place_ = pinned(4 * place_of_row(followed_row(lane)));
   }
 
   __device__ void run() {
-    for_each_piece(shared_.plan, [&](const Assignment& assignment) {
-      const int end = uniform(assignment.piece.end_tile);
+    for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
+      const int end = uniform(queued.item.end_tile);
       Output output;
-      for (int left = end - uniform(assignment.piece.first_tile); left > 0; --left) {
-        add_tile(assignment.piece, left <= T::kScoreGroups, output);
+      for (int left = end - uniform(queued.item.first_tile); left > 0; --left) {
+        add_tile(queued.item, left <= T::kScoreGroups, output);
       }
-      finish(assignment, output);
+      finish(queued, output);
     });
   }
 
@@ -51,7 +52,7 @@ class Accumulator {
   // Each lane of a quad follows the softmax of one of its rows.
   struct Output {
     float sums[kRowBlocks][8][4] = {};  // [16 rows][product of 8 columns][as it leaves them]
-    float reference = NAN;              // nothing lies above it, so the first tile shrinks nothing
+    float row_max = NAN;                // nothing lies above it, so the first tile shrinks nothing
     float total = 0;
     uint32_t watched_losses = kLosses;  // only overflows, once the sums are known to dwarf what underflows can lose
   };
@@ -74,19 +75,19 @@ class Accumulator {
     return __shfl_sync(kAllLanes, value, r, 4);
   }
 
-  __device__ void add_tile(const Piece& piece, bool has_totals, Output& output) {
+  __device__ void add_tile(const WorkItem& item, bool has_totals, Output& output) {
     const Handoff& handoff = shared_.handoffs[handoff_.index];
-    wait(shared_.weighed[handoff_.index], handoff_.lap);
-    const auto reference = ptx::load_shared<float>(ptx::shared_address(handoff.references) + place_);
+    wait(shared_.weighed[handoff_.index], handoff_.phase);
+    const auto row_max = ptx::load_shared<float>(ptx::shared_address(handoff.row_maxes) + place_);
     const uint32_t losses = kFetchesAhead ? load_losses(handoff) : 0;
     Fetched fetched[kGroupWarps];
     if (kFetchesAhead) fetch(handoff, handoff.weights, 0, fetched[0]);
     bool lossy = false;
-    if (__any_sync(kAllLanes, (reference > output.reference) | ((losses & output.watched_losses) != 0))) {
-      if (__any_sync(kAllLanes, reference > output.reference)) shrink(ptx::ex2(output.reference - reference), output);
+    if (__any_sync(kAllLanes, (row_max > output.row_max) | ((losses & output.watched_losses) != 0))) {
+      if (__any_sync(kAllLanes, row_max > output.row_max)) rescale(ptx::ex2(output.row_max - row_max), output);
       lossy = kFetchesAhead && is_lossy(losses, output);
     }
-    output.reference = reference;
+    output.row_max = row_max;
     if (has_totals) {
       const auto totals = ptx::load_shared<float4>(ptx::shared_address(handoff.totals) + kGroupWarps * place_);
       output.total += (totals.x + totals.y) + (totals.z + totals.w);
@@ -110,7 +111,7 @@ class Accumulator {
     }
     if constexpr (T::kResiduals) {
       if (lossy) {
-        add_residuals(piece, handoff, output);
+        add_residuals(item, handoff, output);
         signal(shared_.used[handoff_.index]);
       }
     }
@@ -126,8 +127,8 @@ class Accumulator {
     return T::kResiduals && __any_sync(kAllLanes, (losses & output.watched_losses) != 0);
   }
 
-  __device__ void add_residuals(const Piece& piece, const Handoff& handoff, Output& output) const {
-    const bool ample = is_ample(piece, output);
+  __device__ void add_residuals(const WorkItem& item, const Handoff& handoff, Output& output) const {
+    const bool ample = is_ample(item, output);
     if (T::kRows == 16 && ample) output.watched_losses = kOverflows;  // with more rows, no register is left for it
     LKV_KEEP_ROLLED
     for (int step = 0; step < kGroupWarps; ++step) {
@@ -139,12 +140,13 @@ class Accumulator {
     }
   }
 
-  // Whether the error would be negligible even if all of the piece's weights underflowed, beside the largest operands.
-  __device__ static bool is_ample(const Piece& piece, const Output& output) {
+  // Whether the error would be negligible even if all of the work item's weights underflowed, beside the largest
+  // operands.
+  __device__ static bool is_ample(const WorkItem& item, const Output& output) {
     constexpr float kLargestOperand = Latent::kLargest * (T::kFloatScales ? FloatScales::kLargestRatio : 1);
     constexpr float kLeastMeanATile = kNegligibleRatio * kTileTokens * kF16UnderflowError * kLargestOperand;
     constexpr int kLaneColumns = 2 * kPacketColumns;
-    const float least = kLaneColumns * kLeastMeanATile * static_cast<float>(piece.end_tile - piece.first_tile);
+    const float least = kLaneColumns * kLeastMeanATile * static_cast<float>(item.end_tile - item.first_tile);
     bool ample = true;
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
@@ -156,7 +158,7 @@ class Accumulator {
     return __all_sync(kAllLanes, ample);
   }
 
-  __device__ static void shrink(float factor, Output& output) {
+  __device__ static void rescale(float factor, Output& output) {
     output.watched_losses = kLosses;
     output.total *= factor;
 #pragma unroll
@@ -254,33 +256,34 @@ class Accumulator {
     }
   }
 
-  __device__ void finish(const Assignment& assignment, const Output& output) const {
+  __device__ void finish(const QueuedItem& queued, const Output& output) const {
     constexpr PartialLayout kPartial = T::kPartial;
     const Problem& problem = call_.problem;
-    const Piece& piece = assignment.piece;
-    const auto lane = static_cast<int>(kept(lane_index()) % 32);
-    const int rows = piece.rows;
+    const WorkItem& item = queued.item;
+    const auto lane = static_cast<int>(pinned(lane_index()) % 32);
+    const int rows = item.rows;
     const int followed = followed_row(lane);
-    const QueryRow query(call_, piece.job, piece.first_row + smaller(followed, rows - 1));
-    const RowTotal total(problem, piece, query.head, output.reference, output.total);
+    const QueryRow query(call_, item.job, item.first_row + min(followed, rows - 1));
+    const RowTotal total(problem, item, query.head, output.row_max, output.total);
     const bool writes_total = warp_ == 0 && lane % 4 < kOwnRows;
     float factors[kOwnRows];
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) factors[r] = of_row(total.normalizer * scale_, r);
 
-    if (uniform(static_cast<int>(piece.whole())) != 0) {
+    if (uniform(static_cast<int>(item.whole())) != 0) {
       const int64_t offset = query.in(problem.out) - problem.out.base;
       uint8_t* outs[kOwnRows];
 #pragma unroll
       for (int r = 0; r < kOwnRows; ++r) outs[r] = problem.out.base + of_row(offset, r);
       for_each_packet(output, lane, [&](int r, int number, const Columns& packet) {
-        if (8 * r + lane / 4 < rows) write_output(problem.out_type, outs[r], number, packet, factors[r]);
+        if (8 * r + lane / 4 < rows) gpu::write_output<Warp>(problem.out_type, outs[r], number, packet, factors[r]);
       });
       if (writes_total && followed < rows) write_lse(problem, query, total.log_sum * kLn2);
     } else {
-      uint8_t* slot = call_.partials + assignment.slot * kPartial.bytes();
+      uint8_t* slot = call_.partials + queued.slot * kPartial.bytes();
       for_each_packet(output, lane, [&](int r, int number, const Columns& packet) {
-        write_partial(slot, kPartial, (8 * r + lane / 4) * kPartial.row_packets + number, packet, factors[r]);
+        gpu::write_partial<Warp>(slot, kPartial, (8 * r + lane / 4) * kPartial.row_packets + number, packet,
+                                 factors[r]);
       });
       if (writes_total) reinterpret_cast<float*>(slot + kPartial.log_sums())[followed] = total.log_sum;
     }
@@ -295,7 +298,7 @@ class Accumulator {
   uint32_t place_;
   float scale_ = 1;
   StageCursor<T> stage_;
-  Cursor<T::kHandoffs> handoff_;
+  PipelineState<T::kHandoffs> handoff_;
 };
 
 }  // namespace lkv::cuda::narrow

@@ -1,3 +1,3 @@
 #include "cuda/decode/hopper_wide/kernel.cuh"
 
-template void lkv::cuda::wide::launch<lkv::cuda::Fp16>(const Call&, const DeviceInfo&, cudaStream_t);
+template void lkv::cuda::wide::launch<lkv::Format::kFp16>(const gpu::Call&, const DeviceInfo&, cudaStream_t);

@@ -1,3 +1,3 @@
 #include "cuda/decode/hopper_wide/kernel.cuh"
 
-template void lkv::cuda::wide::launch<lkv::cuda::Fp8DsMla>(const Call&, const DeviceInfo&, cudaStream_t);
+template void lkv::cuda::wide::launch<lkv::Format::kFp8DsMla>(const gpu::Call&, const DeviceInfo&, cudaStream_t);

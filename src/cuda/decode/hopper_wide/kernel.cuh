@@ -9,44 +9,44 @@
 
 namespace lkv::cuda::wide {
 
-__device__ __forceinline__ void prepare(Shared& shared, const Boxes& boxes) {
+__device__ __forceinline__ void prepare(Shared& shared, const TensorMaps& tensor_maps) {
   for (int i = 0; i < kStages; ++i) {
     expect_warps(shared.filled[i], kValueWarps);
     ptx::mbarrier_init(ptx::shared_address(&shared.started[i]), kScoreWarps);
     expect_warps(shared.scored[i], kScoreWarps);
   }
   for (uint64_t& barrier : shared.landed) expect_warps(barrier, 1);
-  shared.plan.prepare(kWarps, kWarps);
+  shared.work.prepare(kWarps, kWarps);
   ptx::async_proxy_fence();
-  if (boxes.usable) ptx::prefetch_tensor_map(&boxes.latent);
-  if (boxes.usable && !boxes.joined) ptx::prefetch_tensor_map(&boxes.rope);
+  if (tensor_maps.usable) ptx::prefetch_tensor_map(&tensor_maps.latent);
+  if (tensor_maps.usable && !tensor_maps.joined) ptx::prefetch_tensor_map(&tensor_maps.rope);
 }
 
 template <class T>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
-                                                         const __grid_constant__ Boxes boxes) {
+                                                         const __grid_constant__ TensorMaps tensor_maps) {
   auto& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  open_block(call, shared.plan, warp, [&] { prepare(shared, boxes); }, boxes);
+  prologue(call, shared.work, warp, [&] { prepare(shared, tensor_maps); }, tensor_maps);
   __syncthreads();  // tells the compiler that the lanes are together again
 
   if (warp < kValueWarps) {
     ptx::lower_registers<kValueRegisters>();
-    Accumulator<T>(call, boxes, shared, warp).run();
+    ValueConsumer<T>(call, tensor_maps, shared, warp).run();
   } else {
-    if (warp == kWarps - 1) fill_idle_rows(call);
+    if (warp == kWarps - 1) gpu::fill_idle_rows<Warp>(call);
     ptx::raise_registers<kScoreRegisters>();
-    Scorer<T>(call, shared, warp - kValueWarps).run();
+    ScoreConsumer<T>(call, shared, warp - kValueWarps).run();
   }
-  merge_splits<32 * kWarps>(call, partial_layout(), shared.plan.duties, static_cast<int>(thread_number()),
-                            kMergeBarrier);
+  combine_splits<32 * kWarps>(call, partial_layout(), shared.work.combines, static_cast<int>(thread_number()),
+                              kMergeBarrier);
 }
 
-template <class CacheFormat>
+template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
-  using T = Traits<CacheFormat>;
+  using T = Traits<Id>;
   const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(Shared)};
-  cuda::launch<decode<T>>(shape, device, stream, call, boxes_of(call.problem));
+  cuda::launch<decode<T>>(shape, device, stream, call, tensor_maps_of(call.problem));
 }
 
 }  // namespace lkv::cuda::wide

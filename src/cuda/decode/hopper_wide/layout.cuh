@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/decode/hopper_wide/wide.hpp"
-#include "cuda/decode/plan.cuh"
-#include "cuda/formats/formats.cuh"
+#include "cuda/decode/work_queue.cuh"
+#include "cuda/dequant/formats.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -23,7 +23,7 @@ enum NamedBarrier : uint8_t { kMergeBarrier = 1, kScoreBarrier, kFillBarrier, kV
 __device__ constexpr PartialLayout partial_layout() { return {kRows, kLatent / kPacketColumns}; }
 
 // An atom is one slab of a group of rows, in the 128-byte swizzle. A group's atoms lie back to back, so that one box of
-// a tensor map fills them from one stretch of the cache.
+// a tensor map fills them from one stream-K range of the cache.
 constexpr int kAtomBytes = kGroupRows * kLineBytes;
 constexpr int kGroupBytes = kSlabs * kAtomBytes;
 constexpr int kStageBytes = kRows / kGroupRows * kGroupBytes;
@@ -51,35 +51,31 @@ __device__ __forceinline__ ptx::Descriptor along_rows(uint32_t address, uint32_t
 __device__ constexpr uint32_t step_offset(int step) { return step / 4 * kAtomBytes + step % 4 * 32; }
 
 // What travels with a stage.
-struct Notes {
+struct StageMetadata {
   // From the filling, for each group of rows.
   alignas(16) uint8_t live[kValueWarps];  // a bit for each token that is there
   uint8_t bad[kValueWarps];               // an index points outside the cache
   uint32_t residual;                      // the stage only corrects the next one's scores
   // From the score warps.
   alignas(4) bool underflows[kScoreWarps];  // of fp16 weights
-  float shrinks[kRows];                     // of the output so far
-  float factors[kRows];                     // that normalize it, after a piece's last tile
+  float rescales[kRows];                    // of the output so far
+  float factors[kRows];                     // that normalize it, after a work item's last tile
 };
 
-template <class CacheFormat>
-struct Traits {
-  using Latent = typename CacheFormat::Latent;
-  using Rope = typename CacheFormat::Rope;
-  using Scales = typename CacheFormat::Scales;
-
-  static constexpr bool kQuantized = Latent::kBits < 16;
-  static constexpr bool kResiduals = Scales::kBlock == kDsBlock;
-  static constexpr Element kOperand = kQuantized ? Element::kBf16 : Latent::kOperand;
+template <Format Id>
+struct Traits : FormatTraits<Id> {
+  using Cache = FormatTraits<Id>;
+  static constexpr bool kResiduals = Cache::kFloatScales;
+  static constexpr Element kOperand = Cache::kQuantized ? Element::kBf16 : Cache::Latent::kOperand;
 };
 
 struct Shared {
   uint8_t stages[kStages][kStageBytes];
   uint8_t rope_queries[kRows / kGroupRows][kAtomBytes];  // the latent part is in registers
-  Notes notes[kStages];
+  StageMetadata metadata[kStages];
   int32_t seen[kRows];                   // tokens, by each row
-  uint16_t largest_values[kValueWarps];  // of an fp16 cache: what each value warp saw in a piece
-  Plan<kWarps> plan;
+  uint16_t largest_values[kValueWarps];  // of an fp16 cache: what each value warp saw in a work item
+  WorkQueue<kWarps> work;
   uint64_t landed[kValueWarps];  // rows that their warp has yet to hand over
   uint64_t filled[kStages], started[kStages], scored[kStages];
 };

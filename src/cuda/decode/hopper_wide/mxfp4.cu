@@ -1,3 +1,3 @@
 #include "cuda/decode/hopper_wide/kernel.cuh"
 
-template void lkv::cuda::wide::launch<lkv::cuda::Mxfp4>(const Call&, const DeviceInfo&, cudaStream_t);
+template void lkv::cuda::wide::launch<lkv::Format::kMxfp4>(const gpu::Call&, const DeviceInfo&, cudaStream_t);

@@ -20,33 +20,34 @@ __device__ __forceinline__ void follow_largest_values(uint32_t from, uint32_t& l
   }
 }
 
-// One warp attends a piece for one row, and each lane writes the packet of the output that it names.
-__device__ __forceinline__ void recompute_row(const Call& call, const Assignment& assignment, int row, int packet) {
+// One warp attends a work item for one row, and each lane writes the packet of the output that it names.
+template <class T>
+__device__ __forceinline__ void recompute_row(const Call& call, const QueuedItem& queued, int row, int packet) {
   const Problem& problem = call.problem;
-  const Piece& piece = assignment.piece;
-  const QueryRow query(call, piece.job, piece.first_row + row);
-  const int end = smaller(piece.end_tile * kTileTokens, query.seen(problem, piece.job));
-  MergedPacket merged;
+  const WorkItem& item = queued.item;
+  const QueryRow query(call, item.job, item.first_row + row);
+  const int end = min(item.end_tile * kTileTokens, query.seen(problem, item.job));
+  gpu::MergedPacket<Warp> merged;
   LKV_KEEP_ROLLED
-  for (int first = piece.first_tile * kTileTokens; uniform(end - first) > 0; first += 32) {
-    const TokenPlace place = locate(call, piece.job, first + lane_index());
+  for (int first = item.first_tile * kTileTokens; uniform(end - first) > 0; first += 32) {
+    const TokenPlace place = locate(call, item.job, first + lane_index());
     float score = -INFINITY;
-    if (place.live && first + lane_index() < end) score = exact_score<Fp16>(problem, query, place);
+    if (place.live && first + lane_index() < end) score = exact_score<typename T::Cache>(problem, query, place);
     const uint8_t* values = problem.cache.latent.row(place.page, place.offset);
-    merged.raise_to(fmaxf(merged.reference, max_over_lanes(score, 1, 32)));
+    merged.raise_to(fmaxf(merged.state.row_max, max_over_lanes(score, 1, 32)));
     LKV_KEEP_ROLLED
     for (int token = 0; token < 32; ++token) {
       const float theirs = __shfl_sync(kAllLanes, score, token);
       const auto* packets = bits_as<const uint4*>(__shfl_sync(kAllLanes, bits_as<uint64_t>(values), token));
-      if (theirs != -INFINITY) merged.add({packets[packet], kUnitPacketExponent, theirs});
+      if (theirs != -INFINITY) merged.add({packets[packet], gpu::kUnitPacketExponent, theirs});
     }
   }
-  const RowTotal total(problem, piece, query.head, merged.reference, merged.sum);
-  if (piece.whole()) {
-    write_output(problem.out_type, query.in(problem.out), packet, merged.values, total.normalizer);
+  const RowTotal total(problem, item, query.head, merged.state.row_max, merged.state.sum);
+  if (item.whole()) {
+    gpu::write_output<Warp>(problem.out_type, query.in(problem.out), packet, merged.values, total.normalizer);
   } else {
-    write_partial(call.partials + assignment.slot * partial_layout().bytes(), partial_layout(),
-                  row * partial_layout().row_packets + packet, merged.values, total.normalizer);
+    gpu::write_partial<Warp>(call.partials + queued.slot * partial_layout().bytes(), partial_layout(),
+                             row * partial_layout().row_packets + packet, merged.values, total.normalizer);
   }
   __syncwarp();
 }

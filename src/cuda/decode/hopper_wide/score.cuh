@@ -9,28 +9,30 @@
 namespace lkv::cuda::wide {
 
 template <class T>
-class Scorer {
+class ScoreConsumer {
  public:
-  __device__ Scorer(const Call& call, Shared& shared, int warp) : call_(call), shared_(shared), warp_(warp) {}
+  __device__ ScoreConsumer(const Call& call, Shared& shared, int warp) : call_(call), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
     const Problem& problem = call_.problem;
     const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
-    Cursor<Plan<kWarps>::kDepth> queue;
-    walk(shared_.plan.queued[0], 0, [&] { begin_walk(call_, shared_.plan); });
-    for_each_piece(shared_.plan, [&](const Assignment& assignment) {
-      const Piece& piece = assignment.piece;
-      // Only between pieces has any warp the registers to walk the schedule. The filling needs it a piece ahead.
+    PipelineState<WorkQueue<kWarps>::kDepth> queue;
+    run_scheduler(shared_.work.queued[0], 0, [&] { start_scheduler(call_, shared_.work); });
+    for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
+      const WorkItem& item = queued.item;
+      // Only between work items has any warp the registers to walk the schedule. The filling needs it a work item
+      // ahead.
       queue.step();
-      if (uniform(piece.last) == 0) {
-        walk(shared_.plan.finished[queue.index], queue.lap ^ 1, [&] { queue_next_piece(call_, shared_.plan, queue); });
+      if (uniform(item.last) == 0) {
+        run_scheduler(shared_.work.finished[queue.index], queue.phase ^ 1,
+                      [&] { queue_next_item(call_, shared_.work, queue); });
       }
-      const int seen_by_all = note_seen(piece);
+      const int seen_by_all = note_seen(item);
       Row rows[2];
       Query query;
       take_query(query);
-      const int end = uniform(piece.end_tile);
-      for (int tile = uniform(piece.first_tile); tile < end; ++tile) {
+      const int end = uniform(item.end_tile);
+      for (int tile = uniform(item.first_tile); tile < end; ++tile) {
         hand_over();
         Scores scores;
         const bool all_live = multiply(query, scores);
@@ -39,7 +41,7 @@ class Scorer {
         if (!all_live || seen_by_all < (tile + 1) * kTileTokens) mask(tile, rows, scores);
         weigh(rows, scores);
       }
-      finish(assignment, rows);
+      finish(queued, rows);
       hand_over();
     });
   }
@@ -54,13 +56,13 @@ class Scorer {
   using Scores = float[kTileTokens / 2];
 
   struct Row {
-    float reference = kNoScore;
+    float row_max = kNoScore;
     float sum = 0;  // of this thread's weights
   };
 
   // The whole warp waits: after a lone lane's wait, the compiler would keep nothing in uniform registers.
   template <class Step>
-  __device__ void walk(uint64_t& barrier, uint32_t parity, Step step) const {
+  __device__ void run_scheduler(uint64_t& barrier, uint32_t parity, Step step) const {
     if (warp_ != 0) return;
     wait(barrier, parity);
     if (lane_index() == 0) step();
@@ -70,10 +72,10 @@ class Scorer {
   __device__ static int quad_lane() { return lane_index() % 4; }
   [[nodiscard]] __device__ int row(int side) const { return warp_ * kWarpRows + 8 * side + lane_index() / 4; }
   [[nodiscard]] __device__ uint32_t stage() const { return ptx::shared_address(shared_.stages[stage_.index]); }
-  [[nodiscard]] __device__ Notes& notes() const { return shared_.notes[stage_.index]; }
+  [[nodiscard]] __device__ StageMetadata& metadata() const { return shared_.metadata[stage_.index]; }
 
-  [[nodiscard]] __device__ QueryRow query_row(const Piece& piece, int side) const {
-    return {call_, piece.job, piece.first_row + smaller(row(side), piece.rows - 1)};
+  [[nodiscard]] __device__ QueryRow query_row(const WorkItem& item, int side) const {
+    return {call_, item.job, item.first_row + min(row(side), item.rows - 1)};
   }
 
   // This lane's address for moving one step of the warp's rows with ldmatrix or stmatrix.
@@ -83,9 +85,9 @@ class Scorer {
   }
 
   // Returns how many tokens all of the warp's rows see.
-  [[nodiscard]] __device__ int note_seen(const Piece& piece) const {
+  [[nodiscard]] __device__ int note_seen(const WorkItem& item) const {
     const int side = quad_lane() % 2;
-    const int seen = query_row(piece, side).seen(call_.problem, piece.job);
+    const int seen = query_row(item, side).seen(call_.problem, item.job);
     if (quad_lane() < 2) shared_.seen[row(side)] = seen;
     return __reduce_min_sync(kAllLanes, seen);
   }
@@ -95,7 +97,7 @@ class Scorer {
   __device__ void report_start() const {
     if (lane() == 0) signal(shared_.started[stage_.index]);
     // PTX wants a waiter for every phase, and the value warps skip some.
-    wait(shared_.started[stage_.index], stage_.lap);
+    wait(shared_.started[stage_.index], stage_.phase);
   }
 
   __device__ void hand_over() {
@@ -105,7 +107,7 @@ class Scorer {
 
   // The last step is kept as its difference from the first: see swap_ends.
   __device__ void take_query(Query& query) const {
-    wait(shared_.filled[stage_.index], stage_.lap);
+    wait(shared_.filled[stage_.index], stage_.phase);
     report_start();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -136,7 +138,7 @@ class Scorer {
     const ptx::Descriptor rope = along_rows(ptx::shared_address(shared_.rope_queries), kAtomBytes);
     for (bool add = false;; add = true) {
       const ptx::Descriptor tile = along_rows(stage());
-      wait(shared_.filled[stage_.index], stage_.lap);
+      wait(shared_.filled[stage_.index], stage_.phase);
       ptx::wgmma_fence();
       ptx::wgmma<T::kOperand>(scores, query[0], tile, add);
       ptx::wgmma_commit();
@@ -155,9 +157,9 @@ class Scorer {
       }
       ptx::wgmma_commit();
       report_start();
-      const auto live = ptx::load_shared<uint2>(ptx::shared_address(notes().live));
+      const auto live = ptx::load_shared<uint2>(ptx::shared_address(metadata().live));
       const bool all_live = __all_sync(kAllLanes, (live.x & live.y) == ~0U);
-      const bool residual = T::kResiduals && __any_sync(kAllLanes, notes().residual != 0);
+      const bool residual = T::kResiduals && __any_sync(kAllLanes, metadata().residual != 0);
       ptx::wgmma_wait<0>();
       ptx::pin(scores);
       swap_ends(query);
@@ -167,13 +169,13 @@ class Scorer {
   }
 
   __device__ void mask(int tile, Row (&rows)[2], Scores& scores) const {
-    const auto marks = ptx::load_shared<uint4>(ptx::shared_address(&notes()));
+    const auto marks = ptx::load_shared<uint4>(ptx::shared_address(&metadata()));
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       if ((marks.z | marks.w) != 0) rows[side].sum = NAN;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int left = larger(shared_.seen[row(side)] - tile * kTileTokens - 32 * half, 0);
+        const int left = max(shared_.seen[row(side)] - tile * kTileTokens - 32 * half, 0);
         const uint32_t seen = left < 32 ? (1U << left) - 1 : ~0U;
         const uint32_t kept = ((half == 0 ? marks.x : marks.y) & seen) >> 2 * quad_lane();
 #pragma unroll
@@ -192,11 +194,11 @@ class Scorer {
 #pragma unroll
       for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2 * 4 + 2 * side + i % 2]);
       const float peak = max_over_lanes(fmaxf(peaks[0], peaks[1]), 1, 4);
-      const float reference = fmaxf(rows[side].reference, kHeaviest == 0 ? peak : __fadd_ru(peak, -kHeaviest));
-      const float shrink = ptx::ex2(rows[side].reference - reference);
-      rows[side].reference = reference;
-      rows[side].sum *= shrink;
-      notes().shrinks[row(side)] = shrink;
+      const float row_max = fmaxf(rows[side].row_max, kHeaviest == 0 ? peak : __fadd_ru(peak, -kHeaviest));
+      const float rescale = ptx::ex2(rows[side].row_max - row_max);
+      rows[side].row_max = row_max;
+      rows[side].sum *= rescale;
+      metadata().rescales[row(side)] = rescale;
     }
     ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);  // no warp's product still reads the rope part
     uint32_t lightest = ~0U;
@@ -206,8 +208,8 @@ class Scorer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Row& mine = rows[i % 2];
-        const float first = ptx::ex2(scores[8 * step + 2 * i] - mine.reference);
-        const float second = ptx::ex2(scores[8 * step + 2 * i + 1] - mine.reference);
+        const float first = ptx::ex2(scores[8 * step + 2 * i] - mine.row_max);
+        const float second = ptx::ex2(scores[8 * step + 2 * i + 1] - mine.row_max);
         weights[i] = pair_from_floats<T::kOperand>(first, second);
         mine.sum += first + second;
       }
@@ -216,27 +218,27 @@ class Scorer {
     }
     if constexpr (T::kOperand == Element::kF16) {
       const bool underflows = __any_sync(kAllLanes, has_underflow(lightest));
-      if (lane() == 0) notes().underflows[warp_] = underflows;
+      if (lane() == 0) metadata().underflows[warp_] = underflows;
     }
     ptx::async_proxy_fence();
   }
 
   // Two lanes of a quad take a row each.
-  __device__ void finish(const Assignment& assignment, const Row (&rows)[2]) const {
+  __device__ void finish(const QueuedItem& queued, const Row (&rows)[2]) const {
     const Problem& problem = call_.problem;
-    const Piece& piece = assignment.piece;
+    const WorkItem& item = queued.item;
     const int side = quad_lane() % 2;
     const float sums[2] = {sum_over_lanes(rows[0].sum, 1, 4), sum_over_lanes(rows[1].sum, 1, 4)};
-    const QueryRow mine = query_row(piece, side);
-    const RowTotal total(problem, piece, mine.head, side == 0 ? rows[0].reference : rows[1].reference,
+    const QueryRow mine = query_row(item, side);
+    const RowTotal total(problem, item, mine.head, side == 0 ? rows[0].row_max : rows[1].row_max,
                          side == 0 ? sums[0] : sums[1]);
     if (quad_lane() >= 2) return;
-    notes().factors[row(side)] = total.normalizer * problem.cache.tensor_scale.get();
-    if (row(side) >= piece.rows) return;
-    if (piece.whole()) {
+    metadata().factors[row(side)] = total.normalizer * problem.cache.tensor_scale.get();
+    if (row(side) >= item.rows) return;
+    if (item.whole()) {
       write_lse(problem, mine, total.log_sum * kLn2);
     } else {
-      uint8_t* slot = call_.partials + assignment.slot * partial_layout().bytes();
+      uint8_t* slot = call_.partials + queued.slot * partial_layout().bytes();
       reinterpret_cast<float*>(slot + partial_layout().log_sums())[row(side)] = total.log_sum;
     }
   }
@@ -244,7 +246,7 @@ class Scorer {
   const Call& call_;
   Shared& shared_;
   int warp_;
-  Cursor<kStages> stage_;
+  PipelineState<kStages> stage_;
 };
 
 }  // namespace lkv::cuda::wide

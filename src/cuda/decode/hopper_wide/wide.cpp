@@ -5,15 +5,6 @@
 namespace lkv::cuda::wide {
 namespace {
 
-// The bytes of one row of a slab, as stored.
-int latent_slab_bytes(Format format) {
-  if (format == Format::kMxfp4 || format == Format::kMxfp4Rope16) return kSlabColumns / 2;
-  return format == Format::kFp8 || format == Format::kFp8DsMla ? kSlabColumns : 2 * kSlabColumns;
-}
-int rope_slab_bytes(Format format) {
-  return format == Format::kMxfp4 || format == Format::kFp8 ? latent_slab_bytes(format) : 2 * kSlabColumns;
-}
-
 // Pages of one token are boxed only if they lie in order. Each then opens a group of rows, which overlaps the next.
 struct Paging {
   TensorAxis rows;
@@ -35,7 +26,7 @@ struct Paging {
 // A part that is shorter than a line arrives with zeros behind it.
 CUtensorMap map_of(const CacheView& cache, const Plane& plane, int bytes) {
   const Paging paging(cache, plane);
-  const TensorAxis line{smaller(bytes, kLineBytes) / 2, 2, kLineBytes / 2};
+  const TensorAxis line{min(bytes, kLineBytes) / 2, 2, kLineBytes / 2};
   const int lines = ceil_div(bytes, kLineBytes);
   return tensor_map(plane.base, 2, {line, paging.rows, {lines, kLineBytes, lines}, paging.pages}, ptx::Swizzle::k128);
 }
@@ -44,29 +35,30 @@ CUtensorMap map_of(const CacheView& cache, const Plane& plane, int bytes) {
 
 const char* obstacle(const Problem& problem) {
   if (problem.cache.latent_dim != kLatent) return "it takes only 512 latent values";
-  if (problem.cache.format == Format::kBf16 || problem.cache.format == Format::kFp16) {
+  if (!format_row(problem.cache.format).is_quantized()) {
     return problem.q_type == Scalar::kE4m3 ? "it widens an fp8 query only beside a quantized cache" : nullptr;
   }
   return problem.q_type == Scalar::kFp16 ? "it widens a quantized cache to bf16, which can't hold an fp16 query"
                                          : nullptr;
 }
 
-Boxes boxes_of(const Problem& problem) {
+TensorMaps tensor_maps_of(const Problem& problem) {
   const CacheView& cache = problem.cache;
   // Without a rope part, a box from outside the tensor fills its slab with zeros.
   const Plane& rope = cache.rope_dim > 0 ? cache.rope : cache.latent;
   const bool whole_groups = cache.page_size > 1 ? cache.page_size % kGroupRows == 0 : !problem.map.table;
-  Boxes boxes{};
-  boxes.usable =
+  TensorMaps tensor_maps{};
+  tensor_maps.usable =
       !problem.sparse && whole_groups && Paging(cache, cache.latent).fits_a_map() && Paging(cache, rope).fits_a_map();
-  if (!boxes.usable) return boxes;
-  const int latent_bytes = kRopeSlab * latent_slab_bytes(cache.format);
-  const int rope_bytes = rope_slab_bytes(cache.format);
-  boxes.joined = latent_slab_bytes(cache.format) == kLineBytes && rope.base == cache.latent.base + latent_bytes &&
-                 rope.page_stride == cache.latent.page_stride && rope.row_stride == cache.latent.row_stride;
-  boxes.latent = map_of(cache, cache.latent, boxes.joined ? latent_bytes + rope_bytes : latent_bytes);
-  if (!boxes.joined) boxes.rope = map_of(cache, rope, rope_bytes);
-  return boxes;
+  if (!tensor_maps.usable) return tensor_maps;
+  const FormatRow& format = format_row(cache.format);
+  const auto latent_bytes = static_cast<int>(format.latent.code_bytes(kLatent));
+  const auto rope_bytes = static_cast<int>(format.rope.code_bytes(kSlabColumns));
+  tensor_maps.joined = !format.is_quantized() && rope.base == cache.latent.base + latent_bytes &&
+                       rope.page_stride == cache.latent.page_stride && rope.row_stride == cache.latent.row_stride;
+  tensor_maps.latent = map_of(cache, cache.latent, tensor_maps.joined ? latent_bytes + rope_bytes : latent_bytes);
+  if (!tensor_maps.joined) tensor_maps.rope = map_of(cache, rope, rope_bytes);
+  return tensor_maps;
 }
 
 }  // namespace lkv::cuda::wide

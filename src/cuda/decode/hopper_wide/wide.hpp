@@ -3,8 +3,7 @@
 
 #include <cuda.h>
 
-#include "cuda/decode/call.hpp"
-#include "cuda/device.hpp"
+#include "cuda/decode/kernel_inputs.hpp"
 
 namespace lkv::cuda::wide {
 
@@ -22,17 +21,17 @@ constexpr int kLineBytes = 128;  // rows are copied in lines, each to its place 
 const char* obstacle(const Problem& problem);
 
 // Tensor maps of the cache, whose box is a group of rows.
-struct Boxes {
+struct TensorMaps {
   CUtensorMap latent;
   CUtensorMap rope;
   bool usable = false;  // every group of a request's tokens lies in one box
   bool joined = false;  // the first map's box takes the rope part too, which only 16-bit values allow
 };
 
-Boxes boxes_of(const Problem& problem);
+TensorMaps tensor_maps_of(const Problem& problem);
 
 // Each is compiled in a file of its own.
-template <class CacheFormat>
+template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);
 
 }  // namespace lkv::cuda::wide

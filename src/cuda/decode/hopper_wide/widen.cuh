@@ -87,7 +87,7 @@ class Widener {
     uint32_t largest = scales.rope;
     uint32_t four = 0;  // in one register
 #pragma unroll
-    for (int i = 0; i < 4; ++i) largest = larger(largest, scales.latent[i]), four += scales.latent[i] << 8 * i;
+    for (int i = 0; i < 4; ++i) largest = max(largest, scales.latent[i]), four += scales.latent[i] << 8 * i;
     if (__all_sync(kAllLanes, largest <= kLargestFoldedScale)) {
       nibbles<WithRope, true>(four, scales.rope);
     } else {

@@ -3,25 +3,25 @@
 
 #include <type_traits>
 
-#include "cuda/decode/plan.cuh"
 #include "cuda/decode/portable/portable.hpp"
 #include "cuda/decode/portable/widen.cuh"
 #include "cuda/decode/residual.cuh"
+#include "cuda/decode/work_queue.cuh"
 
 namespace lkv::cuda::portable {
 
 constexpr int kSharedBytes = 101376;  // all that a block may have on sm_86, 89 and 120
 
-// A crew of score warps takes a stage at a time, and each of its warps a quarter of the columns.
-constexpr int kCrewWarps = 4;
-constexpr int kCrewThreads = 32 * kCrewWarps;
+// A score group of score warps takes a stage at a time, and each of its warps a quarter of the columns.
+constexpr int kGroupWarps = 4;
+constexpr int kGroupThreads = 32 * kGroupWarps;
 constexpr int kValueWarps = 8;
 constexpr int kMaxStages = 5;
 
 // Narrower rows are filled up with zeros.
 constexpr int kLatent = 512;
 constexpr int kRope = 64;
-constexpr int kQuarter = kLatent / kCrewWarps;
+constexpr int kQuarter = kLatent / kGroupWarps;
 
 constexpr int kLaneOctets = kQuarter / 32;          // of one row's latent part, in a score warp
 constexpr int kQuerySteps = 2 * (kLaneOctets + 1);  // of the score product, with the rope part's
@@ -32,7 +32,7 @@ constexpr int kStepTokens = 2 * kGroupTokens;
 
 enum NamedBarrier : uint8_t {
   kWorkerBarrier,
-  kScoredBarrier,  // for each crew: its quarters' scores are there
+  kScoredBarrier,  // for each score group: its quarters' scores are there
 };
 
 // A lane of the matrix instruction meets two query rows, `quad` and the one eight further.
@@ -42,7 +42,7 @@ struct Worker {
 
   // Nothing derived from a new Worker is worked out ahead, where it would take registers from the main loop.
   __device__ static Worker among(uint32_t warps) {
-    const uint32_t thread = kept(threadIdx.x);
+    const uint32_t thread = pinned(threadIdx.x);
     return {static_cast<int>(thread / 32 % warps), static_cast<int>(thread % 32)};
   }
 
@@ -52,16 +52,16 @@ struct Worker {
 };
 
 // For the addresses that the main loops use.
-__device__ __forceinline__ uint32_t kept_address(const void* pointer) { return kept(ptx::shared_address(pointer)); }
+__device__ __forceinline__ uint32_t pinned_address(const void* pointer) { return pinned(ptx::shared_address(pointer)); }
 
-// The tokens that a piece takes.
-struct Stretch {
+// The tokens that a work item takes.
+struct TokenRange {
   int begin;
   int end;
 
-  __device__ explicit Stretch(const Piece& piece)
-      : begin(uniform(piece.first_tile * kTileTokens)),
-        end(uniform(smaller(piece.end_tile * kTileTokens, piece.job.length))) {}
+  __device__ explicit TokenRange(const WorkItem& item)
+      : begin(uniform(item.first_tile * kTileTokens)),
+        end(uniform(min(item.end_tile * kTileTokens, item.job.length))) {}
 };
 
 __device__ __forceinline__ PartialLayout partial_layout(const Problem& problem) {
@@ -73,7 +73,7 @@ using Sums = float[4];
 
 // One row's softmax, over the tokens of one lane.
 struct alignas(16) RunningSums {
-  float reference;
+  float row_max;
   float sum;
   float rounded_sum;  // dividing the output by the weights as they were rounded cancels most of that rounding
   float padding = 0;
@@ -94,20 +94,19 @@ struct MxStageScales {
 
 // And in fp8_ds_mla, where a block is a quarter. Scores take them as they are, and weights as two terms.
 struct FloatStageScales {
-  float of_block[kCrewWarps][32];
-  Multipliers terms[kCrewWarps][2];
+  float of_block[kGroupWarps][32];
+  Multipliers terms[kGroupWarps][2];
 };
 
-template <class CacheFormat>
-struct Traits {
-  using Latent = Widen<typename CacheFormat::Latent>;
-  using Rope = Widen<typename CacheFormat::Rope>;
-  using Scales = typename CacheFormat::Scales;
+template <Format Id>
+struct Traits : FormatTraits<Id> {
+  using Cache = FormatTraits<Id>;
+  using Latent = Widen<typename Cache::Latent>;
+  using Rope = Widen<typename Cache::Rope>;
+  using Cache::kFloatScales;
+  using Cache::kMxScales;
+  using Cache::kQuantized;
   static constexpr Element kOperand = Latent::kOperand;
-  static constexpr bool kQuantized = Latent::kBits < 16;
-  static constexpr bool kMxScales = Scales::kBlock == kMxBlock;
-  static constexpr bool kFloatScales = Scales::kBlock == kDsBlock;
-
   static constexpr bool kResiduals = kOperand == Element::kF16;
 
   static constexpr int kLatentBytes = kLatent * Latent::kBits / 8;
@@ -117,12 +116,12 @@ struct Traits {
   static constexpr int kGroups = kStageTokens / kGroupTokens;
   static constexpr int kSteps = kStageTokens / kStepTokens;
 
-  // Two crews take turns where memory is not the limit. More than 20 warps would lack registers.
-  static constexpr int kCrews = kQuantized ? 2 : 1;
-  static constexpr int kScoreWarps = kCrews * kCrewWarps;
+  // Two score groups take turns where memory is not the limit. More than 20 warps would lack registers.
+  static constexpr int kScoreGroups = kQuantized ? 2 : 1;
+  static constexpr int kScoreWarps = kScoreGroups * kGroupWarps;
   static constexpr int kWorkerWarps = kScoreWarps + kValueWarps;
-  static constexpr int kLoaders = kCrews == 2 ? 3 : kMaxStages;
-  static constexpr int kWarps = kWorkerWarps + kLoaders + 1;  // the last walks the schedule
+  static constexpr int kProducers = kScoreGroups == 2 ? 3 : kMaxStages;
+  static constexpr int kWarps = kWorkerWarps + kProducers + 1;  // the last walks the schedule
 
   // A value warp reads 32 bytes of every second token at once, so those lie an odd multiple of 32 apart. A score warp
   // reads 64 bytes of two neighbours, so the odd tokens lie by themselves, 64 bytes further.
@@ -141,23 +140,25 @@ struct Traits {
   struct Stage {
     alignas(32) uint8_t rows[kStageTokens * kRowStride + (kRowStride > kLatentBytes + kRopeBytes ? 32 : 64)];
     float bias[kStageTokens];
-    std::conditional_t<kMxScales, MxStageScales, std::conditional_t<kFloatScales, FloatStageScales, NoScales>> scales;
+    std::conditional_t<kMxScales, MxStageScales, std::conditional_t<kFloatScales, FloatStageScales, NoBlockScales>>
+        scales;
   };
 
   struct Fixed {
     // Of an fp16 query: [step][thread]. It comes first, so that two neighbouring warps' addresses differ in one bit.
-    uint4 query_terms[kMxScales ? kQuerySteps * kCrewThreads : 1];
-    float4 scores[kCrews][kCrewWarps][kGroups][32];   // each quarter's part, as its lanes have it
-    RunningSums sums[kCrews > 1 ? kCrewThreads : 1];  // where the crews pass them on
+    uint4 query_terms[kMxScales ? kQuerySteps * kGroupThreads : 1];
+    float4 scores[kScoreGroups][kGroupWarps][kGroups][32];   // each quarter's part, as its lanes have it
+    RunningSums sums[kScoreGroups > 1 ? kGroupThreads : 1];  // where the score groups pass them on
     float row_factors[2][32];  // of the output so far. Laid out as weights are, but only for the first lane of a quad
     uint32_t weights[kGroups][2][32];  // the output product's first operand: [first or second row][lane]
-    Plan<kWarps> plan;
+    WorkQueue<kWarps> work;
     uint64_t loaded[kMaxStages], drained[kMaxStages];
-    uint64_t weighed[kCrews], taken[kCrews];  // a crew's weights are there, and the value warps have them
+    uint64_t weighed[kScoreGroups],
+        taken[kScoreGroups];  // a score group's weights are there, and the value warps have them
   };
 
-  static constexpr int kStages = smaller<int>((kSharedBytes - sizeof(Fixed)) / sizeof(Stage), kMaxStages);
-  static_assert(kStages >= kLoaders);
+  static constexpr int kStages = min<int>((kSharedBytes - sizeof(Fixed)) / sizeof(Stage), kMaxStages);
+  static_assert(kStages >= kProducers);
 
   struct Shared : Fixed {
     Stage stages[kStages];
@@ -165,64 +166,64 @@ struct Traits {
   static_assert(sizeof(Shared) <= kSharedBytes);
 };
 
-// Each stage is one crew's turn, and so is the end of a piece. Every worker keeps count of them all.
+// Each stage is one score group's turn, and so is the end of a work item. Every worker keeps count of them all.
 template <class T>
 class Turns {
  public:
-  [[nodiscard]] __device__ const Cursor<T::kStages>& stage() const { return stage_; }
+  [[nodiscard]] __device__ const PipelineState<T::kStages>& stage() const { return stage_; }
   [[nodiscard]] __device__ uint32_t stage_offset() const { return stage_.index * sizeof(typename T::Stage); }
-  [[nodiscard]] __device__ uint32_t crew() const { return turn_ % T::kCrews; }
+  [[nodiscard]] __device__ uint32_t score_group() const { return turn_ % T::kScoreGroups; }
 
-  __device__ void signal_weighed(typename T::Shared& shared) const { signal(shared.weighed[crew()]); }
+  __device__ void signal_weighed(typename T::Shared& shared) const { signal(shared.weighed[score_group()]); }
   __device__ void wait_until_weighed(typename T::Shared& shared) const {
-    wait(shared.weighed[crew()], turn_ / T::kCrews % 2);
+    wait(shared.weighed[score_group()], turn_ / T::kScoreGroups % 2);
   }
 
-  // Those of the crew's previous turn, which all its warps have read once they have weighed them.
+  // Those of the score group's previous turn, which all its warps have read once they have weighed them.
   __device__ void wait_until_scores_read(typename T::Shared& shared) const {
-    wait(shared.weighed[crew()], (turn_ / T::kCrews % 2) ^ 1);
+    wait(shared.weighed[score_group()], (turn_ / T::kScoreGroups % 2) ^ 1);
   }
 
-  // The value warps say that they have taken this turn's weights, and the next turn's crew waits for that.
-  __device__ void signal_taken(typename T::Shared& shared) const { signal(shared.taken[crew()]); }
+  // The value warps say that they have taken this turn's weights, and the next turn's score group waits for that.
+  __device__ void signal_taken(typename T::Shared& shared) const { signal(shared.taken[score_group()]); }
   __device__ void wait_until_taken(typename T::Shared& shared) const {
-    wait(shared.taken[(turn_ - 1) % T::kCrews], (turn_ - 1) / T::kCrews % 2);
+    wait(shared.taken[(turn_ - 1) % T::kScoreGroups], (turn_ - 1) / T::kScoreGroups % 2);
   }
 
   __device__ void pass() { ++turn_; }
 
-  // Calls work(first token) at each stage of the piece.
+  // Calls work(first token) at each stage of the work item.
   template <class Work>
-  __device__ void run_through(const Piece& piece, Work work) {
-    const Stretch stretch(piece);
+  __device__ void run_through(const WorkItem& item, Work work) {
+    const TokenRange range(item);
     LKV_KEEP_ROLLED
-    for (int token = stretch.begin; token < stretch.end; token += T::kStageTokens) {
+    for (int token = range.begin; token < range.end; token += T::kStageTokens) {
       work(token);
       stage_.step();
       pass();
     }
   }
 
-  // The same, at those that are one crew's turn. Stepping over the others is faster than testing each.
+  // The same, at those that are one score group's turn. Stepping over the others is faster than testing each.
   template <class Work>
-  __device__ void run_through(const Piece& piece, uint32_t own_crew, Work work) {
-    const Stretch stretch(piece);
-    int token = stretch.begin;
+  __device__ void run_through(const WorkItem& item, uint32_t own_group, Work work) {
+    const TokenRange range(item);
+    int token = range.begin;
     const auto skip = [&](int stages) {
       stage_.step(stages);
       turn_ += stages;
       token += stages * T::kStageTokens;
     };
-    if (crew() != own_crew && token < stretch.end) skip(1);
+    if (score_group() != own_group && token < range.end) skip(1);
     LKV_KEEP_ROLLED
-    while (token < stretch.end) {
+    while (token < range.end) {
       work(token);
-      skip(token + T::kStageTokens < stretch.end ? T::kCrews : 1);
+      skip(token + T::kStageTokens < range.end ? T::kScoreGroups : 1);
     }
   }
 
  private:
-  Cursor<T::kStages> stage_;
+  PipelineState<T::kStages> stage_;
   uint32_t turn_ = 0;
 };
 

@@ -1,8 +1,7 @@
 // The kernel for every GPU since Ampere, as the host sees it.
 #pragma once
 
-#include "cuda/decode/call.hpp"
-#include "cuda/device.hpp"
+#include "cuda/decode/kernel_inputs.hpp"
 
 namespace lkv::cuda::portable {
 

@@ -1,4 +1,4 @@
-// The score product's first operand: a warp's columns of a piece's queries, in registers.
+// The score product's first operand: a warp's columns of a work item's queries, in registers.
 #pragma once
 
 #include "cuda/decode/portable/layout.cuh"
@@ -24,13 +24,13 @@ struct StoredQuery {
   Scalar type;
 
   template <class Codes>
-  __device__ static StoredQuery load(const Call& call, const Piece& piece, Worker worker) {
+  __device__ static StoredQuery load(const Call& call, const WorkItem& item, Worker worker) {
     const Problem& problem = call.problem;
     StoredQuery query{{}, problem.q_type};
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      if (worker.row(which) >= piece.rows) continue;
-      const QueryRow row(call, piece.job, piece.first_row + worker.row(which));
+      if (worker.row(which) >= item.rows) continue;
+      const QueryRow row(call, item.job, item.first_row + worker.row(which));
       if (kQuarter * worker.part < problem.cache.latent_dim) {
 #pragma unroll
         for (int i = 0; i < kLaneOctets; ++i) {
@@ -51,7 +51,7 @@ struct StoredQuery {
     for (int i = 0; i < 2 * (kLaneOctets + 1); ++i) {
       Columns values;
       decode_query_octet(octets[i / 2][i % 2], Scalar::kE4m3, values);
-      octets[i / 2][i % 2] = bf16_packet(values, 1);
+      octets[i / 2][i % 2] = gpu::bf16_packet<Warp>(values, 1);
     }
     type = Scalar::kBf16;
   }
@@ -74,8 +74,8 @@ struct StoredQuery {
       }
     }
     // The largest goes to fp16's last binade. 32 binades further down, a bf16's last bit is still fp16's least.
-    const uint32_t top = larger(__reduce_max_sync(kAllLanes, larger(tops & 0xffff, tops >> 16)) >> 7, 32U);
-    const uint32_t bottom = __reduce_min_sync(kAllLanes, smaller(bottoms & 0xffff, bottoms >> 16)) >> 7;
+    const uint32_t top = max(__reduce_max_sync(kAllLanes, max(tops & 0xffff, tops >> 16)) >> 7, 32U);
+    const uint32_t bottom = __reduce_min_sync(kAllLanes, min(bottoms & 0xffff, bottoms >> 16)) >> 7;
     return top <= bottom + 32 ? power_of_two(15 + 127 - static_cast<int>(top)) : 0;
   }
 };
@@ -168,18 +168,18 @@ class TwoTermQuery {
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
 
-  // Both crews come here, and the first writes for them.
+  // Both score groups come here, and the first writes for them.
   __device__ TwoTermQuery(const StoredQuery& stored, typename T::Shared& shared)
-      : terms_(kept_address(&shared.query_terms[threadIdx.x % kCrewThreads])) {
+      : terms_(pinned_address(&shared.query_terms[threadIdx.x % kGroupThreads])) {
     const int warp = warp_index() - kValueWarps;
-    ptx::barrier_sync(kWorkerBarrier, T::kCrews * kCrewThreads);
-    write<Rope>(stored, kLaneOctets, warp % 2, warp < kCrewWarps);
+    ptx::barrier_sync(kWorkerBarrier, T::kScoreGroups * kGroupThreads);
+    write<Rope>(stored, kLaneOctets, warp % 2, warp < kGroupWarps);
 #pragma unroll
     for (int i = 0; i < kLaneOctets; ++i) {
       latent_[i].convert(stored.octets[i], Scalar::kFp16, Latent::kLift, 0);
-      write<Latent>(stored, i, 1, warp < kCrewWarps);
+      write<Latent>(stored, i, 1, warp < kGroupWarps);
     }
-    ptx::barrier_sync(kWorkerBarrier, T::kCrews * kCrewThreads);
+    ptx::barrier_sync(kWorkerBarrier, T::kScoreGroups * kGroupThreads);
   }
 
   template <int Groups>
@@ -194,7 +194,7 @@ class TwoTermQuery {
 
  private:
   static constexpr uint32_t kWarpBytes = 32 * sizeof(uint4);
-  static constexpr uint32_t kStepBytes = kCrewWarps * kWarpBytes;
+  static constexpr uint32_t kStepBytes = kGroupWarps * kWarpBytes;
 
   template <class Codes>
   __device__ void write(const StoredQuery& stored, int octet, int term, bool wanted) const {
@@ -220,10 +220,10 @@ class TwoTermQuery {
   QueryOctet<Latent> latent_[kLaneOctets];
 };
 
-// Calls use(query) with the cheapest operands that hold the query exactly. A crew's warps agree on them, since they
-// must wait at the same barrier instructions.
+// Calls use(query) with the cheapest operands that hold the query exactly. A score group's warps agree on them, since
+// they must wait at the same barrier instructions.
 template <class T, class Use>
-__device__ __forceinline__ void with_query(const StoredQuery& stored, typename T::Shared& shared, uint32_t crew,
+__device__ __forceinline__ void with_query(const StoredQuery& stored, typename T::Shared& shared, uint32_t score_group,
                                            Use use) {
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
@@ -231,7 +231,7 @@ __device__ __forceinline__ void with_query(const StoredQuery& stored, typename T
     if (ptx::converts_e4m3() || stored.type == Scalar::kFp16) {
       const float lift = stored.lift_into_f16<kLaneOctets + (Rope::kBits == 8 ? 1 : 0)>();
       using F16Rope = std::conditional_t<Rope::kBits == 8, E4m3AsF16, Rope>;
-      if (!ptx::barrier_any(kScoredBarrier + crew, kCrewThreads, lift == 0))
+      if (!ptx::barrier_any(kScoredBarrier + score_group, kGroupThreads, lift == 0))
         return use(Query<E4m3AsF16, F16Rope, Rope::kBits == 16>(stored, lift));
     }
   } else if constexpr (Latent::kBits == 4) {

@@ -10,21 +10,21 @@ namespace lkv::cuda::portable {
 template <class T, class Query>
 class ScoreProduct {
  public:
-  __device__ ScoreProduct(typename T::Shared& shared, const Query& query, int crew, Worker worker)
+  __device__ ScoreProduct(typename T::Shared& shared, const Query& query, int score_group, Worker worker)
       : query_(query), rope_group_(rope_group(worker)) {
     typename T::Stage& stage = shared.stages[0];
     const int token = worker.quad();
     const int rope_token = token + kGroupTokens * rope_group_;
     const int c = worker.quad_lane();
-    latent_ = kept_address(stage.rows + T::row_offset(token) + score_column<Latent>(worker, 0) * Latent::kBits / 8);
-    rope_ =
-        kept_address(stage.rows + T::row_offset(rope_token) + T::kLatentBytes + rope_column(worker) * Rope::kBits / 8);
-    if constexpr (T::kMxScales) scale_ = kept_address(&stage.scales.of_block[4 * worker.part + c].at(token));
-    if constexpr (T::kFloatScales) scale_ = kept_address(&stage.scales.of_block[worker.part][2 * c]);
+    latent_ = pinned_address(stage.rows + T::row_offset(token) + score_column<Latent>(worker, 0) * Latent::kBits / 8);
+    rope_ = pinned_address(stage.rows + T::row_offset(rope_token) + T::kLatentBytes +
+                           rope_column(worker) * Rope::kBits / 8);
+    if constexpr (T::kMxScales) scale_ = pinned_address(&stage.scales.of_block[4 * worker.part + c].at(token));
+    if constexpr (T::kFloatScales) scale_ = pinned_address(&stage.scales.of_block[worker.part][2 * c]);
     if constexpr (Rope::kBits == 4) {
-      rope_scale_ = kept_address(&stage.scales.of_block[(kLatent + rope_column(worker)) / kMxBlock].at(rope_token));
+      rope_scale_ = pinned_address(&stage.scales.of_block[(kLatent + rope_column(worker)) / kMxBlock].at(rope_token));
     }
-    scores_ = kept_address(&shared.scores[crew][worker.part][0][worker.lane]);
+    scores_ = pinned_address(&shared.scores[score_group][worker.part][0][worker.lane]);
   }
 
   // Leaves this quarter's part of the stage's scores in shared memory, once wait_for_room() has returned.
@@ -144,30 +144,31 @@ class ScoreProduct {
 template <class T>
 __device__ __forceinline__ void run_score_warp(const Call& call, typename T::Shared& shared, int warp) {
   const Problem& problem = call.problem;
-  const uint32_t crew = T::kCrews > 1 ? warp / kCrewWarps : 0;
-  if (T::kCrews > 1 && crew == 0) passed_sums(shared) = no_sums();
+  const uint32_t score_group = T::kScoreGroups > 1 ? warp / kGroupWarps : 0;
+  if (T::kScoreGroups > 1 && score_group == 0) passed_sums(shared) = no_sums();
   Turns<T> turns;
-  for_each_piece(shared.plan, [&](const Assignment& assignment) {
-    const auto stored = StoredQuery::load<typename T::Latent>(call, assignment.piece, Worker::among(kCrewWarps));
+  for_each_work_item(shared.work, [&](const QueuedItem& queued) {
+    const auto stored = StoredQuery::load<typename T::Latent>(call, queued.item, Worker::among(kGroupWarps));
     RunningSums sums = no_sums();
-    with_query<T>(stored, shared, crew, [&]<class Query>(const Query& query) {
-      const Worker worker = Worker::among(kCrewWarps);
+    with_query<T>(stored, shared, score_group, [&]<class Query>(const Query& query) {
+      const Worker worker = Worker::among(kGroupWarps);
       const float factor = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
-      const ScoreProduct<T, Query> multiply(shared, query, crew, worker);
-      Softmax<T> softmax(call, shared, assignment.piece, crew, worker, factor, sums);
-      turns.run_through(assignment.piece, crew, [&](int token) {
-        wait(shared.loaded[turns.stage().index], turns.stage().lap);
+      const ScoreProduct<T, Query> multiply(shared, query, score_group, worker);
+      Softmax<T> softmax(call, shared, queued.item, score_group, worker, factor, sums);
+      turns.run_through(queued.item, score_group, [&](int token) {
+        wait(shared.loaded[turns.stage().index], turns.stage().phase);
         multiply(turns.stage_offset(), [&] { turns.wait_until_scores_read(shared); });
-        ptx::barrier_sync(kScoredBarrier + turns.crew(), kCrewThreads);  // `crew` itself would spill on sm_80
+        ptx::barrier_sync(kScoredBarrier + turns.score_group(),
+                          kGroupThreads);  // `score group` itself would spill on sm_80
         const auto scores = softmax.read_scores(turns.stage_offset(), token);
         turns.wait_until_taken(shared);  // late, since only what follows can't overlap with the turn before
         softmax.weigh(scores, turns.stage_offset());
         turns.signal_weighed(shared);
       });
     });
-    if (turns.crew() == crew) {
+    if (turns.score_group() == score_group) {
       turns.wait_until_taken(shared);
-      finish_softmax<T>(call, shared, assignment, Worker::among(kCrewWarps), sums);
+      finish_softmax<T>(call, shared, queued, Worker::among(kGroupWarps), sums);
       turns.signal_weighed(shared);
     }
     turns.pass();

@@ -17,8 +17,8 @@ template <class T>
 class OctetCodes {
  public:
   __device__ OctetCodes(typename T::Stage& stage, Worker worker)
-      : from_(kept_address(stage.rows + T::row_offset(2 * worker.quad_lane()) +
-                           (kValueColumns * worker.part + 8 * worker.quad()) * Latent::kBits / 8)) {}
+      : from_(pinned_address(stage.rows + T::row_offset(2 * worker.quad_lane()) +
+                             (kValueColumns * worker.part + 8 * worker.quad()) * Latent::kBits / 8)) {}
 
   __device__ void load(uint32_t stage) {
 #pragma unroll
@@ -48,8 +48,8 @@ template <class T>
 class BlockCodes {
  public:
   __device__ BlockCodes(typename T::Stage& stage, Worker worker)
-      : from_(kept_address(stage.rows + T::row_offset(worker.lane) + kValueColumns / 2 * worker.part)),
-        scales_(kept_address(&stage.scales.of_block[2 * worker.part].at(2 * worker.quad_lane()))) {}
+      : from_(pinned_address(stage.rows + T::row_offset(worker.lane) + kValueColumns / 2 * worker.part)),
+        scales_(pinned_address(&stage.scales.of_block[2 * worker.part].at(2 * worker.quad_lane()))) {}
 
   __device__ void load(uint32_t stage) {
 #pragma unroll
@@ -79,13 +79,13 @@ template <class T>
 class ValueProduct {
  public:
   __device__ ValueProduct(typename T::Shared& shared, Worker worker)
-      : codes_(shared.stages[0], worker), weights_at_(kept(ptx::shared_address(shared.weights) + 16 * worker.lane)) {
+      : codes_(shared.stages[0], worker), weights_at_(pinned(ptx::shared_address(shared.weights) + 16 * worker.lane)) {
     if constexpr (T::kResiduals) {
-      residuals_at_ = kept_address(shared.stages[0].rows + T::residuals_offset(worker.lane / 16, worker.lane / 8 % 2) +
-                                   worker.lane % 8 * 16);
+      residuals_at_ = pinned_address(shared.stages[0].rows +
+                                     T::residuals_offset(worker.lane / 16, worker.lane / 8 % 2) + worker.lane % 8 * 16);
     }
     if constexpr (T::kFloatScales) {
-      scales_at_ = kept_address(
+      scales_at_ = pinned_address(
           &shared.stages[0].scales.terms[kValueColumns * worker.part / kQuarter][0].at(2 * worker.quad_lane()));
     }
   }
@@ -98,7 +98,7 @@ class ValueProduct {
   }
 
   // Each of the first 16 lanes looks at one row's factor. The others see weights, which are left out.
-  [[nodiscard]] __device__ bool must_shrink() const {
+  [[nodiscard]] __device__ bool must_rescale() const {
     const auto factor = ptx::load_shared<float>(weights_at_ - sizeof(T::Shared::row_factors));
     return __ballot_sync(kAllLanes, factor != 1) % (1U << kRows) != 0;
   }
@@ -134,31 +134,32 @@ class ValueProduct {
     if constexpr (T::kResiduals) add_residuals();
   }
 
-  __device__ void write(const Call& call, const Assignment& assignment, Worker worker, float2 factors) const {
+  __device__ void write(const Call& call, const QueuedItem& queued, Worker worker, float2 factors) const {
     const Problem& problem = call.problem;
-    const Piece& piece = assignment.piece;
-    const PartialLayout layout{kRows,
-                               uniform(partial_layout(problem).row_packets)};  // or it is held from piece to piece
+    const WorkItem& item = queued.item;
+    const PartialLayout layout{
+        kRows, uniform(partial_layout(problem).row_packets)};  // or it is held from work item to work item
     const int first = kValueColumns / kPacketColumns * worker.part;
     if (first >= layout.row_packets) return;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int row = worker.row(which);
-      if (row >= piece.rows) return;
+      if (row >= item.rows) return;
       const float factor = which == 0 ? factors.x : factors.y;
       Columns packets[2];
 #pragma unroll
       for (int i = 0; i < 2 * kPacketColumns; ++i) packets[i % 2][i / 2] = Codes::value(out_, which, i % 2, i / 2);
-      if (piece.whole()) {
-        uint8_t* out = QueryRow(call, piece.job, piece.first_row + row).in(problem.out);
+      if (item.whole()) {
+        uint8_t* out = QueryRow(call, item.job, item.first_row + row).in(problem.out);
 #pragma unroll
         for (int i = 0; i < 2; ++i)
-          write_output(problem.out_type, out, first + Codes::packet(worker, i), packets[i], factor);
+          gpu::write_output<Warp>(problem.out_type, out, first + Codes::packet(worker, i), packets[i], factor);
       } else {
-        uint8_t* slot = call.partials + assignment.slot * layout.bytes();
+        uint8_t* slot = call.partials + queued.slot * layout.bytes();
 #pragma unroll
         for (int i = 0; i < 2; ++i)
-          write_partial(slot, layout, row * layout.row_packets + first + Codes::packet(worker, i), packets[i], factor);
+          gpu::write_partial<Warp>(slot, layout, row * layout.row_packets + first + Codes::packet(worker, i),
+                                   packets[i], factor);
       }
     }
   }
@@ -212,11 +213,11 @@ __device__ __forceinline__ void run_value_warp(const Call& call, typename T::Sha
     return float2{shared.row_factors[0][first_lane], shared.row_factors[1][first_lane]};
   };
   Turns<T> turns;
-  for_each_piece(shared.plan, [&](const Assignment& assignment) {
+  for_each_work_item(shared.work, [&](const QueuedItem& queued) {
     ValueProduct<T> product(shared, Worker::among(kValueWarps));
-    turns.run_through(assignment.piece, [&](int /*token*/) {
+    turns.run_through(queued.item, [&](int /*token*/) {
       turns.wait_until_weighed(shared);
-      if (product.must_shrink()) product.multiply_rows(row_factors());
+      if (product.must_rescale()) product.multiply_rows(row_factors());
       product.take_weights();
       turns.signal_taken(shared);
       product.take_stage(turns.stage_offset());
@@ -227,7 +228,7 @@ __device__ __forceinline__ void run_value_warp(const Call& call, typename T::Sha
     const float2 factors = row_factors();
     turns.signal_taken(shared);
     turns.pass();
-    product.write(call, assignment, Worker::among(kValueWarps), factors);
+    product.write(call, queued, Worker::among(kValueWarps), factors);
   });
 }
 

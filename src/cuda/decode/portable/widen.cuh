@@ -3,7 +3,7 @@
 // kUnit times its value; queries and weights are lifted by kLift, which keeps their products within fp32.
 #pragma once
 
-#include "cuda/formats/formats.cuh"
+#include "cuda/dequant/formats.cuh"
 
 namespace lkv::cuda::portable {
 

@@ -47,7 +47,7 @@ void poll(Site at);
 // Tells the deadlock detector that what such a loop waits for may have happened.
 void note_progress();
 
-void wait_for_previous_kernel();
+void pdl_wait();
 void check_global(const void* address, size_t alignment, Site at);
 
 // ---- Shared memory
@@ -97,7 +97,8 @@ void copy_async(uint32_t to, const void* from, bool zeros, Site at);
 void copy_async_commit();
 void copy_async_wait(size_t pending);
 void copy_async_arrive(uint32_t barrier, Site at);
-void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at);
-void tensor_copy(uint32_t to, const CUtensorMap* opaque, const int32_t* corner, int rank, uint32_t barrier, Site at);
+void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at);
+void tma_tensor_copy(uint32_t to, const CUtensorMap* opaque, const int32_t* corner, int rank, uint32_t barrier,
+                     Site at);
 
 }  // namespace lkv::emulator

@@ -5,8 +5,8 @@
 
 namespace lkv::ptx {
 
-inline void launch_dependents() {}
-inline void wait_for_previous_kernel() { emulator::wait_for_previous_kernel(); }
+inline void pdl_launch_dependents() {}
+inline void pdl_wait() { emulator::pdl_wait(); }
 
 // Not lane 0, so that no kernel comes to count on it.
 inline bool elect(emulator::Site at = {}) {

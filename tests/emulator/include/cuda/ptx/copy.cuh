@@ -18,14 +18,14 @@ inline void copy_async_arrive(uint32_t barrier, emulator::Site at = {}) { emulat
 inline uint64_t evict_first_policy() { return 0; }
 inline uint64_t evict_normal_policy() { return 0; }
 
-inline void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t /*policy*/,
-                      emulator::Site at = {}) {
-  emulator::bulk_copy(to, from, bytes, barrier, at);
+inline void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t /*policy*/,
+                          emulator::Site at = {}) {
+  emulator::tma_bulk_copy(to, from, bytes, barrier, at);
 }
 
-inline void tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4], uint32_t barrier,
-                        uint64_t /*policy*/ = 0, emulator::Site at = {}) {
-  emulator::tensor_copy(to, map, corner, 4, barrier, at);
+inline void tma_tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4], uint32_t barrier,
+                            uint64_t /*policy*/ = 0, emulator::Site at = {}) {
+  emulator::tma_tensor_copy(to, map, corner, 4, barrier, at);
 }
 inline void prefetch_tensor_map(const CUtensorMap* /*map*/) {}
 

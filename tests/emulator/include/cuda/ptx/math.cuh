@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/codec.hpp"
+#include "core/format/codec.hpp"
 #include "emulator/machine.hpp"
 
 namespace lkv::ptx {

@@ -1,0 +1,45 @@
+// From the C ABI's structs to the descriptions that back ends work from. Bad arguments throw Failure.
+#pragma once
+
+#include "core/backend.hpp"
+#include "core/check/argument.hpp"
+
+namespace lkv {
+
+struct CheckedCache {
+  CacheView view;
+  Argument data;
+  Argument scale;
+  Argument rope;
+};
+
+template <class Job>
+struct Checked {
+  Job job;
+  lkv_device device{};  // where all its tensors are
+};
+
+// A question about a call (explain, workspace_size) needs neither outputs nor a workspace.
+enum class Purpose : uint8_t { kRun, kAsk };
+
+lkv_format_info describe_format(lkv_format number, int32_t latent_dim, int32_t rope_dim);
+
+// These read no tensor's contents.
+CheckedCache check_cache(const lkv_cache* given);
+Checked<Problem> check_decode(const lkv_decode_args& args, Purpose purpose);
+Checked<AppendJob> check_append(const lkv_append_args& args);
+Checked<SourceRows> check_fp8_scale(const lkv_tensor& kv_tensor, const lkv_tensor& scale_tensor);
+Checked<DequantizeJob> check_dequantize(const lkv_cache* given, const lkv_tensor& out_tensor);
+Checked<MergeJob> check_merge(const lkv_merge_args& args);
+Argument check_workspace(void* memory, size_t bytes, lkv_device device);
+
+// These read index arrays and scales, which must be in host memory.
+void check_values(const CacheView& cache);
+void check_values(const Problem& problem);
+void check_values(const AppendJob& job);
+
+// Waits for the queue, and checks copies.
+void check_values_on_device(const Problem& problem, const Backend& backend, Queue queue);
+void check_values_on_device(const AppendJob& job, const Backend& backend, Queue queue);
+
+}  // namespace lkv

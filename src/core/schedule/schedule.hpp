@@ -1,0 +1,326 @@
+// How a GPU's blocks divide a decode call among themselves, from the lengths that they find.
+//
+// A job is a request, or one query token of a sparse call. Its tokens come in tiles, and its query rows (tokens times
+// heads) in blocks. The GPU's blocks form CTA groups, whose members take different row blocks over the same tiles at
+// the same time, so that memory is read once. A job with more row blocks than a CTA group has members takes several
+// passes. Every pass's tiles lie on one line, and each CTA group takes an equal stream-K range of it. In a large batch
+// a gap comes before each pass, so that a CTA group that has many passes to start gets fewer tiles.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "core/problem.hpp"
+
+namespace lkv {
+
+constexpr int kTileTokens = 64;
+constexpr int kMaxGroupSize = 8;
+constexpr int kMaxInvariantSplits = 32;
+
+// What a further work item costs a block, in tiles.
+constexpr int kWorkItemCost = 3;
+
+// Up to this many jobs have no gaps between them. A plain call pads them instead.
+constexpr int kMaxPaddedJobs = 32;
+
+// Divides numbers below 2^31 by one that is known ahead.
+class Divider {
+ public:
+  Divider() = default;
+  explicit Divider(int32_t divisor) {
+    if (divisor <= 1) return;
+    shift_ += std::bit_width(static_cast<uint32_t>(divisor - 1));
+    multiplier_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor));
+  }
+
+  [[nodiscard]] LKV_SHARED int32_t operator()(int32_t value) const {
+    return static_cast<int32_t>(uint64_t{static_cast<uint32_t>(value)} * multiplier_ >> shift_);
+  }
+
+ private:
+  uint32_t multiplier_ = 1U << 31;
+  uint32_t shift_ = 31;
+};
+
+struct Job {
+  int64_t first_entry = 0;  // of the page table, or of the sparse slots
+  int32_t request = 0;
+  int32_t length = 0;  // 0 where not valid
+  QuerySpan queries;
+  bool valid = true;
+
+  [[nodiscard]] LKV_SHARED int32_t tiles() const {
+    return static_cast<int32_t>(ceil_div<uint32_t>(length, kTileTokens));
+  }
+};
+
+// Some of a job's query rows.
+struct RowRange {
+  int32_t first = 0;
+  int32_t end = 0;
+};
+
+// All that is fixed by the call's shapes.
+struct Schedule {
+  int32_t jobs = 0;
+  int32_t block_rows = 0;
+  int32_t group_size = 1;
+  int32_t cta_groups = 1;
+  int32_t resident = 1;  // the most blocks that any shape gets
+  int32_t gap = 0;
+  // A batch-invariant call may need more partial results than a workspace should hold. It then takes several launches.
+  // Each has the passes whose first row block, counted through the batch, lies in this range. Otherwise it is empty.
+  int32_t first_row_block = 0;
+  int32_t end_row_block = 0;
+  Divider by_pass_rows;
+  Divider by_group_size;
+  Divider by_cta_groups;
+  Divider by_q_len;
+
+  Schedule() = default;
+  Schedule(const Problem& problem, int32_t rows_a_block, int32_t resident_blocks)
+      : jobs(problem.sparse ? problem.q_tokens : problem.batch), block_rows(rows_a_block), resident(resident_blocks) {
+    const int64_t mean_rows = int64_t{problem.heads} * ceil_div(problem.q_tokens, max(jobs, 1));
+    const int64_t row_blocks = max<int64_t>(ceil_div<int64_t>(mean_rows, block_rows), 1);
+    const int64_t passes = ceil_div<int64_t>(row_blocks, min(kMaxGroupSize, resident_blocks));
+    group_size = static_cast<int32_t>(ceil_div(row_blocks, passes));
+    cta_groups = resident_blocks / group_size;
+    if (jobs > kMaxPaddedJobs && !problem.batch_invariant) gap = kWorkItemCost;
+    by_pass_rows = Divider(block_rows * group_size);
+    by_group_size = Divider(group_size);
+    by_cta_groups = Divider(cta_groups);
+    by_q_len = Divider(problem.q_len);
+  }
+
+  [[nodiscard]] LKV_SHARED int32_t blocks() const { return cta_groups * group_size; }
+
+  [[nodiscard]] LKV_SHARED Job sparse_job(const Problem& problem, int32_t index) const {
+    const int32_t request = by_q_len(index);
+    const int32_t token = index - request * problem.q_len;
+    const int64_t first = request * problem.map.table_stride + token * problem.map.token_stride;
+    return {first, request, static_cast<int32_t>(problem.map.entries), {token, 1, true}, true};
+  }
+
+  [[nodiscard]] LKV_SHARED Job job(const Problem& problem, int32_t index) const {
+    if (problem.sparse) return sparse_job(problem, index);
+    const QuerySpan queries = problem.queries_of(index);
+    const TokenSpan tokens = problem.tokens_of(index);
+    bool valid = tokens.valid && queries.valid;
+    if (problem.visible) {
+      LKV_KEEP_ROLLED
+      for (int32_t i = 0; i < queries.count; ++i) valid &= problem.seen_by(index, queries, i, tokens.length) >= 0;
+    }
+    return {tokens.first_entry, index, valid ? tokens.length : 0, queries, valid};
+  }
+
+  [[nodiscard]] LKV_SHARED int32_t passes(int32_t rows) const {
+    return by_pass_rows(rows + block_rows * group_size - 1);
+  }
+
+  // An upper bound on a job's first row block, counted through the batch. Ragged jobs may each end in a partial block.
+  [[nodiscard]] LKV_SHARED int32_t row_blocks_before(const Problem& problem, int32_t index, int32_t token) const {
+    if (problem.qo_indptr) return token * problem.heads / block_rows + index;
+    return index * ceil_div(problem.heads * (problem.sparse ? 1 : problem.q_len), block_rows);
+  }
+
+  // The rows of a job that this launch attends. They start with a pass.
+  [[nodiscard]] LKV_SHARED RowRange rows_of(const Problem& problem, int32_t index, const Job& job) const {
+    const int32_t rows = job.queries.count * problem.heads;
+    if (end_row_block == 0) [[likely]]
+      return {0, rows};
+    const int32_t before = row_blocks_before(problem, index, job.queries.first_token);
+    const auto rows_before = [&](int32_t block) {
+      const int32_t passes = by_group_size(clamp(block - before, 0, INT32_MAX / 2 / block_rows + 1) + group_size - 1);
+      return min(passes * group_size * block_rows, rows);
+    };
+    return {rows_before(first_row_block), rows_before(end_row_block)};
+  }
+
+  // A job without tokens takes no place on the line: its rows are filled in apart.
+  [[nodiscard]] LKV_SHARED int32_t pass_cost(const Job& job) const { return job.length > 0 ? gap + job.tiles() : 0; }
+  [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, int32_t index, const Job& job) const {
+    const RowRange rows = rows_of(problem, index, job);
+    return int64_t{pass_cost(job)} * passes(rows.end - rows.first);
+  }
+
+  // How much of a line of this length each CTA group takes.
+  [[nodiscard]] LKV_SHARED int32_t short_range_cost(int32_t total_cost) const {
+    return max(by_cta_groups(total_cost + cta_groups - 1), 1);
+  }
+  [[nodiscard]] LKV_SHARED int64_t range_cost(int64_t total_cost) const {
+    return total_cost > kMaxLength ? ceil_div<int64_t>(total_cost, cta_groups)
+                                   : short_range_cost(static_cast<int32_t>(total_cost));
+  }
+};
+
+// Of the longest job that the call's shapes allow.
+LKV_SHARED int64_t most_tiles(const Problem& problem) {
+  const int64_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
+  return ceil_div<int64_t>(min(problem.map.entries, kMaxLength) * entry_tokens, kTileTokens);
+}
+
+// Under batch invariance, where a pass is cut depends on its own length alone.
+LKV_SHARED int32_t invariant_split_tiles(int32_t tiles) {
+  return max(ceil_div(tiles, kMaxInvariantSplits), tiles <= 64 ? 4 : 8);
+}
+
+// What one block does without a break: some tiles of a job, for one block of its rows.
+struct WorkItem {
+  Job job;
+  int64_t origin = 0;  // where the pass's first tile lies on the line
+  int32_t job_index = 0;
+  int32_t first_row = 0;
+  int32_t rows = 0;  // 0: there is no work item
+  int32_t first_tile = 0;
+  int32_t end_tile = 0;
+  bool last = false;  // the block's stream-K range ends here
+
+  [[nodiscard]] LKV_SHARED bool whole() const { return first_tile == 0 && end_tile == job.tiles(); }
+};
+
+// A block has two slots for partial results: for the pass that it continues, and for the one that it opens. Those that
+// continue one pass are neighbours.
+LKV_SHARED int32_t block_slot(const Schedule& schedule, int32_t cta_group, int32_t member, const WorkItem& item) {
+  return member * schedule.cta_groups + cta_group + (item.first_tile == 0 ? schedule.resident : 0);
+}
+
+// The work items that are merged into one result. Piece i leaves its partial result in slot(i) of the workspace.
+struct Split {
+  int64_t first_slot = 0;
+  int32_t first_offset = 0;
+  int32_t count = 1;
+  int32_t index = 0;
+  int32_t opener = 0;  // the block with the first work item
+
+  [[nodiscard]] LKV_SHARED int64_t slot(int32_t i) const { return first_slot + i + (i == 0 ? first_offset : 0); }
+};
+
+// Room for the work items of the longest request that the call's shapes allow.
+LKV_SHARED int32_t invariant_slots_a_block(const Problem& problem) {
+  return static_cast<int32_t>(min<int64_t>((most_tiles(problem) + 3) / 4, kMaxInvariantSplits));
+}
+
+// Of a launch.
+LKV_SHARED int64_t partial_slots(const Problem& problem, const Schedule& schedule) {
+  if (!problem.batch_invariant) return int64_t{2} * schedule.resident;
+  const int64_t blocks = schedule.end_row_block == 0
+                             ? schedule.row_blocks_before(problem, schedule.jobs, problem.q_tokens)
+                             : schedule.end_row_block - schedule.first_row_block + schedule.group_size - 1;
+  return blocks * invariant_slots_a_block(problem);
+}
+
+// Calls launch(its schedule) for each of the launches that a call takes if none may have more than `most_slots`.
+template <class Launch>
+void for_each_launch(const Problem& problem, Schedule schedule, int64_t most_slots, const Launch& launch) {
+  if (partial_slots(problem, schedule) <= most_slots) return launch(schedule);
+  const int64_t blocks = schedule.row_blocks_before(problem, schedule.jobs, problem.q_tokens);
+  // A pass that starts in the range may end past it.
+  const int64_t most_blocks = most_slots / invariant_slots_a_block(problem) - (schedule.group_size - 1);
+  const int64_t step = ceil_div(blocks, ceil_div(blocks, most_blocks));
+  for (int64_t first = 0; first < blocks; first += step) {
+    schedule.first_row_block = static_cast<int32_t>(first);
+    schedule.end_row_block = static_cast<int32_t>(first + step);
+    launch(schedule);
+  }
+}
+
+LKV_SHARED Split invariant_split(const Problem& problem, const Schedule& schedule, const WorkItem& item) {
+  const int32_t size = invariant_split_tiles(item.job.tiles());
+  const int64_t block = schedule.row_blocks_before(problem, item.job_index, item.job.queries.first_token) +
+                        item.first_row / schedule.block_rows - schedule.first_row_block;
+  return {block * invariant_slots_a_block(problem), 0, ceil_div(item.job.tiles(), size), item.first_tile / size};
+}
+
+// One block's way through its CTA group's stream-K range of the line.
+struct TileScheduler {
+  WorkItem item;
+  int64_t range_cost = 0;
+  int64_t end = 0;
+  int32_t cta_group = 0;
+  int32_t member = 0;
+
+  LKV_SHARED static TileScheduler of_block(const Schedule& schedule, int32_t block, int64_t total_cost,
+                                           int64_t range_cost) {
+    TileScheduler scheduler;
+    scheduler.cta_group = schedule.by_group_size(block);
+    scheduler.member = block - scheduler.cta_group * schedule.group_size;
+    scheduler.range_cost = range_cost;
+    scheduler.end = min(scheduler.begin() + scheduler.range_cost, total_cost);
+    return scheduler;
+  }
+
+  [[nodiscard]] LKV_SHARED int64_t begin() const { return cta_group * range_cost; }
+
+  // `job` starts at `origin` on the line, and holds begin().
+  LKV_SHARED void start(const Problem& problem, const Schedule& schedule, int32_t index, const Job& job,
+                        int64_t origin) {
+    const int32_t pass_cost = schedule.pass_cost(job);
+    const int64_t pass = begin() - origin < pass_cost ? 0 : (begin() - origin) / pass_cost;
+    item.job = job;
+    item.job_index = index;
+    item.origin = origin + pass * pass_cost + schedule.gap;
+    item.first_row = schedule.rows_of(problem, index, job).first +
+                     static_cast<int32_t>(pass * schedule.group_size + member) * schedule.block_rows;
+    seek(problem, schedule, max(static_cast<int32_t>(begin() - item.origin), 0));
+  }
+
+  LKV_SHARED void advance(const Problem& problem, const Schedule& schedule) { seek(problem, schedule, item.end_tile); }
+
+  [[nodiscard]] LKV_SHARED Split split(const Problem& problem, const Schedule& schedule) const {
+    const auto first_group = static_cast<int32_t>(item.origin / range_cost);
+    Split result;
+    if (problem.batch_invariant) {
+      result = invariant_split(problem, schedule, item);
+    } else {
+      const auto last_group = static_cast<int32_t>((item.origin + item.job.tiles() - 1) / range_cost);
+      result = {member * schedule.cta_groups + first_group, schedule.resident, last_group - first_group + 1,
+                cta_group - first_group};
+    }
+    result.opener = first_group * schedule.group_size + member;
+    return result;
+  }
+
+  // Where the work item's own partial result goes. It is split().slot(split().index), without the divisions.
+  [[nodiscard]] LKV_SHARED int64_t slot(const Problem& problem, const Schedule& schedule) const {
+    if (!problem.batch_invariant) return block_slot(schedule, cta_group, member, item);
+    const Split items = invariant_split(problem, schedule, item);
+    return items.slot(items.index);
+  }
+
+ private:
+  // Moves to the first work item that starts at or after this tile of the current pass.
+  LKV_SHARED void seek(const Problem& problem, const Schedule& schedule, int32_t tile) {
+    for (;; tile = 0) {
+      const int32_t tiles = item.job.tiles();
+      const int32_t rows = item.job.queries.count * problem.heads;
+      const auto reach = static_cast<int32_t>(min<int64_t>(end - item.origin, tiles));
+      item.first_tile = tile;
+      item.end_tile = reach;
+      if (problem.batch_invariant) {
+        const int32_t size = invariant_split_tiles(tiles);
+        item.first_tile = ceil_div(tile, size) * size;
+        item.end_tile = min(item.first_tile + size, tiles);
+      }
+      item.rows = min(rows - item.first_row, schedule.block_rows);
+      item.last = item.origin + (item.end_tile + schedule.gap) >= end;
+      if (item.first_tile < reach && item.rows > 0) return;
+
+      item.rows = 0;
+      item.origin += schedule.pass_cost(item.job);
+      if (item.origin >= end) return;
+      item.first_row += schedule.group_size * schedule.block_rows;
+      if (tiles == 0 ||
+          item.first_row - member * schedule.block_rows >= schedule.rows_of(problem, item.job_index, item.job).end) {
+        if (++item.job_index >= schedule.jobs) return;
+        item.job = schedule.job(problem, item.job_index);
+        const RowRange range = schedule.rows_of(problem, item.job_index, item.job);
+        item.first_row = range.first + member * schedule.block_rows;
+        if (range.first == range.end) item.job.length = 0;
+      }
+    }
+  }
+};
+
+}  // namespace lkv

@@ -1,0 +1,304 @@
+// The producer warps. They fill stages in turn: rows by bulk copy, and notes on masks and scales.
+#pragma once
+
+#include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace lkv::cuda::narrow {
+
+template <class T>
+class Producer {
+ public:
+  __device__ Producer(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
+      : call_(call), copy_(copy), shared_(shared), stage_(copy, warp) {}
+
+  __device__ void run() {
+    int skip = stage_.index;  // tiles until this warp's turn
+    for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
+      const WorkItem& item = queued.item;
+      const int end = uniform(item.end_tile);
+      int tile = uniform(item.first_tile) + skip;
+      for (; tile < end; tile += kProducers) {
+        const Job job = item.job;
+        const int first = tile * kTileTokens;
+        TileSummary summary;
+        if (copy_.whole_tiles && first + kTileTokens <= uniform(job.length)) {
+          summary = load_whole_tile(job, first);
+        } else if (copy_.runs) {
+          summary = load_tile<true>(job, first);
+        } else {
+          summary = load_tile<false>(job, first);
+        }
+        note(summary);
+        if constexpr (T::kMxScales) {
+          if (summary.hazard == INFINITY) refit_scales(item.job, first);
+        }
+        signal(shared_.loaded[stage_.index]);
+        stage_.step(kProducers);
+        first_pass_ &= stage_.phase == 0;
+      }
+      skip = tile - end;
+    });
+  }
+
+ private:
+  using Scales = typename T::Scales;
+  static constexpr int kLaneTokens = kTileTokens / 32;
+
+  __device__ static int token_of(int i) { return kLaneTokens * lane_index() + i; }
+  [[nodiscard]] __device__ int place_in_run(int token) const { return token & (copy_.run_tokens - 1); }
+
+  // The usual tile, which is full and lies in one page, takes half the instructions. A page outside the cache gives way
+  // to the first, since the request becomes NaN anyway.
+  __device__ TileSummary load_whole_tile(const Job& job, int first) {
+    const CacheView& cache = call_.problem.cache;
+    const int entry = call_.by_entry_tokens(first);
+    const int64_t named = call_.problem.map.page(job.first_entry + entry);
+    const auto offset = static_cast<uint32_t>(first - entry * call_.entry_tokens + token_of(0));
+    const bool bad = static_cast<uint64_t>(named) >= static_cast<uint64_t>(cache.pages);
+    const int64_t page = bad ? 0 : named;
+    Scales scales[kLaneTokens];
+    if constexpr (T::kMxScales) {
+      const uint8_t* row = cache.scales.row(page, offset);
+      scales[0].template fetch_aligned<T::kLatent>(row, 0, cache.rope_dim);
+      scales[1].template fetch_aligned<T::kLatent>(row + cache.scales.row_stride, cache.scales.row_stride & 2,
+                                                   cache.rope_dim);
+    }
+    claim_stage(kTileTokens);
+    start_copies([&](int begin, int end) {
+      const int token = token_of(0);
+      if (place_in_run(token) == 0 && token >= begin && token < end) copy(copy_.run_tokens, page, offset, token);
+    });
+
+    TileSummary summary{{bad ? 0 : kAllLanes, bad ? 0 : kAllLanes}, bad, 0};
+    if constexpr (T::kMxScales) summary.hazard = write_scales(scales);
+    return summary;
+  }
+
+  // With Runs, one copy takes several rows. It is started by the lane of the first.
+  template <bool Runs>
+  __device__ TileSummary load_tile(const Job& job, int first) {
+    TokenPlace places[kLaneTokens];
+    locate_tokens<Runs>(job, first + token_of(0), places);
+    const uint32_t live[kLaneTokens] = {__ballot_sync(kAllLanes, places[0].live),
+                                        __ballot_sync(kAllLanes, places[1].live)};
+    const int run = Runs ? run_from(places[0], job.length - first) : 1;
+    claim_stage(__popc(live[0]) + __popc(live[1]));
+    const bool full = (live[0] & live[1]) == kAllLanes;
+    start_copies([&](int begin, int end) {
+      if (!Runs && full) return copy_single_rows(places, begin, end);
+#pragma unroll
+      for (int i = 0; i < (Runs ? 1 : kLaneTokens); ++i) {
+        const int token = token_of(i);
+        if (places[i].live && run > 0 && token >= begin && token < end) {
+          copy(run, places[i].page, places[i].offset, token);
+        }
+      }
+    });
+
+    Scales scales[kLaneTokens];
+    if constexpr (T::kMxScales) fetch_scales<Runs>(places, scales);
+    TileSummary summary{{live[0], live[1]}, 0, 0};
+    if (!full) {
+      summary.bad = __any_sync(kAllLanes, places[0].bad || places[1].bad);
+      zero_masked_rows(live);
+    }
+    if constexpr (T::kMxScales) summary.hazard = write_scales(scales);
+    return summary;
+  }
+
+  // Runs start at even tokens, so one look-up finds both of a lane's. The second then has the first's place.
+  template <bool Runs>
+  __device__ void locate_tokens(const Job& job, int token, TokenPlace (&places)[kLaneTokens]) const {
+    if constexpr (Runs) {
+      places[0] = places[1] = locate(call_, job, token);
+      places[1].live &= token + 1 < job.length;
+    } else {
+      const Lookup lookups[kLaneTokens] = {{call_, job, token}, {call_, job, token + 1}};
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; ++i) places[i] = lookups[i].place(call_);
+    }
+  }
+
+  // How many rows follow the lane's first token, if that starts a run. `left` counts the job's from the tile's first.
+  [[nodiscard]] __device__ int run_from(const TokenPlace& place, int left) const {
+    const int token = token_of(0);
+    const int offset = call_.problem.cache.page_size > 1 ? place.offset : token;
+    if (place_in_run(token) > 0 && offset > 0) return 0;
+    return min(min(left - token, copy_.run_tokens - place_in_run(token)), copy_.run_limit - offset);
+  }
+
+  // The first tiles are asked for in order, so that work can start on one while the others arrive. Single rows take too
+  // long to ask for to wait for that.
+  __device__ void claim_stage(int rows) const {
+    if (!first_pass_) {
+      wait((T::kExpands ? shared_.scored : shared_.used)[stage_.index], stage_.phase ^ 1);
+    } else if (stage_.index > 0 && copy_.runs) {
+      wait(shared_.first_asked[stage_.index - 1], 0);
+    }
+    if (lane_index() == 0) ptx::mbarrier_expect(loaded(), rows * copy_.row_bytes);
+    __syncwarp();
+  }
+
+  // Calls copy_tokens(begin, end) once the ring has room for those.
+  template <class CopyTokens>
+  __device__ void start_copies(CopyTokens copy_tokens) const {
+    if constexpr (T::kWraps) {
+      // The tile's later rows take the place of the last but one's first.
+      const int early_tokens = copy_.ring_rows - 2 * kTileTokens;
+      const auto before = places_before<T::kStages>(stage_, 2);
+      LKV_KEEP_ROLLED
+      for (int begin = 0, end = early_tokens > 0 ? early_tokens : kTileTokens; begin < kTileTokens;
+           begin = end, end = kTileTokens) {
+        if (end > early_tokens) wait(shared_.used[before.index], before.phase);
+        copy_tokens(begin, end);
+      }
+    } else {
+      copy_tokens(0, kTileTokens);
+    }
+    if (first_pass_) signal(shared_.first_asked[stage_.index]);
+  }
+
+  [[nodiscard]] __device__ uint32_t loaded() const { return ptx::shared_address(&shared_.loaded[stage_.index]); }
+  [[nodiscard]] __device__ uint32_t latent_of(int token) const {
+    return ptx::shared_address(shared_.rows) + copy_.latent_offset(stage_.row(token));
+  }
+  [[nodiscard]] __device__ uint32_t rope_of(int token) const {
+    return ptx::shared_address(shared_.rows) + copy_.rope_offset + stage_.row(token) * copy_.rope_stride;
+  }
+
+  __device__ void copy(int rows, int64_t page, uint32_t offset, int token) const {
+    const CacheView& cache = call_.problem.cache;
+    const uint64_t policy = ptx::evict_first_policy();
+    ptx::tma_bulk_copy(latent_of(token), cache.latent.row(page, offset), rows * copy_.latent_bytes, loaded(), policy);
+    if (copy_.joined) return;
+    ptx::tma_bulk_copy(rope_of(token), cache.rope.row(page, offset), rows * copy_.rope_stride, loaded(), policy);
+  }
+
+  // Lanes that start their own copies take turns, at 100 clocks each. Together, the warp needs a fifth of that.
+  __device__ void copy_single_rows(const TokenPlace (&places)[kLaneTokens], int begin, int end) const {
+    constexpr int kTogether = 8;
+    const CacheView& cache = call_.problem.cache;
+    const uint64_t policy = ptx::evict_first_policy();
+    LKV_KEEP_ROLLED
+    for (bool rope = false;; rope = true) {
+      const Plane& plane = rope ? cache.rope : cache.latent;
+      const uint8_t* rows[kLaneTokens] = {plane.row(places[0].page, places[0].offset),
+                                          plane.row(places[1].page, places[1].offset)};
+      const int bytes = rope ? copy_.rope_stride : copy_.latent_bytes;
+      const int stride = rope ? copy_.rope_stride : copy_.latent_stride;
+      LKV_KEEP_ROLLED
+      for (int token = begin; token < end; token += kTogether) {
+        const uint32_t to = rope ? rope_of(token) : latent_of(token);
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const uint64_t from = __shfl_sync(kAllLanes, bits_as<uint64_t>(rows[i % 2]), token / 2 + i / 2);
+          if (ptx::elect())
+            ptx::tma_bulk_copy(to + (i & ~1) * stride + i % 2 * bytes, bits_as<const void*>(from), bytes, loaded(),
+                               policy);
+        }
+      }
+      if (rope || copy_.joined) return;
+    }
+  }
+
+  __device__ void note(const TileSummary& summary) const {
+    if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&shared_.metadata[stage_.index].summary), summary);
+  }
+
+  // MXFP4's don't come with the rows.
+  template <bool Runs>
+  __device__ void fetch_scales(const TokenPlace (&places)[kLaneTokens], Scales (&scales)[kLaneTokens]) const {
+    const CacheView& cache = call_.problem.cache;
+    const int64_t step = cache.page_size > 1 ? cache.scales.row_stride : cache.scales.page_stride;
+    const uint8_t* row = nullptr;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      row = Runs && i > 0 ? row + step : cache.scales.row(places[i].page, places[i].offset);
+      if (places[i].live) scales[i].template fetch<T::kLatent>(cache, row, call_.scales_end);
+    }
+  }
+
+  // Returns the tile's hazard, or infinity if a token's scales lie so far apart that they need refit_scales.
+  __device__ float write_scales(const Scales (&scales)[kLaneTokens]) const {
+    auto& metadata = shared_.metadata[stage_.index];
+    const int rope_dim = call_.problem.cache.rope_dim;
+    const typename Scales::Fitted fitted[kLaneTokens] = {scales[0].template fit<T::kLatent>(rope_dim),
+                                                         scales[1].template fit<T::kLatent>(rope_dim)};
+    const float4 factors = {fitted[0].factor, fitted[0].rope_factor, fitted[1].factor, fitted[1].rope_factor};
+    float hazard = fmaxf(fmaxf(factors.x, factors.y), fmaxf(factors.z, factors.w));
+    if (fitted[0].far_apart() | fitted[1].far_apart()) hazard = INFINITY;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const auto& [a, b, c, d] = fitted[i].drops;
+      ptx::store_shared(ptx::shared_address(metadata.drops[token_of(i)]), uint4{a, b, c, d});
+    }
+    ptx::store_shared(ptx::shared_address(&metadata.factors[token_of(0)]), factors);
+    ptx::store_shared(ptx::shared_address(&metadata.rope_drops[token_of(0)]),
+                      ptx::prmt(fitted[0].rope_drops, fitted[1].rope_drops, 0x5410));
+    return max_over_warp(hazard);
+  }
+
+  // It works on the stage's notes, which spares the usual tile the registers.
+  __device__ void refit_scales(const Job& job, int first) const {
+    constexpr float kLossyHazard = 2048;
+    auto& metadata = shared_.metadata[stage_.index];
+    float hazard = 0;
+    LKV_KEEP_ROLLED
+    for (int token = token_of(0); token < token_of(kLaneTokens); ++token) {
+      const auto drops = ptx::load_shared<uint4>(ptx::shared_address(metadata.drops[token]));
+      const float2 factors = metadata.factors[token];
+      typename Scales::Fitted fitted{
+          {drops.x, drops.y, drops.z, drops.w}, metadata.rope_drops[token], factors.x, factors.y};
+      fitted.template refit_to_nonzero_blocks<T::kLatent>([&] {
+        const TokenPlace place = locate(call_, job, first + token);
+        return call_.problem.cache.latent.row(place.live ? place.page : 0, place.offset);
+      });
+      hazard = fmaxf(hazard, fmaxf(fitted.factor, fitted.rope_factor) * (fitted.limit() ? kLossyHazard : 1));
+      const auto& [a, b, c, d] = fitted.drops;
+      ptx::store_shared(ptx::shared_address(metadata.drops[token]), uint4{a, b, c, d});
+      metadata.factors[token].x = fitted.factor;
+      metadata.rope_drops[token] = static_cast<uint16_t>(fitted.rope_drops);
+    }
+    hazard = max_over_warp(hazard);
+    if (lane_index() == 0) metadata.summary.hazard = hazard;
+  }
+
+  __device__ void zero_rows(int first, int end) const {
+    const auto zero = [](uint32_t from, uint32_t to) {
+#pragma unroll 4
+      for (uint32_t at = from + 16 * lane_index(); at < to; at += 16 * 32) ptx::store_shared(at, uint4{});
+    };
+    LKV_KEEP_ROLLED
+    for (int rows = 0; first < end; first += rows) {
+      rows = min(end - first, copy_.run_tokens - place_in_run(first));
+      zero(latent_of(first), latent_of(first) + rows * copy_.latent_bytes);
+      if (!copy_.joined) zero(rope_of(first), rope_of(first) + rows * copy_.rope_stride);
+    }
+  }
+
+  // A masked token still enters both products, where whatever the stage held before could be NaN.
+  __device__ void zero_masked_rows(const uint32_t (&live)[kLaneTokens]) const {
+    if (T::kExpands && T::kRopeTerms == 1) return;  // no e2m1 code is
+    const int tail = max(max(63 - 2 * __clz(live[0]), 64 - 2 * __clz(live[1])), 0);
+    uint64_t holes = ~(uint64_t{live[1]} << 32 | live[0]);
+    holes &= ((uint64_t{1} << tail / 2) - 1) << 32 | ((uint64_t{1} << (tail + 1) / 2) - 1);
+    LKV_KEEP_ROLLED
+    for (int first = tail, end = kTileTokens;; holes &= holes - 1) {
+      zero_rows(first, end);
+      if (holes == 0) break;
+      const int bit = __ffsll(static_cast<int64_t>(holes)) - 1;
+      first = bit % 32 * kLaneTokens + bit / 32;
+      end = first + 1;
+    }
+    ptx::async_proxy_fence();
+  }
+
+  const Call& call_;
+  const RowCopy& copy_;
+  typename T::Shared& shared_;
+  StageCursor<T> stage_;
+  bool first_pass_ = true;
+};
+
+}  // namespace lkv::cuda::narrow

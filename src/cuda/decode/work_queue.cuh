@@ -1,0 +1,316 @@
+// Each block works out its own part of the schedule, so a call needs no planning kernel.
+#pragma once
+
+#include "cuda/decode/pipeline.cuh"
+#include "cuda/decode/split_barrier.cuh"
+#include "cuda/ptx/control.cuh"
+
+namespace lkv::cuda {
+
+constexpr uint32_t kOpeningBarrier = 13;
+constexpr uint32_t kPreparedBarrier = 14;
+constexpr uint32_t kScheduleBarrier = 15;
+
+constexpr int kSchedulerWarps = 8;  // warps, the block's first
+static_assert(kMaxPaddedJobs == 32, "one planner pads its jobs, and knows of no gaps");
+
+// A work item, and all that its warps need to know of the schedule.
+struct alignas(16) QueuedItem {
+  WorkItem item;
+  int64_t slot = 0;      // of its partial result
+  bool new_rows = true;  // not those of the work item before
+};
+
+// Of one planner's jobs.
+struct alignas(16) WarpTiles {
+  int32_t sum;
+  int32_t longest;
+  int32_t cost;  // the sum, with the gaps
+};
+
+// One warp walks the schedule ahead of the others, and queues what it finds. The queue ends with a work item that is
+// the last, or has no rows.
+template <int Warps>
+struct WorkQueue {
+  static constexpr int kDepth = 4;
+
+  QueuedItem queue[kDepth];
+  TileScheduler scheduler;
+  int64_t total_cost;
+  int64_t range_cost;
+  uint32_t touched[Warps];
+  CombineQueue combines;
+  int64_t warp_costs[kSchedulerWarps];
+  WarpTiles warp_tiles[kSchedulerWarps];
+  uint64_t queued[kDepth];
+  uint64_t finished[kDepth];
+
+  // By one thread. `followers` warps will call for_each_work_item, and `mergers` will do each combine task.
+  __device__ void prepare(int followers, int mergers) {
+    for (int i = 0; i < kDepth; ++i) {
+      ptx::mbarrier_init(ptx::shared_address(&queued[i]), 1);
+      expect_warps(finished[i], followers);
+    }
+    queue[0].item.rows = 0;
+    combines.prepare(mergers);
+  }
+};
+
+// A kernel's arguments come through a cache that starts cold, where every line missed costs hundreds of clocks. The
+// warps that don't plan call this before they wait for the previous kernel, when time is free.
+template <int Warps, class Arguments>
+__device__ __forceinline__ void touch_arguments(const Arguments& arguments, WorkQueue<Warps>& work) {
+  constexpr int kLineWords = 16;
+  constexpr int kWords = sizeof(Arguments) / 4;
+  const auto* words = reinterpret_cast<const uint32_t*>(&arguments);
+  // Loads at a fixed and at a varying place go through different caches.
+  uint32_t folded =
+      words[min(static_cast<int>((Warps - 2 - threadIdx.x / 32) % 16) * kLineWords, kWords - 1)] ^ words[kWords - 1];
+#pragma unroll
+  for (int i = 0; i < kWords; i += kLineWords) folded ^= words[i];
+  if (lane_index() == 0) work.touched[threadIdx.x / 32] = folded;
+}
+
+// The sum over a warp of numbers below 2^53, in the time of one step.
+__device__ __forceinline__ int64_t warp_sum(int64_t value) {
+  constexpr int kLowBits = 26;
+  const uint32_t low = __reduce_add_sync(kAllLanes, static_cast<uint32_t>(value) & ((1U << kLowBits) - 1));
+  const uint32_t high = __reduce_add_sync(kAllLanes, static_cast<uint32_t>(value >> kLowBits));
+  return (int64_t{high} << kLowBits) + low;
+}
+
+// The sum of the values of this lane and those below it.
+template <class Integer>
+__device__ __forceinline__ Integer sum_through_lane(Integer value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const Integer below = __shfl_up_sync(kAllLanes, value, step);
+    if (lane_index() >= step) value += below;
+  }
+  return value;
+}
+
+// One thread ends the planning, with or without a work item in the queue.
+template <int Warps>
+__device__ __forceinline__ void publish(WorkQueue<Warps>& work, int64_t total_cost, int64_t range_cost) {
+  work.total_cost = total_cost;
+  work.range_cost = range_cost;
+  signal(work.queued[0]);
+}
+
+// The job in which the block's stream-K range starts. Only the thread that has found it is to walk to the first work
+// item.
+struct Start {
+  bool found = false;
+  int32_t index = 0;
+  Job job;
+  int64_t origin = 0;
+  int64_t total_cost = 0;
+  int64_t range_cost = 0;
+};
+
+template <int Warps, class Prepared>
+__device__ __forceinline__ Start schedule_any_call(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
+  const Problem& problem = call.problem;
+  const Schedule& schedule = call.schedule;
+  const int warp = warp_index();
+  const int lane = lane_index();
+  const int each = ceil_div(schedule.jobs, kSchedulerWarps * 32);
+  const int first = static_cast<int>(threadIdx.x) * each;
+  const int end = min(first + each, schedule.jobs);
+  ptx::pdl_wait();
+
+  // Counting down leaves the thread's first job at hand, which is the only one in all but large batches.
+  Job job;
+  int64_t cost = 0;
+  LKV_KEEP_ROLLED
+  for (int index = end - 1; index >= first; --index) {
+    job = schedule.job(problem, index);
+    cost += schedule.cost(problem, index, job);
+  }
+  const int64_t through = sum_through_lane(cost);
+  if (lane == 31) work.warp_costs[warp] = through;
+  prepared();
+  ptx::barrier_sync_unaligned(kScheduleBarrier, kSchedulerWarps * 32);
+
+  const int64_t other = lane < kSchedulerWarps ? work.warp_costs[lane] : 0;
+  const int64_t total_cost = warp_sum(other);
+  const int64_t range_cost = schedule.range_cost(total_cost);
+  const int64_t begin = TileScheduler::of_block(schedule, static_cast<int>(blockIdx.x), total_cost, range_cost).begin();
+  int64_t origin = warp_sum(lane < warp ? other : 0) + through - cost;
+  if (threadIdx.x == 0 && begin >= total_cost) publish(work, total_cost, range_cost);
+  if (begin < origin || begin >= origin + cost) return {};
+  int index = first;
+  while (origin + schedule.cost(problem, index, job) <= begin && index + 1 < end) {
+    origin += schedule.cost(problem, index, job);
+    job = schedule.job(problem, ++index);
+  }
+  return {true, index, job, origin, total_cost, range_cost};
+}
+
+// The same for a plain call with a job or none for each thread. Every instruction here delays the whole call, so the
+// lengths are asked for first, and the work item is queued without a walk unless batch invariance decides where it is
+// cut.
+template <int Warps, class Prepared>
+__device__ __forceinline__ Start schedule_plain_call(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
+  const Problem& problem = call.problem;
+  const Schedule& schedule = call.schedule;
+  const auto index = static_cast<int>(threadIdx.x);
+  ptx::pdl_wait();
+  const int length = call.row_lengths != nullptr && index < schedule.jobs ? call.row_lengths[index] : 0;
+
+  const int warp = warp_index();
+  const int lane = lane_index();
+  const int scheduler_warps = ceil_div<uint32_t>(schedule.jobs, 32);
+  const TileScheduler place = TileScheduler::of_block(schedule, static_cast<int>(blockIdx.x), 0, 0);
+  const int cta_group = place.cta_group;
+  const int even_job = call.even.first_job(cta_group);
+  WorkItem item{
+      {index * problem.map.table_stride, index, 0, {0, problem.q_len}}, 0, index, place.member * schedule.block_rows};
+  Job& job = item.job;
+  if (call.row_lengths == nullptr && index < schedule.jobs) {
+    if (problem.sparse) {
+      job = schedule.sparse_job(problem, index);
+    } else {
+      const TokenSpan tokens = problem.tokens_of<false>(index);
+      job.first_entry = tokens.first_entry;
+      job.length = tokens.length;
+    }
+  }
+  item.rows = min(job.queries.count * problem.heads - item.first_row, schedule.block_rows);
+  prepared();
+  if (warp >= scheduler_warps) return {};
+
+  if (static_cast<uint32_t>(length) <= static_cast<uint32_t>(call.row_tokens)) job.length += length;
+  int tiles = __reduce_add_sync(kAllLanes, job.tiles());
+  int longest = __reduce_max_sync(kAllLanes, job.tiles());
+  WarpTiles other = {};
+  if (scheduler_warps > 1) {
+    const int cost = __reduce_add_sync(kAllLanes, schedule.pass_cost(job));
+    if (lane == 0) work.warp_tiles[warp] = {tiles, longest, cost};
+    ptx::barrier_sync_unaligned(kScheduleBarrier, scheduler_warps * 32);
+    if (lane < scheduler_warps) other = work.warp_tiles[lane];
+    tiles = __reduce_add_sync(kAllLanes, other.sum);
+    longest = __reduce_max_sync(kAllLanes, other.longest);
+  }
+
+  Placing placing;
+  bool publishes = index == min(even_job, schedule.jobs - 1);
+  if (problem.batch_invariant || !call.even.place(schedule.jobs, tiles, longest, index, placing)) {
+    const int total_cost = scheduler_warps > 1 ? __reduce_add_sync(kAllLanes, other.cost) : tiles;
+    placing = {total_cost, schedule.short_range_cost(total_cost), 0, schedule.pass_cost(job)};
+    if (!problem.batch_invariant)
+      pad_to_ranges(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
+    placing.origin = __reduce_add_sync(kAllLanes, lane < warp ? other.cost : 0) + sum_through_lane(placing.cost) -
+                     placing.cost + schedule.gap;
+    publishes =
+        placing.holds(schedule, job, cta_group) || (index == 0 && cta_group * placing.range_cost >= placing.total_cost);
+  }
+  if (!publishes) return {};
+  if (placing.holds(schedule, job, cta_group)) {
+    if (problem.batch_invariant) return {true, index, job, placing.origin, placing.total_cost, placing.range_cost};
+    placing.cut(cta_group, item);
+    work.queue[0] = {item, block_slot(schedule, cta_group, place.member, item)};
+  }
+  publish(work, placing.total_cost, placing.range_cost);
+  return {};
+}
+
+// The block's first kSchedulerWarps warps wait for the stream's previous kernel, then queue the block's first work
+// item. They all call prepared() before they first use the plan's barriers.
+template <int Warps, class Prepared>
+__device__ __forceinline__ void schedule_first_item(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
+  const Start start = call.plain && call.schedule.jobs <= kSchedulerWarps * 32
+                          ? schedule_plain_call(call, work, prepared)
+                          : schedule_any_call(call, work, prepared);
+  if (start.found) {
+    TileScheduler scheduler =
+        TileScheduler::of_block(call.schedule, static_cast<int>(blockIdx.x), start.total_cost, start.range_cost);
+    scheduler.start(call.problem, call.schedule, start.index, start.job, start.origin);
+    work.queue[0] = {scheduler.item, scheduler.slot(call.problem, call.schedule)};
+    publish(work, start.total_cost, start.range_cost);
+  }
+  __syncwarp();
+}
+
+// Every thread calls this first. The first kSchedulerWarps warps wait for the stream's previous kernel and queue the
+// block's first work item. Meanwhile one thread calls prepare(), which sets up the plan and all other barriers.
+template <int Warps, class Prepare, class... More>
+__device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& work, int warp, Prepare prepare,
+                                         const More&... more_arguments) {
+  constexpr int kPreparedThreads = 32 * (kSchedulerWarps + 1);
+  ptx::pdl_launch_dependents();
+  if (warp < kSchedulerWarps) {
+    schedule_first_item(call, work, [] { ptx::barrier_sync_unaligned(kPreparedBarrier, kPreparedThreads); });
+    return;
+  }
+  if (warp == Warps - 1) {
+    if (lane_index() == 0) prepare();
+    __syncwarp();
+    ptx::barrier_arrive(kPreparedBarrier, kPreparedThreads);
+  } else {
+    touch_arguments(call, work);
+    (touch_arguments(more_arguments, work), ...);
+  }
+  ptx::barrier_sync_unaligned(kOpeningBarrier, 32 * (Warps - kSchedulerWarps));
+}
+
+// Notes the merge that the walk's work item brings. Returns whether another work item follows.
+template <int Warps>
+__device__ __forceinline__ bool note_combine_task(const Call& call, WorkQueue<Warps>& work) {
+  const WorkItem& item = work.scheduler.item;
+  work.combines.note(call.problem, call.schedule, work.scheduler);
+  if (item.rows > 0 && !item.last) return true;
+  signal(work.combines.known);
+  return false;
+}
+
+// One thread walks on with these two: once the first work item is queued, and once the place at `cursor` is finished
+// with. Each returns whether another work item follows.
+template <int Warps>
+__device__ __forceinline__ bool start_scheduler(const Call& call, WorkQueue<Warps>& work) {
+  work.scheduler =
+      TileScheduler::of_block(call.schedule, static_cast<int>(blockIdx.x), work.total_cost, work.range_cost);
+  work.scheduler.item = work.queue[0].item;
+  return note_combine_task(call, work);
+}
+
+template <int Warps>
+__device__ __forceinline__ bool queue_next_item(const Call& call, WorkQueue<Warps>& work,
+                                                const PipelineState<WorkQueue<Warps>::kDepth>& cursor) {
+  work.scheduler.advance(call.problem, call.schedule);
+  work.queue[cursor.index] = {work.scheduler.item, work.scheduler.slot(call.problem, call.schedule),
+                              work.scheduler.item.first_tile == 0};
+  signal(work.queued[cursor.index]);
+  return note_combine_task(call, work);
+}
+
+// For a warp that does nothing but walk.
+template <int Warps>
+__device__ __forceinline__ void run_tile_scheduler(const Call& call, WorkQueue<Warps>& work) {
+  if (lane_index() == 0) {
+    wait(work.queued[0], 0);
+    bool more = start_scheduler(call, work);
+    for (PipelineState<WorkQueue<Warps>::kDepth> cursor{1}; more; cursor.step()) {
+      wait(work.finished[cursor.index], cursor.phase ^ 1);
+      more = queue_next_item(call, work, cursor);
+    }
+  }
+  __syncwarp();
+}
+
+// A whole warp calls process(queued item) for each of the block's work items.
+template <int Warps, class Process>
+__device__ __forceinline__ void for_each_work_item(WorkQueue<Warps>& work, Process process) {
+  constexpr uint32_t kDepth = WorkQueue<Warps>::kDepth;
+  for (uint32_t count = 0;; ++count) {  // a Cursor would hold two registers
+    wait(work.queued[count % kDepth], count / kDepth % 2);
+    const QueuedItem& queued = work.queue[count % kDepth];
+    if (uniform(queued.item.rows) <= 0) break;
+    process(queued);
+    if (uniform(queued.item.last) != 0) break;
+    signal(work.finished[count % kDepth]);
+  }
+}
+
+}  // namespace lkv::cuda

@@ -1,0 +1,27 @@
+// From a format's run-time number to the kernels that are compiled for it.
+#pragma once
+
+#include <type_traits>
+
+#include "core/error.hpp"
+#include "core/format/table.hpp"
+
+namespace lkv::cuda {
+
+constexpr bool has_kernels(const FormatRow& format) { return format.latent.codec != Codec::kFp32; }
+
+// Calls use(std::integral_constant<Format, format>). A format whose kernels aren't instantiated fails to link.
+template <size_t Index = 0, class Use>
+void with_format(Format format, Use use) {
+  if constexpr (Index == kFormats.size()) {
+    fail(LKV_ERROR_UNSUPPORTED, "the cache's format is ", format_row(format).name, ", which no CUDA kernel reads");
+  } else {
+    if constexpr (has_kernels(kFormats[Index])) {
+      constexpr Format kFormat = kFormats[Index].format;
+      if (format == kFormat) return use(std::integral_constant<Format, kFormat>{});
+    }
+    with_format<Index + 1>(format, use);
+  }
+}
+
+}  // namespace lkv::cuda

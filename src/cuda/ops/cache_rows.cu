@@ -1,0 +1,34 @@
+// The kernels that write and read whole rows of a cache.
+#include "cuda/ops/ops.hpp"
+#include "cuda/ops/row_launch.cuh"
+#include "gpu/append.cuh"
+#include "gpu/dequantize.cuh"
+
+namespace lkv::cuda {
+namespace {
+
+__global__ __launch_bounds__(kMaxRowThreads) void append_rows(const __grid_constant__ AppendJob job,
+                                                              Segments segments) {
+  gpu::append<Warp>(job, segments);
+}
+
+__global__ __launch_bounds__(kMaxRowThreads) void dequantize_rows(const __grid_constant__ DequantizeJob job,
+                                                                  Segments segments) {
+  gpu::dequantize<Warp>(job, segments);
+}
+
+}  // namespace
+
+void launch_append(const AppendJob& job, const DeviceInfo& device, cudaStream_t stream) {
+  const CacheView& cache = job.cache;
+  launch<append_rows>(row_shape(job.rows.count, cache.latent_dim, cache.rope_dim, device), device, stream, job,
+                      format_row(cache.format).segments());
+}
+
+void launch_dequantize(const DequantizeJob& job, const DeviceInfo& device, cudaStream_t stream) {
+  const CacheView& cache = job.cache;
+  launch<dequantize_rows>(row_shape(cache.slots(), cache.latent_dim, cache.rope_dim, device), device, stream, job,
+                          format_row(cache.format).segments());
+}
+
+}  // namespace lkv::cuda

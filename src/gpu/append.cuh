@@ -1,0 +1,79 @@
+// Quantizes rows and scatters them into a cache. A decode step appends few rows, so the time is latency: a row, its
+// slot and the scale are all loaded at once, and the store is the only other access.
+#pragma once
+
+#include "gpu/rows.cuh"
+
+namespace lkv::gpu {
+
+// One thread's part in writing a segment of a row.
+template <class Wave>
+struct OctetWriter {
+  Place place;  // a lane past the segment's end only takes part in the shuffles
+  uint8_t* codes;
+  uint8_t* scales;
+
+  __device__ __forceinline__ void plain(const PlainOctet& source, Scalar source_type, Scalar type) const {
+    if (place.count <= 0) return;
+    const PlainOctet stored =
+        type == source_type ? source : PlainOctet::encode<Wave>(source.decode<Wave>(source_type), type);
+    stored.store(codes, place.column, type, place.count);
+  }
+
+  __device__ __forceinline__ void e4m3(const Octet& scaled) const {
+    if (place.count <= 0) return;
+    const Packet<2> packet = scaled.pack<8>([](float x, float y) { return Wave::e4m3x2_from_floats(x, y); });
+    store_packet(codes + place.column, packet, place.count);
+  }
+
+  __device__ __forceinline__ void float_block_e4m3(const Octet& octet) const {
+    const float scale =
+        ds_mla_scale(largest_of<Wave, kDsBlock>(octet, [](float x) { return finite_magnitude_bits(x); }));
+    const float inverse = Wave::rcp(scale);  // exact, for a power of two
+    e4m3(Octet::of([&](int i) { return octet.value[i] * inverse; }));
+    if (place.count > 0 && place.column % kDsBlock == 0) {
+      store_packet(scales + sizeof(float) * (place.column / kDsBlock), bits_as<Packet<1>>(scale));
+    }
+  }
+
+  __device__ __forceinline__ void e8m0_block_e2m1(const Octet& octet, int32_t latent_dim) const {
+    const uint8_t scale = mxfp4_scale(largest_of<Wave, kMxBlock>(octet, [](float x) { return magnitude_bits(x); }));
+    if (place.count <= 0) return;
+    const auto encode_pair = [&](float x, float y) { return to_mxfp4(x, scale) | uint32_t{to_mxfp4(y, scale)} << 4; };
+    store_packet(codes + place.column / 2, octet.pack<4>(encode_pair));
+    if (place.column % kMxBlock == 0) scales[place.mx_block(latent_dim)] = scale;
+  }
+};
+
+template <class Wave>
+__device__ __forceinline__ void append(const AppendJob& job, Segments segments) {
+  const CacheView& cache = job.cache;
+  Wave::pdl_launch_dependents();
+  for_each_octet<Wave>(job.rows.count, cache.latent_dim, cache.rope_dim, [&](int64_t row, Place place) {
+    const PlainOctet source = load_source<Wave>(job.rows, row, place);
+    const int64_t slot = job.slots ? job.slots[row] : row;
+    // The shuffle keeps this load beside the other two. Left alone, it would start only once the slot has come.
+    float tensor_scale = Wave::shuffle(cache.tensor_scale.get(), 0);
+    if (slot < 0 || slot >= cache.slots()) return;
+    if (job.must_fit && !fp8_scale_fits(row_peak<Wave>(job.rows, row, kLeastNanBits), tensor_scale)) tensor_scale = NAN;
+    const int64_t page = slot / cache.page_size;
+    const int64_t offset = slot % cache.page_size;
+    const OctetWriter<Wave> write{place, place.row_in(cache.latent, cache.rope, page, offset),
+                                  cache.scales.row(page, offset)};
+
+    const Segment segment = place.segment_in(segments);
+    const Octet octet = source.decode<Wave>(job.rows.type);
+    switch (segment.coding) {
+      case Coding::kPlain:
+        return write.plain(source, job.rows.type, scalar_of(segment.codec));
+      case Coding::kTensorE4m3:
+        return write.e4m3(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+      case Coding::kFloatBlockE4m3:
+        return write.float_block_e4m3(octet);
+      case Coding::kE8m0BlockE2m1:
+        return write.e8m0_block_e2m1(octet, cache.latent_dim);
+    }
+  });
+}
+
+}  // namespace lkv::gpu

@@ -1,0 +1,52 @@
+// What every decode kernel is given.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.hpp"
+#include "core/schedule/plain_schedule.hpp"
+#include "core/schedule/schedule.hpp"
+#include "gpu/workspace.hpp"
+
+namespace lkv::gpu {
+
+// What the planning needs first comes first.
+struct Call {
+  const int32_t* row_lengths = nullptr;  // of a plain call with a block table
+  int32_t row_tokens = 0;                // that a row of that table has room for
+  bool plain = false;                    // see is_plain
+  Schedule schedule;
+  EvenDivision even;
+  Problem problem;
+  Divider by_heads;
+  Divider by_page_size;
+  Divider by_entry_tokens;
+  int32_t entry_tokens = 1;  // that one entry of the table stands for
+  uint32_t* counters = nullptr;
+  uint8_t* partials = nullptr;
+  const uint8_t* scales_end = nullptr;  // just past the last block scale
+};
+
+// `spare_teams` may be left idle.
+inline Call describe_call(const Problem& problem, const Schedule& schedule, int32_t spare_groups, void* workspace) {
+  const CacheView& cache = problem.cache;
+  const PageMap& map = problem.map;
+  const int32_t entry_tokens = problem.sparse ? 1 : cache.page_size;
+  const int64_t scale_bytes = format_row(cache.format).tensor_scale_bytes(cache.latent_dim, cache.rope_dim);
+  const bool has_scales = scale_bytes > 0 && cache.pages > 0;
+  return {.row_lengths = map.indptr ? nullptr : static_cast<const int32_t*>(map.lengths.data),
+          .row_tokens = static_cast<int32_t>(min(min(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
+          .plain = is_plain(problem, schedule),
+          .schedule = schedule,
+          .even = EvenDivision(problem, schedule, spare_groups),
+          .problem = problem,
+          .by_heads = Divider(problem.heads),
+          .by_page_size = Divider(cache.page_size),
+          .by_entry_tokens = Divider(entry_tokens),
+          .entry_tokens = entry_tokens,
+          .counters = static_cast<uint32_t*>(workspace),
+          .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
+          .scales_end = has_scales ? cache.scales.row(cache.pages - 1, cache.page_size - 1) + scale_bytes : nullptr};
+}
+
+}  // namespace lkv::gpu

@@ -1,0 +1,105 @@
+// The epilogue, which writes rows: to the caller's output, or as a partial result to the workspace.
+#pragma once
+
+#include "gpu/addressing.cuh"
+#include "gpu/partial.cuh"
+
+namespace lkv::gpu {
+
+template <class Wave>
+__device__ __forceinline__ uint4 f16_packet(const Columns& x, float factor) {
+  return {Wave::f16x2_from_floats(x[0] * factor, x[1] * factor), Wave::f16x2_from_floats(x[2] * factor, x[3] * factor),
+          Wave::f16x2_from_floats(x[4] * factor, x[5] * factor), Wave::f16x2_from_floats(x[6] * factor, x[7] * factor)};
+}
+
+template <class Wave>
+__device__ __forceinline__ uint4 bf16_packet(const Columns& x, float factor) {
+  return {
+      Wave::bf16x2_from_floats(x[0] * factor, x[1] * factor), Wave::bf16x2_from_floats(x[2] * factor, x[3] * factor),
+      Wave::bf16x2_from_floats(x[4] * factor, x[5] * factor), Wave::bf16x2_from_floats(x[6] * factor, x[7] * factor)};
+}
+
+template <class Wave>
+__device__ __forceinline__ void write_output(Scalar type, uint8_t* row, int packet, const Columns& x, float factor) {
+  reinterpret_cast<uint4*>(row)[packet] =
+      type == Scalar::kBf16 ? bf16_packet<Wave>(x, factor) : f16_packet<Wave>(x, factor);
+}
+
+// `packet` counts through all rows of the slot.
+template <class Wave>
+__device__ __forceinline__ void write_partial(uint8_t* slot, PartialLayout layout, int packet, const Columns& x,
+                                              float factor) {
+  const auto top = [&](int i) {
+    return fmaxf(fmaxf(fabsf(x[i]), fabsf(x[i + 1])), fmaxf(fabsf(x[i + 2]), fabsf(x[i + 3])));
+  };
+  // The floor keeps the factor of a packet of zeros finite. A kernel's sums may go down to 2^-56 times 2^-40.
+  const float largest = fmaxf(fmaxf(top(0), top(4)), 0x1p-110F);
+  // The packet is stored over 2^(exponent - 127), which takes its largest value to the top of fp16's range.
+  const uint32_t exponent = max(bits_as<uint32_t>(largest * fabsf(factor)) >> 23, 32U) - 14;
+  reinterpret_cast<uint4*>(slot)[static_cast<uint32_t>(packet)] =
+      f16_packet<Wave>(x, factor * bits_as<float>((254 - exponent) << 23));
+  slot[layout.exponents() + packet] = static_cast<uint8_t>(exponent);
+}
+
+__device__ __forceinline__ void write_lse(const Problem& problem, QueryRow row, float lse) {
+  if (problem.lse.base != nullptr) *reinterpret_cast<float*>(row.in(problem.lse)) = lse;
+}
+
+// A row's softmax over one work item, in base 2.
+template <class Wave>
+struct RowTotal {
+  float log_sum;
+  float normalizer;  // for values that were added under the same weights as the sum
+
+  // `sum` adds 2^(score - row max). Only the work item that opens a pass counts the sink.
+  __device__ RowTotal(const Problem& problem, const WorkItem& item, int head, float row_max, float sum)
+      : log_sum(row_max + Wave::lg2(sum)), normalizer(sum == 0 ? 0 : Wave::rcp(sum)) {
+    if (problem.sink == nullptr || item.first_tile > 0) return;
+    const float sink = problem.sink[head] * kLog2E;
+    const float top = fmaxf(fmaxf(log_sum, sink), kNoScore);
+    const float tokens = Wave::ex2(log_sum - top);
+    const float both = tokens + Wave::ex2(sink - top);
+    normalizer *= both == 0 ? 0 : tokens * Wave::rcp(both);
+    log_sum = top + Wave::lg2(both);
+  }
+};
+
+// One wave writes a row that attends to nothing: zeros, or NaN for a request with bad indices.
+template <class Wave>
+__device__ __forceinline__ void fill_row(const Problem& problem, QueryRow row, bool valid, float lse) {
+  const uint32_t word = valid ? 0 : 0x7fff7fffU;
+  LKV_KEEP_ROLLED
+  for (int packet = Wave::lane(); packet < problem.cache.latent_dim / kPacketColumns; packet += Wave::kLanes) {
+    reinterpret_cast<uint4*>(row.in(problem.out))[packet] = {word, word, word, word};
+  }
+  if (Wave::lane() == 0) write_lse(problem, row, valid ? lse : NAN);
+}
+
+// Writes the rows that belong to no work item: those of jobs without tokens, and query tokens outside qo_indptr's
+// range. One wave of every block calls it.
+template <class Wave>
+__device__ __forceinline__ void fill_idle_rows(const Call& call) {
+  const Problem& problem = call.problem;
+  const int first = Wave::block();
+  const int step = Wave::blocks();
+  LKV_KEEP_ROLLED
+  for (int index = first; index < call.schedule.jobs; index += step) {
+    const Job job = call.schedule.job(problem, index);
+    LKV_KEEP_ROLLED
+    for (int i = 0; job.length == 0 && i < job.queries.count * problem.heads; ++i) {
+      const QueryRow row(call, job, i);
+      fill_row<Wave>(problem, row, job.valid, problem.sink != nullptr ? problem.sink[row.head] : -INFINITY);
+    }
+  }
+  if (!problem.qo_indptr) return;
+  const auto begin = static_cast<int>(clamp<int64_t>(problem.qo_indptr[0], 0, problem.q_tokens));
+  const auto end = static_cast<int>(clamp<int64_t>(problem.qo_indptr[problem.batch], begin, problem.q_tokens));
+  LKV_KEEP_ROLLED
+  for (int i = first; i < (problem.q_tokens - (end - begin)) * problem.heads; i += step) {
+    const int token = call.by_heads(i);
+    fill_row<Wave>(problem, {0, token < begin ? token : token + end - begin, i - token * problem.heads}, true,
+                   -INFINITY);
+  }
+}
+
+}  // namespace lkv::gpu
