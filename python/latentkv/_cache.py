@@ -3,20 +3,17 @@
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from latentkv._arguments import NO_SATURATION, VALIDATE, Append, Dequantize, Describe, Fp8Scale
 from latentkv._call import call, require_writable, run, split_pair
 from latentkv._frameworks import Array, Device, default_framework, framework_of
 from latentkv._pytorch import needs_operator
 
-FORMATS = ("bf16", "fp16", "fp32", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
-"""The names of the cache formats, in the order of lkv_format."""
+if TYPE_CHECKING:
+    from latentkv._formats import Layout, Plane
 
-_PLAIN_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
 _WIDTH_STEP = 32
-_MXFP4_BLOCK = 32
-_DS_MLA_BLOCK = 128
 _CACHE_INFO = struct.Struct("N2q3i")  # lkv_cache_info
 
 
@@ -26,12 +23,6 @@ class _Info(NamedTuple):
     format: int
     latent_dim: int
     rope_dim: int
-
-
-def _format_code(format: str) -> int:
-    if format not in FORMATS:
-        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")
-    return FORMATS.index(format) + 1
 
 
 def check_size(name: str, value: int, least: int = 0, step: int = 1) -> int:
@@ -72,8 +63,10 @@ class Cache:
         *,
         saturate: bool = True,
     ) -> None:
+        from latentkv._formats import format_code
+
         self._arrays = (data, scale, rope)
-        self._numbers = (0 if format is None else _format_code(format), latent_dim)
+        self._numbers = (0 if format is None else format_code(format), latent_dim)
         self._saturates = saturate
         self._history: Array | None = None  # see `run`
         self._described = None if needs_operator((data,)) else self._describe()
@@ -90,16 +83,17 @@ class Cache:
         scale: Array | float | None = None,
     ) -> "Cache":
         """An uninitialized cache, in PyTorch's memory where it is installed. `scale` is for fp8, which needs it."""
-        if format == "fp8" and scale is None:
+        layout = _checked_layout(format, latent_dim, rope_dim, scale)
+        if layout.has_tensor_scale and scale is None:
             raise ValueError(
-                "scale is missing; an empty fp8 cache needs one, such as the largest magnitude that it will hold over "
-                "448. The formats with block scales need none"
+                f"scale is missing; an empty {format} cache needs one, such as the largest magnitude that it "
+                "will hold over 448. The formats with block scales need none"
             )
         place = Device.parse(device)
         framework = default_framework(place)
         slots = (check_size("pages", pages), check_size("page_size", page_size, 1))
         return _allocate(
-            lambda row, dtype: framework.empty((*slots, row), dtype, place), format, latent_dim, rope_dim, scale
+            lambda plane: framework.empty((*slots, plane.width), plane.dtype, place), format, layout, latent_dim, scale
         )
 
     @property
@@ -116,6 +110,8 @@ class Cache:
 
     @property
     def format(self) -> str:
+        from latentkv._formats import FORMATS
+
         return FORMATS[(self._numbers[0] or self._info().format) - 1]
 
     @property
@@ -148,22 +144,26 @@ def not_a_cache(value: object) -> TypeError:
     return TypeError(f"cache is of type {type(value).__name__}; it must be a latentkv.Cache, which wraps an array")
 
 
-def _allocate(
-    rows: Callable[[int, str], Array], format: str, latent_dim: int, rope_dim: int, scale: Array | float | None
-) -> Cache:
-    """A cache of contiguous arrays; `rows` makes one from its last axis and dtype."""
-    _format_code(format)
-    latent_dim = check_size("latent_dim", latent_dim, _WIDTH_STEP, _WIDTH_STEP)
-    width = latent_dim + check_size("rope_dim", rope_dim, 0, _WIDTH_STEP)
-    if scale is not None and format != "fp8":
+def _checked_layout(format: str, latent_dim: int, rope_dim: int, scale: Array | float | None) -> "Layout":
+    from latentkv._formats import layout_of
+
+    widths = (
+        check_size("latent_dim", latent_dim, _WIDTH_STEP, _WIDTH_STEP),
+        check_size("rope_dim", rope_dim, 0, _WIDTH_STEP),
+    )
+    layout = layout_of(format, *widths)
+    if scale is not None and not layout.has_tensor_scale:
         raise ValueError(f"scale is given, but the format is {format}; only fp8 takes one")
-    if format in _PLAIN_DTYPES:
-        return Cache(rows(width, _PLAIN_DTYPES[format]), format, scale, latent_dim=latent_dim)
-    if format == "fp8_ds_mla":
-        row_bytes = latent_dim + latent_dim // _DS_MLA_BLOCK * 4 + rope_dim * 2
-        return Cache(rows(row_bytes, "uint8"), format, latent_dim=latent_dim)
-    packed, rope = (width, None) if format == "mxfp4" else (latent_dim, rows(rope_dim, "bfloat16"))
-    return Cache(rows(packed // 2, "uint8"), format, rows(packed // _MXFP4_BLOCK, "uint8"), rope, latent_dim)
+    return layout
+
+
+def _allocate(
+    rows: Callable[["Plane"], Array], format: str, layout: "Layout", latent_dim: int, scale: Array | float | None
+) -> Cache:
+    """A cache of contiguous arrays, which `rows` makes."""
+    scale = scale if layout.block_scales is None else rows(layout.block_scales)
+    rope = None if layout.rope is None else rows(layout.rope)
+    return Cache(rows(layout.data), format, scale, rope, operator.index(latent_dim))
 
 
 def quantize(kv: Array, format: str, scale: Array | float | None = None, *, latent_dim: int = 512) -> Cache:
@@ -181,15 +181,16 @@ def quantize(kv: Array, format: str, scale: Array | float | None = None, *, late
         )
     if 0 in kv.shape[1:-1] or (kv.ndim == 4 and 1 not in kv.shape[1:3]):
         raise ValueError(f"kv has shape {list(kv.shape)}; its pages must hold 1 token or more, of one KV head")
-    scale_is_ours = format == "fp8" and scale is None
+    layout = _checked_layout(format, latent_dim, kv.shape[-1] - latent_dim, scale)
+    scale_is_ours = layout.has_tensor_scale and scale is None
     if scale_is_ours:
         scale = framework.empty_beside(kv, (1,), "float32")
         run("fp8_scale", Fp8Scale(kv, scale))
 
-    def rows(row: int, dtype: str) -> Array:
-        return framework.empty_beside(kv, (*kv.shape[:-1], row), dtype)
+    def rows(plane: "Plane") -> Array:
+        return framework.empty_beside(kv, (*kv.shape[:-1], plane.width), plane.dtype)
 
-    cache = _allocate(rows, format, latent_dim, kv.shape[-1] - latent_dim, scale)
+    cache = _allocate(rows, format, layout, latent_dim, scale)
     cache._saturates = not scale_is_ours
     _write(cache, kv, None, None, validate=False)
     return cache

@@ -1,19 +1,42 @@
 """Hands arrays to the binding, on the caller's stream."""
 
 import numbers
+import operator
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from latentkv import _native
 from latentkv._arguments import ROLES, WRITTEN
 from latentkv._frameworks import TORCH, Array, find_framework, not_an_array
 from latentkv._pytorch import has_own_dispatch, is_tracing, needs_operator
 
-# Types that tvm-ffi passes by itself. PyTorch's join as they are met.
-PLAIN_TENSORS: set[type] = set()
 _NUMBERS = (int, float)
 _SEQUENCES = (tuple, list)
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class _Shortcut(NamedTuple):
+    """For arguments that are all plain PyTorch tensors, numbers or None, which tvm-ffi passes by itself."""
+
+    tensors: Callable[[Sequence[Any]], Sequence[Array]]
+    written: Callable[[Sequence[Any]], Sequence[Array]]
+
+
+# By the operation's name and its arguments' types. A Python loop over the arguments would take longer than the launch.
+_SHORTCUTS: dict[tuple[Any, ...], _Shortcut | None] = {}
+
+
+def _find_shortcut(name: str, arguments: tuple[Any, ...]) -> _Shortcut | None:
+    tensors = [i for i, value in enumerate(arguments) if value is not None and type(value) not in _NUMBERS]
+    if not tensors or any(find_framework(arguments[i]) is not TORCH or has_own_dispatch(arguments[i]) for i in tensors):
+        return None
+
+    def getter(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Array]]:
+        # For a single place, itemgetter would give no sequence.
+        return operator.itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
+
+    return _Shortcut(getter(tensors), getter([i for i in tensors if i in WRITTEN[name]]))
 
 
 def run(name: str, arguments: tuple[Any, ...], history: Array | None = None) -> Array | None:
@@ -26,21 +49,24 @@ def run(name: str, arguments: tuple[Any, ...], history: Array | None = None) -> 
     if torch is None or history is not None or is_tracing(torch):
         return _run_with_care(name, arguments, history)
     # Every line from here on shows in an eager step's time.
-    for value in arguments:
-        if value is not None and (kind := type(value)) is not int and kind is not float:
-            is_plain = kind in PLAIN_TENSORS and not value.is_neg()
-            if not is_plain or (value.requires_grad and torch.is_grad_enabled()):
-                return _run_with_care(name, arguments, None)
+    key = (name, *map(type, arguments))
+    try:
+        shortcut = _SHORTCUTS[key]
+    except KeyError:
+        shortcut = _SHORTCUTS[key] = _find_shortcut(name, arguments)
+    if shortcut is None:
+        return _run_with_care(name, arguments, None)
+    tensors = shortcut.tensors(arguments)
+    if any(map(torch.Tensor.is_neg, tensors)) or (torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors))):
+        return _run_with_care(name, arguments, None)
     try:
         getattr(_native, name)(*arguments)
     except RuntimeError:
         # PyTorch's refusal to export a tensor names no argument. Asking first would slow every call.
-        if all(type(value) not in PLAIN_TENSORS or TORCH.export(value) is value for value in arguments):
+        if all(TORCH.export(tensor) is tensor for tensor in tensors):
             raise
         call(name, arguments)
-    for number in WRITTEN[name]:
-        if arguments[number] is not None:
-            torch._C._increment_version((arguments[number],))
+    torch._C._increment_version(shortcut.written(arguments))
     return None
 
 
@@ -78,11 +104,9 @@ def call(name: str, arguments: Sequence[Any]) -> Any:
             # The binding knows the argument's name, and raises with it.
             exported.append(value if is_direct else not_an_array(value))
             continue
-        if framework is TORCH and type(value) not in PLAIN_TENSORS:
-            if has_own_dispatch(value):
-                exported.append(f"is a {type(value).__name__}; here it must be a tensor with memory of its own")
-                continue
-            PLAIN_TENSORS.add(type(value))
+        if framework is TORCH and has_own_dispatch(value):
+            exported.append(f"is a {type(value).__name__}; here it must be a tensor with memory of its own")
+            continue
         if not framework.orders_by_stream:
             wait = True
         elif not streams:

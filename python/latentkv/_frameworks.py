@@ -17,25 +17,30 @@ _DTYPE_NAMES = (
 _MAX_DIMS = 4
 _TENSOR = struct.Struct(f"P4i{2 * _MAX_DIMS}q")
 
-_DTYPE_CODES = {name: code for code, name in enumerate(_DTYPE_NAMES.split())}
+DTYPE_NAMES = tuple(_DTYPE_NAMES.split())
+_DTYPE_CODES = {name: code for code, name in enumerate(DTYPE_NAMES)}
 _UNKNOWN_DTYPE = -1
+
+
+_DEVICE_KINDS = ("cpu", "cuda")  # in the order of lkv_device's types
 
 
 class Device(NamedTuple):
     """A device as the C ABI names it; `number` is None for the framework's current one."""
 
-    cuda: bool
+    kind: str
     number: int | None = 0
 
     @staticmethod
     def parse(device: object) -> "Device":
         """Reads "cpu", "cuda", "cuda:1", or a framework's own device object."""
         if hasattr(device, "id"):  # JAX's or CuPy's
-            return Device(getattr(device, "platform", "gpu") != "cpu", getattr(device, "local_hardware_id", device.id))
+            kind = "cpu" if getattr(device, "platform", "gpu") == "cpu" else "cuda"
+            return Device(kind, getattr(device, "local_hardware_id", device.id))
         kind, _, number = str(device).partition(":")
-        if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
+        if kind not in _DEVICE_KINDS or (number and not number.isdecimal()):
             raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
-        return Device(kind == "cuda", int(number) if number else None)
+        return Device(kind, int(number) if number else None)
 
 
 def _pack(array: Array, address: int, device: Device, byte_strides: Sequence[int]) -> bytes:
@@ -51,10 +56,10 @@ def _pack(array: Array, address: int, device: Device, byte_strides: Sequence[int
         strides.append(stride // (dtype.itemsize or 1))
     padding = [0] * (_MAX_DIMS - len(strides))
     layout = (*array.shape[:_MAX_DIMS], *padding, *strides, *padding)
-    return _TENSOR.pack(address, device.cuda, device.number, code, array.ndim, *layout)
+    return _TENSOR.pack(address, _DEVICE_KINDS.index(device.kind), device.number, code, array.ndim, *layout)
 
 
-def _numpy_dtype(name: str) -> Any:
+def numpy_dtype(name: str) -> Any:
     import ml_dtypes
     import numpy as np
 
@@ -110,10 +115,10 @@ class Torch(Framework):
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
         import torch
 
-        if device.cuda and not torch.cuda.is_available():
+        if device.kind == "cuda" and not torch.cuda.is_available():
             raise RuntimeError("device is 'cuda', but PyTorch finds no CUDA device; use 'cpu'")
-        cuda = "cuda" if device.number is None else f"cuda:{device.number}"
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=cuda if device.cuda else "cpu")
+        number = None if device.kind == "cpu" else device.number
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=torch.device(device.kind, number))
 
     def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
         # PyTorch parses a size a microsecond sooner by name.
@@ -131,15 +136,15 @@ class NumPy(Framework):
 
     def export(self, array: Array) -> Any:
         # DLPack takes neither ml_dtypes' types nor, in its first version, read-only arrays.
-        return _pack(array, array.ctypes.data, Device(cuda=False), array.strides)
+        return _pack(array, array.ctypes.data, Device("cpu"), array.strides)
 
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
         import numpy as np
 
-        return np.empty(shape, _numpy_dtype(dtype))
+        return np.empty(shape, numpy_dtype(dtype))
 
     def device(self, array: Array) -> Device:
-        return Device(cuda=False)
+        return Device("cpu")
 
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)
@@ -157,7 +162,7 @@ class CuPy(Framework):
 
         # CuPy has no fp8 type, and a cache takes its bytes as well.
         with cupy.cuda.Device(device.number):
-            return cupy.empty(shape, _numpy_dtype("uint8" if dtype == "float8_e4m3fn" else dtype))
+            return cupy.empty(shape, numpy_dtype("uint8" if dtype == "float8_e4m3fn" else dtype))
 
     def stream(self, array: Array) -> int | None:
         with array.device:
@@ -185,7 +190,7 @@ class Jax(Framework):
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
         import jax
 
-        return self._fresh(shape, dtype, jax.local_devices(backend="gpu" if device.cuda else "cpu")[device.number or 0])
+        return self._fresh(shape, dtype, jax.local_devices(backend=device.kind)[device.number or 0])
 
     def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
         return self._fresh(shape, dtype or array.dtype.name, self._place(array))
@@ -199,7 +204,7 @@ class Jax(Framework):
     @staticmethod
     def _fresh(shape: Sequence[int], dtype: str, place: object) -> Array:
         """A buffer that nothing else has seen, so that filling it breaks no promise of immutability."""
-        return sys.modules["jax"].numpy.zeros(shape, _numpy_dtype(dtype), device=place)
+        return sys.modules["jax"].numpy.zeros(shape, numpy_dtype(dtype), device=place)
 
     @staticmethod
     def _place(array: Array) -> object:
@@ -241,7 +246,8 @@ def framework_of(name: str, value: object) -> Framework:
 
 def default_framework(device: Device) -> Framework:
     """Who allocates where no array says: PyTorch if it is installed, else one that can reach the device."""
-    for framework in (TORCH, _CUPY, _JAX) if device.cuda else (TORCH, _NUMPY):
+    able = {"cpu": (TORCH, _NUMPY), "cuda": (TORCH, _CUPY, _JAX)}[device.kind]
+    for framework in able:
         if importlib.util.find_spec(framework.module) is not None:
             return framework
-    raise RuntimeError(f"memory on {'cuda needs PyTorch, CuPy or JAX' if device.cuda else 'cpu needs NumPy'}")
+    raise RuntimeError(f"memory on {device.kind} needs one of {', '.join(framework.module for framework in able)}")

@@ -28,8 +28,8 @@ inline KernelState prepare_kernel(const void* kernel, const DeviceInfo& device) 
   return found.ptxVersion >= 90 ? KernelState::kDependent : KernelState::kSerial;
 }
 
-// From sm_90 the kernel may start while the stream's previous one still runs, so each of its blocks must call
-// ptx::pdl_wait before it touches global memory. `device` is the current one.
+// From sm_90 this is a programmatic dependent launch (PDL): the kernel may start while the stream's previous one still
+// runs, so each of its blocks must call ptx::pdl_wait before it touches global memory. `device` is the current one.
 template <auto Kernel, class... Arguments>
 void launch(const LaunchShape& shape, const DeviceInfo& device, cudaStream_t stream, const Arguments&... arguments) {
   static std::atomic<KernelState> states[kMaxDevices];

@@ -10,7 +10,7 @@
 
 namespace lkv::gpu {
 
-// What the planning needs first comes first.
+// The fields are in the order in which the prologue needs them.
 struct Call {
   const int32_t* row_lengths = nullptr;  // of a plain call with a block table
   int32_t row_tokens = 0;                // that a row of that table has room for
@@ -27,7 +27,7 @@ struct Call {
   const uint8_t* scales_end = nullptr;  // just past the last block scale
 };
 
-// `spare_teams` may be left idle.
+// `spare_groups` may be left idle.
 inline Call describe_call(const Problem& problem, const Schedule& schedule, int32_t spare_groups, void* workspace) {
   const CacheView& cache = problem.cache;
   const PageMap& map = problem.map;

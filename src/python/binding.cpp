@@ -119,6 +119,24 @@ void workspace_prepare(PackedCall& call) {
   });
 }
 
+void format_names(PackedCall& call) {
+  std::string names;
+  for (lkv_format format = 1; format <= lkv_format_count(); ++format) {
+    auto info = blank<lkv_format_info>();
+    check(lkv_format_describe(format, 0, 0, &info));
+    names += text(info.name, ' ');
+  }
+  call.give(names);
+}
+
+void format_describe(PackedCall& call) {
+  const lkv_format format = call.small_integer("format");
+  const int32_t latent_dim = call.small_integer("latent_dim");
+  auto info = blank<lkv_format_info>();
+  check(lkv_format_describe(format, latent_dim, call.small_integer("rope_dim"), &info));
+  call.give_bytes({reinterpret_cast<const char*>(&info), sizeof info});
+}
+
 void cache_describe(PackedCall& call) {
   auto cache = blank<lkv_cache>();
   read_cache_tensors(call, cache);
@@ -232,6 +250,8 @@ LKV_EXPORT_WITH_PARAMETERS(fp8_scale)
 LKV_EXPORT_WITH_PARAMETERS(dequantize)
 LKV_EXPORT_WITH_PARAMETERS(merge)
 LKV_EXPORT(set_graph_pool_query)
+LKV_EXPORT(format_names)
+LKV_EXPORT(format_describe)
 LKV_EXPORT(describe_system)
 LKV_EXPORT(set_threads)
 LKV_EXPORT(threads)

@@ -5,6 +5,8 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
+from latentkv._formats import layout_of
+
 MX_BLOCK = 32
 
 # decode: time on the device. host: time that an eager decode holds its caller. append: time on the device.
@@ -51,16 +53,7 @@ class Case:
     @property
     def row_bytes(self) -> int:
         """What a token takes in the cache, padding aside."""
-        latent, rope, width = self.latent_dim, self.rope_dim, self.width
-        return {
-            "bf16": 2 * width,
-            "fp16": 2 * width,
-            "fp32": 4 * width,
-            "fp8": width,
-            "mxfp4": width // 2 + width // MX_BLOCK,
-            "mxfp4_rope16": latent // 2 + latent // MX_BLOCK + 2 * rope,
-            "fp8_ds_mla": latent + 4 * (latent // 128) + 2 * rope,
-        }[self.format]
+        return layout_of(self.format, self.latent_dim, self.rope_dim).token_bytes
 
     @property
     def rows_read(self) -> int:

@@ -1,9 +1,9 @@
-// Which block merges what, once a GPU's blocks have written their partial results.
+// Split-KV's combine step: which block merges what, once a GPU's blocks have written their partial results.
 #pragma once
 
 #include <cstdint>
 
-#include "core/schedule/schedule.hpp"
+#include "core/schedule/tile_scheduler.hpp"
 
 namespace lkv {
 
@@ -12,7 +12,9 @@ struct CombineTask {
   WorkItem item;
   Split split;
   int32_t slices = 1;
-  int32_t inner_passes = 0;  // that follow as combine tasks: so many after this pass, or minus so many before it
+  // How many more passes this task goes on to merge. If it is positive they follow this pass, and if negative they come
+  // before it.
+  int32_t inner_passes = 0;
 
   [[nodiscard]] LKV_SHARED bool alone() const { return slices == split.count; }
 
@@ -40,8 +42,9 @@ struct CombineTask {
   }
 };
 
-// A block shares at most two passes with others: its first and its last. Under batch invariance the inner ones, between
-// those, may be split too. It merges these alone, from both ends.
+// A block shares at most two passes with others: its first and its last. Under batch invariance the inner passes,
+// between those two, may be split as well. The block merges them by itself: its first task goes forward through half of
+// them, and its second backward through the rest.
 struct CombineTasks {
   static constexpr int32_t kMaxLead = 1 << 20;
 
@@ -49,10 +52,10 @@ struct CombineTasks {
   int32_t count;
   int32_t lead;  // in tiles: how far ahead of the others the block may finish
 
-  // Takes note of the walk's work item. It brings a combine task if it is a part of a pass.
+  // Called for each work item in turn. One that is only a part of its pass adds to the tasks.
   LKV_SHARED void note(const Problem& problem, const Schedule& schedule, const TileScheduler& scheduler) {
     if (scheduler.item.rows <= 0) return;
-    // SMs differ in speed by some percent, and a stream-K range may end in padding or past the line.
+    // SMs differ in speed by some percent, and a stream-K range may end in padding or past the last tile.
     const int64_t unused = scheduler.begin() + scheduler.range_cost - (scheduler.item.origin + scheduler.item.end_tile);
     lead = static_cast<int32_t>(min<int64_t>(max<int64_t>(unused, 0) + (scheduler.range_cost >> 4), kMaxLead));
     if (scheduler.item.whole()) return;
@@ -70,7 +73,7 @@ struct CombineTasks {
       }
       --count;
     }
-    // Field by field, since the whole would take more registers than the warp that walks has.
+    // Field by field, since the whole would take more registers than the scheduler's warp has.
     CombineTask& task = of[count++];
     task.item = scheduler.item;
     task.slices = 1;

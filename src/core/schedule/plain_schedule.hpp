@@ -16,7 +16,7 @@ inline bool is_plain(const Problem& problem, const Schedule& schedule) {
          most_tiles(problem) + 1 + kWorkItemCost < (INT32_MAX / 4) / schedule.jobs;
 }
 
-// Where a job lies on the line, and how the line is divided.
+// A job's position, and how all positions are divided into ranges.
 struct Placing {
   int32_t total_cost = 0;
   int32_t range_cost = 0;
@@ -29,8 +29,8 @@ struct Placing {
            static_cast<uint32_t>(schedule.pass_cost(job));
   }
 
-  // Completes a CTA group's first work item, whose job holds the start of its stream-K range. A stream-K range within a
-  // gap has none.
+  // Completes a CTA group's first work item, given the job in which its range starts. A range that lies within a gap
+  // gets none.
   LKV_SHARED void cut(int32_t cta_group, WorkItem& item) const {
     const int32_t reach = min(cta_group * range_cost + range_cost, total_cost) - origin;
     item.origin = origin;
@@ -41,13 +41,13 @@ struct Placing {
   }
 };
 
-// Jobs of about one length are divided by their number: each gets as many CTA groups, or each CTA group as many whole
-// jobs. Some CTA groups may be left idle, but no block has a work item or a merge more than it must.
+// Jobs of about one length are divided by count, not by tiles: each gets as many CTA groups, or each CTA group as many
+// whole jobs. Some CTA groups may be left idle, but no block has a work item or a merge more than it must.
 class EvenDivision {
  public:
   EvenDivision() = default;
 
-  // `spare_teams` can idle at no loss, since the others alone keep memory busy.
+  // `spare_groups` can idle at no loss, since the others alone keep memory busy.
   EvenDivision(const Problem& problem, const Schedule& schedule, int32_t spare_groups)
       : job_groups_(static_cast<int32_t>(
             max<int64_t>(min<int64_t>(schedule.cta_groups / max(schedule.jobs, 1), most_tiles(problem)), 1))),
@@ -57,7 +57,7 @@ class EvenDivision {
         gap_(group_jobs_ > 1 ? schedule.gap : 0),
         by_job_groups_(job_groups_) {}
 
-  // It may lie past the last job.
+  // The result may lie past the last job, for a group that is left idle.
   [[nodiscard]] LKV_SHARED int32_t first_job(int32_t cta_group) const {
     return by_job_groups_(cta_group) * group_jobs_;
   }
@@ -68,8 +68,8 @@ class EvenDivision {
     const int32_t cost = part * job_groups_ + gap_;
     placing = {jobs * cost, (part + gap_) * group_jobs_, job * cost, cost};
     // A TileScheduler knows of no padding, so a CTA group's jobs must have none between them.
-    const bool walkable = group_jobs_ == 1 || jobs * longest == tiles;
-    return tiles > 0 && walkable && (part * group_jobs_ - slack_ - 1) * needed_groups_ < tiles;
+    const bool has_no_padding = group_jobs_ == 1 || jobs * longest == tiles;
+    return tiles > 0 && has_no_padding && (part * group_jobs_ - slack_ - 1) * needed_groups_ < tiles;
   }
 
  private:
@@ -81,8 +81,8 @@ class EvenDivision {
   Divider by_job_groups_;
 };
 
-// Where a slightly larger share leaves enough CTA groups, pads a job to whole shares. sum(f) adds f(tiles) over all
-// jobs.
+// Pads each job to whole ranges, if slightly longer ranges make all jobs fit the groups. No block then has a second
+// work item. sum(f) adds f(tiles) over all jobs.
 template <class Sum>
 LKV_SHARED void pad_to_ranges(const Schedule& schedule, Placing& placing, Sum sum) {
   if (placing.range_cost == 1 || schedule.jobs > kMaxPaddedJobs) return;

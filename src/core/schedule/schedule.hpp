@@ -1,10 +1,13 @@
-// How a GPU's blocks divide a decode call among themselves, from the lengths that they find.
+// Stream-K scheduling: how a GPU's blocks (CTAs) divide a decode call among themselves, from the lengths that they
+// find.
 //
 // A job is a request, or one query token of a sparse call. Its tokens come in tiles, and its query rows (tokens times
-// heads) in blocks. The GPU's blocks form CTA groups, whose members take different row blocks over the same tiles at
-// the same time, so that memory is read once. A job with more row blocks than a CTA group has members takes several
-// passes. Every pass's tiles lie on one line, and each CTA group takes an equal stream-K range of it. In a large batch
-// a gap comes before each pass, so that a CTA group that has many passes to start gets fewer tiles.
+// heads) in row blocks. The CTAs of a group take different row blocks over the same tiles at the same time, so that
+// memory is read once. A job with more row blocks than a group has members takes several passes over its tiles.
+//
+// The tiles of all passes are numbered one after another, and each group takes an equal range of those positions. A
+// pass that crosses a range's end is split (split-KV), and its partial results are combined. In a large batch, a gap of
+// unused positions comes before each pass, so that a group with many passes to start gets fewer tiles.
 #pragma once
 
 #include <bit>
@@ -22,7 +25,7 @@ constexpr int kMaxInvariantSplits = 32;
 // What a further work item costs a block, in tiles.
 constexpr int kWorkItemCost = 3;
 
-// Up to this many jobs have no gaps between them. A plain call pads them instead.
+// A batch of up to this many jobs has no gaps. A plain call pads its jobs to whole ranges instead.
 constexpr int kMaxPaddedJobs = 32;
 
 // Divides numbers below 2^31 by one that is known ahead.
@@ -71,7 +74,8 @@ struct Schedule {
   int32_t resident = 1;  // the most blocks that any shape gets
   int32_t gap = 0;
   // A batch-invariant call may need more partial results than a workspace should hold. It then takes several launches.
-  // Each has the passes whose first row block, counted through the batch, lies in this range. Otherwise it is empty.
+  // Each has the passes whose first row block, counted through the batch, lies in this range. With one launch, both are
+  // 0.
   int32_t first_row_block = 0;
   int32_t end_row_block = 0;
   Divider by_pass_rows;
@@ -138,14 +142,14 @@ struct Schedule {
     return {rows_before(first_row_block), rows_before(end_row_block)};
   }
 
-  // A job without tokens takes no place on the line: its rows are filled in apart.
+  // A job without tokens costs nothing here, since fill_idle_rows writes its rows.
   [[nodiscard]] LKV_SHARED int32_t pass_cost(const Job& job) const { return job.length > 0 ? gap + job.tiles() : 0; }
   [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, int32_t index, const Job& job) const {
     const RowRange rows = rows_of(problem, index, job);
     return int64_t{pass_cost(job)} * passes(rows.end - rows.first);
   }
 
-  // How much of a line of this length each CTA group takes.
+  // The length of each group's range. The first needs no 64-bit division.
   [[nodiscard]] LKV_SHARED int32_t short_range_cost(int32_t total_cost) const {
     return max(by_cta_groups(total_cost + cta_groups - 1), 1);
   }
@@ -155,7 +159,7 @@ struct Schedule {
   }
 };
 
-// Of the longest job that the call's shapes allow.
+// The tiles of the longest job that the call's shapes allow.
 LKV_SHARED int64_t most_tiles(const Problem& problem) {
   const int64_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
   return ceil_div<int64_t>(min(problem.map.entries, kMaxLength) * entry_tokens, kTileTokens);
@@ -166,10 +170,10 @@ LKV_SHARED int32_t invariant_split_tiles(int32_t tiles) {
   return max(ceil_div(tiles, kMaxInvariantSplits), tiles <= 64 ? 4 : 8);
 }
 
-// What one block does without a break: some tiles of a job, for one block of its rows.
+// What a block computes with one query and one accumulator: some tiles of a job, for one block of its rows.
 struct WorkItem {
   Job job;
-  int64_t origin = 0;  // where the pass's first tile lies on the line
+  int64_t origin = 0;  // the position of the pass's first tile
   int32_t job_index = 0;
   int32_t first_row = 0;
   int32_t rows = 0;  // 0: there is no work item
@@ -186,7 +190,7 @@ LKV_SHARED int32_t block_slot(const Schedule& schedule, int32_t cta_group, int32
   return member * schedule.cta_groups + cta_group + (item.first_tile == 0 ? schedule.resident : 0);
 }
 
-// The work items that are merged into one result. Piece i leaves its partial result in slot(i) of the workspace.
+// The work items that are merged into one result. Item i leaves its partial result in slot(i) of the workspace.
 struct Split {
   int64_t first_slot = 0;
   int32_t first_offset = 0;
@@ -202,7 +206,7 @@ LKV_SHARED int32_t invariant_slots_a_block(const Problem& problem) {
   return static_cast<int32_t>(min<int64_t>((most_tiles(problem) + 3) / 4, kMaxInvariantSplits));
 }
 
-// Of a launch.
+// How many partial results one launch may write.
 LKV_SHARED int64_t partial_slots(const Problem& problem, const Schedule& schedule) {
   if (!problem.batch_invariant) return int64_t{2} * schedule.resident;
   const int64_t blocks = schedule.end_row_block == 0
@@ -232,95 +236,5 @@ LKV_SHARED Split invariant_split(const Problem& problem, const Schedule& schedul
                         item.first_row / schedule.block_rows - schedule.first_row_block;
   return {block * invariant_slots_a_block(problem), 0, ceil_div(item.job.tiles(), size), item.first_tile / size};
 }
-
-// One block's way through its CTA group's stream-K range of the line.
-struct TileScheduler {
-  WorkItem item;
-  int64_t range_cost = 0;
-  int64_t end = 0;
-  int32_t cta_group = 0;
-  int32_t member = 0;
-
-  LKV_SHARED static TileScheduler of_block(const Schedule& schedule, int32_t block, int64_t total_cost,
-                                           int64_t range_cost) {
-    TileScheduler scheduler;
-    scheduler.cta_group = schedule.by_group_size(block);
-    scheduler.member = block - scheduler.cta_group * schedule.group_size;
-    scheduler.range_cost = range_cost;
-    scheduler.end = min(scheduler.begin() + scheduler.range_cost, total_cost);
-    return scheduler;
-  }
-
-  [[nodiscard]] LKV_SHARED int64_t begin() const { return cta_group * range_cost; }
-
-  // `job` starts at `origin` on the line, and holds begin().
-  LKV_SHARED void start(const Problem& problem, const Schedule& schedule, int32_t index, const Job& job,
-                        int64_t origin) {
-    const int32_t pass_cost = schedule.pass_cost(job);
-    const int64_t pass = begin() - origin < pass_cost ? 0 : (begin() - origin) / pass_cost;
-    item.job = job;
-    item.job_index = index;
-    item.origin = origin + pass * pass_cost + schedule.gap;
-    item.first_row = schedule.rows_of(problem, index, job).first +
-                     static_cast<int32_t>(pass * schedule.group_size + member) * schedule.block_rows;
-    seek(problem, schedule, max(static_cast<int32_t>(begin() - item.origin), 0));
-  }
-
-  LKV_SHARED void advance(const Problem& problem, const Schedule& schedule) { seek(problem, schedule, item.end_tile); }
-
-  [[nodiscard]] LKV_SHARED Split split(const Problem& problem, const Schedule& schedule) const {
-    const auto first_group = static_cast<int32_t>(item.origin / range_cost);
-    Split result;
-    if (problem.batch_invariant) {
-      result = invariant_split(problem, schedule, item);
-    } else {
-      const auto last_group = static_cast<int32_t>((item.origin + item.job.tiles() - 1) / range_cost);
-      result = {member * schedule.cta_groups + first_group, schedule.resident, last_group - first_group + 1,
-                cta_group - first_group};
-    }
-    result.opener = first_group * schedule.group_size + member;
-    return result;
-  }
-
-  // Where the work item's own partial result goes. It is split().slot(split().index), without the divisions.
-  [[nodiscard]] LKV_SHARED int64_t slot(const Problem& problem, const Schedule& schedule) const {
-    if (!problem.batch_invariant) return block_slot(schedule, cta_group, member, item);
-    const Split items = invariant_split(problem, schedule, item);
-    return items.slot(items.index);
-  }
-
- private:
-  // Moves to the first work item that starts at or after this tile of the current pass.
-  LKV_SHARED void seek(const Problem& problem, const Schedule& schedule, int32_t tile) {
-    for (;; tile = 0) {
-      const int32_t tiles = item.job.tiles();
-      const int32_t rows = item.job.queries.count * problem.heads;
-      const auto reach = static_cast<int32_t>(min<int64_t>(end - item.origin, tiles));
-      item.first_tile = tile;
-      item.end_tile = reach;
-      if (problem.batch_invariant) {
-        const int32_t size = invariant_split_tiles(tiles);
-        item.first_tile = ceil_div(tile, size) * size;
-        item.end_tile = min(item.first_tile + size, tiles);
-      }
-      item.rows = min(rows - item.first_row, schedule.block_rows);
-      item.last = item.origin + (item.end_tile + schedule.gap) >= end;
-      if (item.first_tile < reach && item.rows > 0) return;
-
-      item.rows = 0;
-      item.origin += schedule.pass_cost(item.job);
-      if (item.origin >= end) return;
-      item.first_row += schedule.group_size * schedule.block_rows;
-      if (tiles == 0 ||
-          item.first_row - member * schedule.block_rows >= schedule.rows_of(problem, item.job_index, item.job).end) {
-        if (++item.job_index >= schedule.jobs) return;
-        item.job = schedule.job(problem, item.job_index);
-        const RowRange range = schedule.rows_of(problem, item.job_index, item.job);
-        item.first_row = range.first + member * schedule.block_rows;
-        if (range.first == range.end) item.job.length = 0;
-      }
-    }
-  }
-};
 
 }  // namespace lkv

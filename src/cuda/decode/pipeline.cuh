@@ -1,4 +1,4 @@
-// Rings of buffers in shared memory, which one role fills and another drains.
+// Pipelines: rings of stages in shared memory, which producer warps fill and consumer warps drain.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -7,15 +7,15 @@
 
 namespace lkv::cuda {
 
-// The compiler may first work this address out where lanes diverge. Then nothing that follows from it would be in a
-// uniform register, and the others would not suffice.
+// The address is marked as uniform. Otherwise the compiler may compute it in divergent code, and then keeps all
+// addresses that derive from it in ordinary registers, of which there are too few.
 template <class Shared>
 __device__ __forceinline__ Shared& shared_memory() {
   void* memory = ptx::shared_pointer(uniform(static_cast<int>(ptx::shared_address(ptx::dynamic_shared()))));
   return *static_cast<Shared*>(__builtin_assume_aligned(memory, 1024));  // or structs are copied byte by byte
 }
 
-// A place in a ring of buffers.
+// A stage of a ring, and the phase of its barriers.
 template <int Size>
 struct PipelineState {
   int index = 0;

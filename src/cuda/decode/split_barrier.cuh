@@ -1,4 +1,5 @@
-// How the blocks that share a pass come together, inside the kernel, to merge it.
+// Split-KV's combine runs inside the decode kernel. The blocks that share a pass wait for each other at a barrier in
+// global memory.
 #pragma once
 
 #include "core/schedule/combine_tasks.hpp"
@@ -8,7 +9,7 @@
 
 namespace lkv::cuda {
 
-// A block's combine tasks, which one thread notes as it walks.
+// A block's combine tasks, which the tile scheduler's thread records.
 struct CombineQueue : CombineTasks {
   uint64_t known;
   uint64_t moving[2];
@@ -35,25 +36,27 @@ struct CombineQueue : CombineTasks {
   }
 };
 
-// The blocks of a split meet at a counter. Nothing guarantees that they are all resident at once, so a block waits only
-// so long, then leaves its slice undone and says so. The last to leave sweeps up, and resets the counter.
+// The barrier is a counter. Nothing guarantees that they are all resident at once, so a block waits only
+// so long, then leaves its slice undone and says so. The last to leave resets the counter, and merges the whole pass if
+// any slice is undone.
 class SplitBarrier {
  public:
-  // Only thread 0 goes. Were its address known to be the same for all, ptxas would pool the warp's atomics, and wait
-  // for their result at once.
+  // Only thread 0 uses the counter. Adding the thread's number hides that the address is uniform. Otherwise ptxas would
+  // pool the warp's atomics, and wait for their result at once.
   __device__ SplitBarrier(const Call& call, const CombineTask& task, uint32_t thread)
-      : counter_(call.counters + (static_cast<uint32_t>(task.split.opener) * kCounterStride + thread)), duty_(task) {}
+      : counter_(call.counters + (static_cast<uint32_t>(task.split.opener) * kCounterStride + thread)), task_(task) {}
 
   // Comes after a barrier with the threads that wrote the block's partial results.
   __device__ void arrive() const {
-    if (!duty_.alone()) ptx::add_release(counter_, duty_.slices * kArrival);
+    if (!task_.alone()) ptx::add_release(counter_, task_.slices * kArrival);
   }
 
-  // Gives up once it has waited about as long as a sweep would take, after the others should have finished.
+  // Gives up once it has waited about as long as merging the whole pass would take, after the others should have
+  // finished.
   [[nodiscard]] __device__ bool wait_for_all(const Problem& problem, int32_t lead) const {
     constexpr uint32_t kTilePolls = 16;  // in the time that a tile of bf16 takes on an H100
-    const uint32_t count = duty_.split.count;
-    const uint32_t lag = kTilePolls * lead + (problem.batch_invariant ? duty_.item.job.tiles() / 4 : 0);
+    const uint32_t count = task_.split.count;
+    const uint32_t lag = kTilePolls * lead + (problem.batch_invariant ? task_.item.job.tiles() / 4 : 0);
     LKV_KEEP_ROLLED
     for (uint32_t polls = 16 + 4 * count + lag; polls > 0; --polls) {
       if (ptx::load_acquire(counter_) % kDeparture == count) return true;
@@ -63,12 +66,12 @@ class SplitBarrier {
 
   // Returns the counter as it was.
   [[nodiscard]] __device__ uint32_t leave(bool does_its_slice) const {
-    return atomicAdd(counter_, duty_.slices * kDeparture + (does_its_slice ? 0 : kUndone));
+    return atomicAdd(counter_, task_.slices * kDeparture + (does_its_slice ? 0 : kUndone));
   }
 
   // Returns whether this block must merge every slice.
   [[nodiscard]] __device__ bool close(uint32_t before, bool did_its_slice) const {
-    if (before % kUndone / kDeparture != static_cast<uint32_t>(duty_.split.count - duty_.slices)) return false;
+    if (before % kUndone / kDeparture != static_cast<uint32_t>(task_.split.count - task_.slices)) return false;
     *counter_ = 0;
     if (before < kUndone && did_its_slice) return false;
     ptx::fence_acq_rel();
@@ -81,17 +84,17 @@ class SplitBarrier {
   static constexpr uint32_t kUndone = 1U << 20;
 
   uint32_t* counter_;
-  const CombineTask& duty_;
+  const CombineTask& task_;
 };
 
 // Threads threads do one combine task, and the inner passes that follow it. Once they have their first addresses they
-// all call announce(), in which thread 0 must arrive at the meeting, unless it has before.
+// all call announce(), in which thread 0 must arrive at the split barrier, unless it has before.
 template <int Threads, class Announce>
 __device__ __forceinline__ void run_combine_task(const Call& call, PartialLayout layout, CombineQueue& combines,
                                                  int which, int thread, uint32_t barrier, Announce announce) {
   const CombineTask& task = combines.of[which];
   const SplitBarrier split_barrier(call, task, pinned(thread));
-  const bool goes = thread == 0 && !task.alone();
+  const bool is_poller = thread == 0 && !task.alone();
   uint32_t before = 0;
   bool all_there = false;
   LKV_KEEP_ROLLED
@@ -101,12 +104,13 @@ __device__ __forceinline__ void run_combine_task(const Call& call, PartialLayout
     gpu::combine_slices<Warp, Threads>(call, layout, task.item, task.split, first, end, thread, [&] {
       if (!opening) return true;
       announce(split_barrier);
-      all_there = !ptx::barrier_any(barrier, Threads, goes && !split_barrier.wait_for_all(call.problem, combines.lead));
-      if (goes) before = split_barrier.leave(all_there);
+      all_there =
+          !ptx::barrier_any(barrier, Threads, is_poller && !split_barrier.wait_for_all(call.problem, combines.lead));
+      if (is_poller) before = split_barrier.leave(all_there);
       return all_there;
     });
     const bool more = uniform(task.inner_passes) != 0;
-    if (ptx::barrier_any(barrier, Threads, opening && goes && split_barrier.close(before, all_there))) continue;
+    if (ptx::barrier_any(barrier, Threads, opening && is_poller && split_barrier.close(before, all_there))) continue;
     if (!more) return;
     combines.move_inward(call, which, thread);
   }

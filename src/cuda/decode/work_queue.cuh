@@ -1,4 +1,5 @@
-// Each block works out its own part of the schedule, so a call needs no planning kernel.
+// The kernel's prologue and its tile scheduler. Each block works out its own work items, so a call needs no planning
+// kernel.
 #pragma once
 
 #include "cuda/decode/pipeline.cuh"
@@ -11,8 +12,8 @@ constexpr uint32_t kOpeningBarrier = 13;
 constexpr uint32_t kPreparedBarrier = 14;
 constexpr uint32_t kScheduleBarrier = 15;
 
-constexpr int kSchedulerWarps = 8;  // warps, the block's first
-static_assert(kMaxPaddedJobs == 32, "one planner pads its jobs, and knows of no gaps");
+constexpr int kSchedulerWarps = 8;  // the block's first warps, which together find its first work item
+static_assert(kMaxPaddedJobs == 32, "one warp pads the jobs, and knows of no gaps");
 
 // A work item, and all that its warps need to know of the schedule.
 struct alignas(16) QueuedItem {
@@ -21,15 +22,15 @@ struct alignas(16) QueuedItem {
   bool new_rows = true;  // not those of the work item before
 };
 
-// Of one planner's jobs.
+// Totals over the jobs of one of those warps.
 struct alignas(16) WarpTiles {
   int32_t sum;
   int32_t longest;
   int32_t cost;  // the sum, with the gaps
 };
 
-// One warp walks the schedule ahead of the others, and queues what it finds. The queue ends with a work item that is
-// the last, or has no rows.
+// One warp runs the tile scheduler ahead of the others, and queues the work items. The queue ends with a work item that
+// is the last, or has no rows.
 template <int Warps>
 struct WorkQueue {
   static constexpr int kDepth = 4;
@@ -57,7 +58,7 @@ struct WorkQueue {
 };
 
 // A kernel's arguments come through a cache that starts cold, where every line missed costs hundreds of clocks. The
-// warps that don't plan call this before they wait for the previous kernel, when time is free.
+// warps that don't schedule load each line before the PDL wait, when time is free.
 template <int Warps, class Arguments>
 __device__ __forceinline__ void touch_arguments(const Arguments& arguments, WorkQueue<Warps>& work) {
   constexpr int kLineWords = 16;
@@ -71,7 +72,7 @@ __device__ __forceinline__ void touch_arguments(const Arguments& arguments, Work
   if (lane_index() == 0) work.touched[threadIdx.x / 32] = folded;
 }
 
-// The sum over a warp of numbers below 2^53, in the time of one step.
+// The sum over a warp of numbers below 2^53, by two reductions that run side by side.
 __device__ __forceinline__ int64_t warp_sum(int64_t value) {
   constexpr int kLowBits = 26;
   const uint32_t low = __reduce_add_sync(kAllLanes, static_cast<uint32_t>(value) & ((1U << kLowBits) - 1));
@@ -90,7 +91,7 @@ __device__ __forceinline__ Integer sum_through_lane(Integer value) {
   return value;
 }
 
-// One thread ends the planning, with or without a work item in the queue.
+// One thread ends the prologue's scheduling, with or without a work item in the queue.
 template <int Warps>
 __device__ __forceinline__ void publish(WorkQueue<Warps>& work, int64_t total_cost, int64_t range_cost) {
   work.total_cost = total_cost;
@@ -98,7 +99,7 @@ __device__ __forceinline__ void publish(WorkQueue<Warps>& work, int64_t total_co
   signal(work.queued[0]);
 }
 
-// The job in which the block's stream-K range starts. Only the thread that has found it is to walk to the first work
+// The job in which the block's stream-K range starts. The one thread that finds it goes on to queue the first work
 // item.
 struct Start {
   bool found = false;
@@ -149,8 +150,8 @@ __device__ __forceinline__ Start schedule_any_call(const Call& call, WorkQueue<W
 }
 
 // The same for a plain call with a job or none for each thread. Every instruction here delays the whole call, so the
-// lengths are asked for first, and the work item is queued without a walk unless batch invariance decides where it is
-// cut.
+// lengths are asked for first, and the work item is queued without a TileScheduler unless batch invariance decides
+// where it is cut.
 template <int Warps, class Prepared>
 __device__ __forceinline__ Start schedule_plain_call(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
   const Problem& problem = call.problem;
@@ -217,7 +218,7 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, WorkQueue
 }
 
 // The block's first kSchedulerWarps warps wait for the stream's previous kernel, then queue the block's first work
-// item. They all call prepared() before they first use the plan's barriers.
+// item. They all call prepared() before they first use the queue's barriers.
 template <int Warps, class Prepared>
 __device__ __forceinline__ void schedule_first_item(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
   const Start start = call.plain && call.schedule.jobs <= kSchedulerWarps * 32
@@ -234,7 +235,7 @@ __device__ __forceinline__ void schedule_first_item(const Call& call, WorkQueue<
 }
 
 // Every thread calls this first. The first kSchedulerWarps warps wait for the stream's previous kernel and queue the
-// block's first work item. Meanwhile one thread calls prepare(), which sets up the plan and all other barriers.
+// block's first work item. Meanwhile one thread calls prepare(), which sets up the queue and all other barriers.
 template <int Warps, class Prepare, class... More>
 __device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& work, int warp, Prepare prepare,
                                          const More&... more_arguments) {
@@ -255,7 +256,7 @@ __device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& wor
   ptx::barrier_sync_unaligned(kOpeningBarrier, 32 * (Warps - kSchedulerWarps));
 }
 
-// Notes the merge that the walk's work item brings. Returns whether another work item follows.
+// Records the combine task of the scheduler's work item, if it has one. Returns whether another work item follows.
 template <int Warps>
 __device__ __forceinline__ bool note_combine_task(const Call& call, WorkQueue<Warps>& work) {
   const WorkItem& item = work.scheduler.item;
@@ -265,8 +266,8 @@ __device__ __forceinline__ bool note_combine_task(const Call& call, WorkQueue<Wa
   return false;
 }
 
-// One thread walks on with these two: once the first work item is queued, and once the place at `cursor` is finished
-// with. Each returns whether another work item follows.
+// One thread runs the tile scheduler with these two: the first once the first work item is queued, and the second
+// whenever the queue's place at `cursor` is free. Each returns whether another work item follows.
 template <int Warps>
 __device__ __forceinline__ bool start_scheduler(const Call& call, WorkQueue<Warps>& work) {
   work.scheduler =
@@ -285,7 +286,7 @@ __device__ __forceinline__ bool queue_next_item(const Call& call, WorkQueue<Warp
   return note_combine_task(call, work);
 }
 
-// For a warp that does nothing but walk.
+// For a warp that does nothing else.
 template <int Warps>
 __device__ __forceinline__ void run_tile_scheduler(const Call& call, WorkQueue<Warps>& work) {
   if (lane_index() == 0) {
@@ -303,7 +304,7 @@ __device__ __forceinline__ void run_tile_scheduler(const Call& call, WorkQueue<W
 template <int Warps, class Process>
 __device__ __forceinline__ void for_each_work_item(WorkQueue<Warps>& work, Process process) {
   constexpr uint32_t kDepth = WorkQueue<Warps>::kDepth;
-  for (uint32_t count = 0;; ++count) {  // a Cursor would hold two registers
+  for (uint32_t count = 0;; ++count) {  // a PipelineState would hold two registers
     wait(work.queued[count % kDepth], count / kDepth % 2);
     const QueuedItem& queued = work.queue[count % kDepth];
     if (uniform(queued.item.rows) <= 0) break;

@@ -1,4 +1,4 @@
-// Dependent launch, and the division of registers among warpgroups.
+// Programmatic dependent launch (PDL), and the division of registers among warpgroups.
 #pragma once
 
 #include <cstdint>

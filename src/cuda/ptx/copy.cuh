@@ -29,7 +29,7 @@ __device__ __forceinline__ void copy_async_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// ---- Bulk copies, from sm_90. Each reports its bytes to an mbarrier.
+// ---- TMA copies, from sm_90. Each reports its bytes to an mbarrier.
 
 // An L2 policy for data that is read once.
 __device__ __forceinline__ uint64_t evict_first_policy() {
