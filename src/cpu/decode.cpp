@@ -14,7 +14,7 @@
 namespace lkv::cpu {
 namespace {
 
-// Longer pieces are summed in runs of this many tokens, so that rounding errors don't build up with the length.
+// Longer work items are summed in runs of this many tokens, so that rounding errors don't build up with the length.
 constexpr int32_t kRunTokens = 6144;
 
 // Kept from call to call, since fresh pages would cost more than a short call does.
@@ -55,10 +55,11 @@ class Call {
         kernel_(choose_kernel(set, problem)),
         routines_(set.routines->rows),
         threads_(threads()),
-        units_(list_units(problem, kernel_.max_rows)),
-        waves_(problem.batch_invariant ? divide_invariantly(units_, threads_) : divide_evenly(units_, threads_)) {
-    for (const Unit& unit : units_) rows_ = max(rows_, ceil_div(unit.rows, kGroup) * kGroup);
-    if (waves_.front().share_ends.size() <= 1 && waves_.size() == 1) threads_ = 1;
+        row_tiles_(list_row_tiles(problem, kernel_.max_rows)),
+        waves_(problem.batch_invariant ? divide_invariantly(row_tiles_, threads_)
+                                       : divide_evenly(row_tiles_, threads_)) {
+    for (const RowTile& row_tile : row_tiles_) rows_ = max(rows_, ceil_div(row_tile.rows, kGroup) * kGroup);
+    if (waves_.front().range_ends.size() <= 1 && waves_.size() == 1) threads_ = 1;
     Arena measure(nullptr);
     lay_out(measure);
     Arena arena(memory_of_this_caller(measure.used()));
@@ -77,9 +78,9 @@ class Call {
       const Worker& worker = workers_[omp_get_thread_num()];
       for (const Wave& wave : waves_) {
 #pragma omp for schedule(dynamic) nowait
-        for (size_t share = 0; share < wave.share_ends.size(); ++share) {
-          const size_t first = share == 0 ? 0 : wave.share_ends[share - 1];
-          for (size_t i = first; i < wave.share_ends[share]; ++i) attend(wave.pieces[i], worker);
+        for (size_t range = 0; range < wave.range_ends.size(); ++range) {
+          const size_t first = range == 0 ? 0 : wave.range_ends[range - 1];
+          for (size_t i = first; i < wave.range_ends[range]; ++i) attend(wave.items[i], worker);
         }
         if (wave.splits.empty()) continue;
 #pragma omp barrier
@@ -96,7 +97,7 @@ class Call {
 
   struct Worker {
     uint8_t* scratch;
-    Sums piece;
+    Sums item;
     Sums run;
   };
 
@@ -113,27 +114,27 @@ class Call {
     for (Sums& slot : slots_) slot = take_sums();
   }
 
-  void attend(const Piece& piece, const Worker& worker) const {
-    const Unit& unit = units_[piece.unit];
-    const Sums& sums = piece.slot == kWhole ? worker.piece : slots_[piece.slot];
+  void attend(const WorkItem& item, const Worker& worker) const {
+    const RowTile& row_tile = row_tiles_[item.row_tile];
+    const Sums& sums = item.slot == kWhole ? worker.item : slots_[item.slot];
     const auto attend_run = [&](int32_t begin, const Sums& target) {
-      kernel_.attend({&problem_, &unit, begin, min(begin + kRunTokens, piece.end), worker.scratch, target});
+      kernel_.attend({&problem_, &row_tile, begin, min(begin + kRunTokens, item.end), worker.scratch, target});
     };
-    attend_run(piece.begin, sums);
-    for (int32_t begin = piece.begin + kRunTokens; begin < piece.end; begin += kRunTokens) {
+    attend_run(item.begin, sums);
+    for (int32_t begin = item.begin + kRunTokens; begin < item.end; begin += kRunTokens) {
       attend_run(begin, worker.run);
-      for (int32_t row = 0; row < unit.rows; ++row) fold(sums, worker.run, row);
+      for (int32_t row = 0; row < row_tile.rows; ++row) fold(sums, worker.run, row);
     }
-    if (piece.slot != kWhole) return;
-    for (int32_t row = 0; row < unit.rows; ++row) finish(unit, sums, row);
+    if (item.slot != kWhole) return;
+    for (int32_t row = 0; row < row_tile.rows; ++row) finish(row_tile, sums, row);
   }
 
-  void merge_split(const SplitUnit& split, int32_t row) const {
-    const Unit& unit = units_[split.unit];
-    if (row >= unit.rows) return;
+  void merge_split(const SplitRowTile& split, int32_t row) const {
+    const RowTile& row_tile = row_tiles_[split.row_tile];
+    if (row >= row_tile.rows) return;
     const Sums& first = slots_[split.first_slot];
     for (int32_t i = 1; i < split.slots; ++i) fold(first, slots_[split.first_slot + i], row);
-    finish(unit, first, row);
+    finish(row_tile, first, row);
   }
 
   void fold(const Sums& total, const Sums& part, int32_t row) const {
@@ -147,26 +148,26 @@ class Call {
     routines_.add_scaled(Scalar::kFp32, reinterpret_cast<const uint8_t*>(part.row(row)), width, weights.theirs, values);
   }
 
-  void finish(const Unit& unit, const Sums& sums, int32_t row) const {
+  void finish(const RowTile& row_tile, const Sums& sums, int32_t row) const {
     const SoftmaxState tokens = sums.states[row];
     SoftmaxState whole = tokens;
     if (problem_.sink != nullptr) {
-      whole.merge(SoftmaxState::from_lse(problem_.sink[(unit.first_row + row) % problem_.heads]));
+      whole.merge(SoftmaxState::from_lse(problem_.sink[(row_tile.first_row + row) % problem_.heads]));
     }
     const int32_t width = problem_.cache.latent_dim;
     if (tokens.empty()) std::fill_n(sums.row(row), width, 0.0F);  // its zero weights may have met another row's NaN
     routines_.store_scaled(sums.row(row), width, tokens.share_of(whole), problem_.out_type,
-                           unit.row_in(problem_.out, row, problem_.heads));
-    if (problem_.lse.base != nullptr) write_lse(unit.row_in(problem_.lse, row, problem_.heads), whole.lse());
+                           row_tile.row_in(problem_.out, row, problem_.heads));
+    if (problem_.lse.base != nullptr) write_lse(row_tile.row_in(problem_.lse, row, problem_.heads), whole.lse());
   }
 
   const Problem& problem_;
   const DecodeKernel& kernel_;
   const RowRoutines& routines_;
   int threads_;
-  std::vector<Unit> units_;
+  std::vector<RowTile> row_tiles_;
   std::vector<Wave> waves_;
-  int32_t rows_ = kGroup;  // of the largest unit, in whole groups
+  int32_t rows_ = kGroup;  // of the largest row tile, in whole groups
   std::vector<Worker> workers_;
   std::vector<Sums> slots_;
 };

@@ -4,126 +4,126 @@ namespace lkv::cpu {
 namespace {
 
 // Work is counted in tokens times groups of rows.
-constexpr int64_t kUnitWork = 32;     // packing a group's queries and writing its output
-constexpr int64_t kLeastShare = 128;  // less would not pay for its merge
-constexpr int64_t kAmpleShare = 2048;
-constexpr int kMostSharesAThread = 4;  // several, where there is work for them, even out a slow or busy core
+constexpr int64_t kRowTileWork = 32;  // packing a group's queries and writing its output
+constexpr int64_t kLeastRange = 128;  // less would not pay for its merge
+constexpr int64_t kAmpleRange = 2048;
+constexpr int kMostRangesAThread = 4;  // several, where there is work for them, even out a slow or busy core
 constexpr int32_t kCutStep = 16;       // cuts keep a page's strips whole
 
-constexpr int32_t kLeastInvariantPiece = 512;
-constexpr int32_t kMostInvariantPieces = 32;
+constexpr int32_t kLeastInvariantSplit = 512;
+constexpr int32_t kMostInvariantSplits = 32;
 
-int64_t groups_of(const Unit& unit) { return ceil_div(unit.rows, kGroup); }
-int64_t work_of(const Unit& unit) { return groups_of(unit) * (unit.reach + kUnitWork); }
+int64_t groups_of(const RowTile& row_tile) { return ceil_div(row_tile.rows, kGroup); }
+int64_t work_of(const RowTile& row_tile) { return groups_of(row_tile) * (row_tile.reach + kRowTileWork); }
 
-int32_t reach_of(const Problem& problem, const Unit& unit) {
+int32_t reach_of(const Problem& problem, const RowTile& row_tile) {
   int32_t reach = 0;
-  const int32_t last = (unit.first_row + unit.rows - 1) / problem.heads;
-  for (int32_t i = unit.first_row / problem.heads; i <= last; ++i) {
-    reach = max(reach, problem.seen_by(unit.request, unit.queries, i, unit.tokens.length));
+  const int32_t last = (row_tile.first_row + row_tile.rows - 1) / problem.heads;
+  for (int32_t i = row_tile.first_row / problem.heads; i <= last; ++i) {
+    reach = max(reach, problem.seen_by(row_tile.request, row_tile.queries, i, row_tile.tokens.length));
   }
   return reach;
 }
 
-// Gives slots to the last `count` pieces, which make up one unit, unless it is whole.
-void close_unit(Wave& wave, int32_t count) {
+// Gives slots to the last `count` work items, which make up one row tile, unless it is whole.
+void close_row_tile(Wave& wave, int32_t count) {
   if (count == 1) return;
-  wave.splits.push_back({wave.pieces.back().unit, wave.slots, count});
-  for (auto piece = wave.pieces.end() - count; piece != wave.pieces.end(); ++piece) piece->slot = wave.slots++;
+  wave.splits.push_back({wave.items.back().row_tile, wave.slots, count});
+  for (auto item = wave.items.end() - count; item != wave.items.end(); ++item) item->slot = wave.slots++;
 }
 
-void close_share(Wave& wave) {
-  const size_t begin = wave.share_ends.empty() ? 0 : wave.share_ends.back();
-  if (wave.pieces.size() > begin) wave.share_ends.push_back(wave.pieces.size());
+void close_range(Wave& wave) {
+  const size_t begin = wave.range_ends.empty() ? 0 : wave.range_ends.back();
+  if (wave.items.size() > begin) wave.range_ends.push_back(wave.items.size());
 }
 
-int64_t count_shares(int64_t work, int threads) {
+int64_t count_ranges(int64_t work, int threads) {
   if (threads == 1) return 1;
-  const int64_t rounds = clamp<int64_t>(work / (kAmpleShare * threads), 1, kMostSharesAThread);
-  return clamp<int64_t>(work / kLeastShare, 1, rounds * threads);
+  const int64_t rounds = clamp<int64_t>(work / (kAmpleRange * threads), 1, kMostRangesAThread);
+  return clamp<int64_t>(work / kLeastRange, 1, rounds * threads);
 }
 
 }  // namespace
 
-std::vector<Unit> list_units(const Problem& problem, int32_t max_rows) {
-  std::vector<Unit> units;
-  const auto add_rows = [&](Unit unit, int32_t begin, int32_t end) {
-    for (unit.first_row = begin; unit.first_row < end; unit.first_row += max_rows) {
-      unit.rows = min(max_rows, end - unit.first_row);
-      unit.reach = problem.sparse ? unit.tokens.length : reach_of(problem, unit);
-      units.push_back(unit);
+std::vector<RowTile> list_row_tiles(const Problem& problem, int32_t max_rows) {
+  std::vector<RowTile> row_tiles;
+  const auto add_rows = [&](RowTile row_tile, int32_t begin, int32_t end) {
+    for (row_tile.first_row = begin; row_tile.first_row < end; row_tile.first_row += max_rows) {
+      row_tile.rows = min(max_rows, end - row_tile.first_row);
+      row_tile.reach = problem.sparse ? row_tile.tokens.length : reach_of(problem, row_tile);
+      row_tiles.push_back(row_tile);
     }
   };
   const PageMap& map = problem.map;
   for (int32_t request = 0; request < problem.batch; ++request) {
-    Unit unit;
-    unit.request = request;
-    unit.queries = problem.queries_of(request);
+    RowTile row_tile;
+    row_tile.request = request;
+    row_tile.queries = problem.queries_of(request);
     if (problem.sparse) {
-      for (int32_t i = 0; i < unit.queries.count; ++i) {
-        unit.tokens = {request * map.table_stride + i * map.token_stride, static_cast<int32_t>(map.entries), true};
-        add_rows(unit, i * problem.heads, (i + 1) * problem.heads);
+      for (int32_t i = 0; i < row_tile.queries.count; ++i) {
+        row_tile.tokens = {request * map.table_stride + i * map.token_stride, static_cast<int32_t>(map.entries), true};
+        add_rows(row_tile, i * problem.heads, (i + 1) * problem.heads);
       }
     } else {
-      unit.tokens = problem.tokens_of(request);
-      add_rows(unit, 0, unit.queries.count * problem.heads);
+      row_tile.tokens = problem.tokens_of(request);
+      add_rows(row_tile, 0, row_tile.queries.count * problem.heads);
     }
   }
-  return units;
+  return row_tiles;
 }
 
-std::vector<Wave> divide_evenly(const std::vector<Unit>& units, int threads) {
+std::vector<Wave> divide_evenly(const std::vector<RowTile>& row_tiles, int threads) {
   int64_t work = 0;
-  for (const Unit& unit : units) work += work_of(unit);
-  const int64_t share = max<int64_t>(ceil_div(work, count_shares(work, threads)), 1);
+  for (const RowTile& row_tile : row_tiles) work += work_of(row_tile);
+  const int64_t range = max<int64_t>(ceil_div(work, count_ranges(work, threads)), 1);
 
   std::vector<Wave> waves(1);
   Wave& wave = waves.front();
-  int64_t unit_start = 0;  // in the line of all the work
-  int64_t share_end = share;
-  for (int32_t index = 0; index < static_cast<int32_t>(units.size()); ++index) {
-    const Unit& unit = units[index];
-    const int64_t unit_end = unit_start + work_of(unit);
+  int64_t row_tile_start = 0;  // in the line of all the work
+  int64_t range_end = range;
+  for (int32_t index = 0; index < static_cast<int32_t>(row_tiles.size()); ++index) {
+    const RowTile& row_tile = row_tiles[index];
+    const int64_t row_tile_end = row_tile_start + work_of(row_tile);
     int32_t begin = 0;
     int32_t count = 1;
-    for (; share_end < unit_end; share_end += share) {
-      const int64_t token = (share_end - unit_start) / groups_of(unit) - kUnitWork / 2;
+    for (; range_end < row_tile_end; range_end += range) {
+      const int64_t token = (range_end - row_tile_start) / groups_of(row_tile) - kRowTileWork / 2;
       const auto cut = static_cast<int32_t>((token + kCutStep / 2) / kCutStep * kCutStep);
-      if (cut > unit.reach - kUnitWork) break;  // a sliver is cheaper to finish than to merge
-      if (cut >= begin + kUnitWork) {
-        wave.pieces.push_back({index, begin, cut});
+      if (cut > row_tile.reach - kRowTileWork) break;  // a sliver is cheaper to finish than to merge
+      if (cut >= begin + kRowTileWork) {
+        wave.items.push_back({index, begin, cut});
         begin = cut;
         ++count;
       }
-      close_share(wave);
+      close_range(wave);
     }
-    wave.pieces.push_back({index, begin, unit.reach});
-    close_unit(wave, count);
-    for (; share_end <= unit_end; share_end += share) close_share(wave);
-    unit_start = unit_end;
+    wave.items.push_back({index, begin, row_tile.reach});
+    close_row_tile(wave, count);
+    for (; range_end <= row_tile_end; range_end += range) close_range(wave);
+    row_tile_start = row_tile_end;
   }
-  close_share(wave);
+  close_range(wave);
   return waves;
 }
 
-std::vector<Wave> divide_invariantly(const std::vector<Unit>& units, int threads) {
+std::vector<Wave> divide_invariantly(const std::vector<RowTile>& row_tiles, int threads) {
   std::vector<Wave> waves(1);
-  for (int32_t index = 0; index < static_cast<int32_t>(units.size()); ++index) {
-    const int32_t reach = units[index].reach;
-    const int32_t count = clamp(reach / kLeastInvariantPiece, 1, kMostInvariantPieces);
+  for (int32_t index = 0; index < static_cast<int32_t>(row_tiles.size()); ++index) {
+    const int32_t reach = row_tiles[index].reach;
+    const int32_t count = clamp(reach / kLeastInvariantSplit, 1, kMostInvariantSplits);
     const int32_t step = ceil_div(reach, count * kCutStep) * kCutStep;
     if (count > 1 && waves.back().slots + count > slot_limit(threads)) waves.emplace_back();
     Wave& wave = waves.back();
     for (int32_t i = 0; i < count; ++i) {
-      wave.pieces.push_back({index, i * step, min((i + 1) * step, reach)});
-      close_share(wave);
+      wave.items.push_back({index, i * step, min((i + 1) * step, reach)});
+      close_range(wave);
     }
-    close_unit(wave, count);
+    close_row_tile(wave, count);
   }
   return waves;
 }
 
-// An even division has fewer cuts than shares, and a cut makes two slots at most.
-int32_t slot_limit(int threads) { return max(2 * kMostSharesAThread * threads, kMostInvariantPieces); }
+// An even division has fewer cuts than ranges, and a cut makes two slots at most.
+int32_t slot_limit(int threads) { return max(2 * kMostRangesAThread * threads, kMostInvariantSplits); }
 
 }  // namespace lkv::cpu

@@ -10,36 +10,36 @@ namespace lkv::cpu {
 
 constexpr int32_t kWhole = -1;
 
-// Tokens [begin, end) of a unit.
-struct Piece {
-  int32_t unit = 0;
+// Tokens [begin, end) of a row tile.
+struct WorkItem {
+  int32_t row_tile = 0;
   int32_t begin = 0;
   int32_t end = 0;
-  int32_t slot = kWhole;  // where its sums wait for the unit's other pieces
+  int32_t slot = kWhole;  // where its sums wait for the row tile's other work items
 };
 
-// A unit in several pieces, which have consecutive slots.
-struct SplitUnit {
-  int32_t unit = 0;
+// A row tile in several work items, which have consecutive slots.
+struct SplitRowTile {
+  int32_t row_tile = 0;
   int32_t first_slot = 0;
   int32_t slots = 0;
 };
 
-// Threads take a wave's shares as they come free, and then merge its split units. The next wave uses the slots again.
+// Threads take a wave's ranges as they come free, then merge its split row tiles. The next wave reuses the slots.
 struct Wave {
-  std::vector<Piece> pieces;
-  std::vector<size_t> share_ends;  // share i is the pieces from share_ends[i - 1] up to share_ends[i]
-  std::vector<SplitUnit> splits;
+  std::vector<WorkItem> items;
+  std::vector<size_t> range_ends;  // range i is the work items from range_ends[i - 1] up to range_ends[i]
+  std::vector<SplitRowTile> splits;
   int32_t slots = 0;
 };
 
-std::vector<Unit> list_units(const Problem& problem, int32_t max_rows);
+std::vector<RowTile> list_row_tiles(const Problem& problem, int32_t max_rows);
 
-// One wave of equal shares, cut wherever they end.
-std::vector<Wave> divide_evenly(const std::vector<Unit>& units, int threads);
+// One wave of equal ranges, cut wherever they end.
+std::vector<Wave> divide_evenly(const std::vector<RowTile>& row_tiles, int threads);
 
-// Each unit is cut by its own reach alone, so its bits depend on nothing else, not even on `threads`.
-std::vector<Wave> divide_invariantly(const std::vector<Unit>& units, int threads);
+// Each row tile is cut by its own reach alone, so its bits depend on nothing else, not even on `threads`.
+std::vector<Wave> divide_invariantly(const std::vector<RowTile>& row_tiles, int threads);
 
 // No wave has more slots than this, whatever the lengths.
 int32_t slot_limit(int threads);

@@ -17,7 +17,7 @@ constexpr int kBlock = kMxBlock;  // every width is a multiple of it, and rows a
 constexpr int kGroup = 16;        // query rows that go through the micro-kernels together
 
 // Query rows of one request that share a pass over its tokens. Row r is head r % heads of query token r / heads.
-struct Unit {
+struct RowTile {
   int32_t request = 0;
   int32_t first_row = 0;
   int32_t rows = 0;
@@ -30,7 +30,7 @@ struct Unit {
   }
 };
 
-// Unnormalized attention of a unit's rows, which are padded to whole groups.
+// Unnormalized attention of a row tile's rows, which are padded to whole groups.
 struct Sums {
   float* values = nullptr;
   int64_t stride = 0;  // floats from one row to the next
@@ -39,10 +39,10 @@ struct Sums {
   [[nodiscard]] LKV_SHARED float* row(int64_t index) const { return values + index * stride; }
 };
 
-// A unit's rows over tokens [begin, end).
+// A row tile's rows over tokens [begin, end).
 struct Task {
   const Problem* problem = nullptr;
-  const Unit* unit = nullptr;
+  const RowTile* row_tile = nullptr;
   int32_t begin = 0;
   int32_t end = 0;
   uint8_t* scratch = nullptr;
@@ -51,7 +51,7 @@ struct Task {
 
 struct DecodeKernel {
   const char* name;
-  int32_t max_rows;  // of a unit
+  int32_t max_rows;  // of a row tile
   size_t (*scratch_bytes)(const CacheView& cache, int32_t rows);
   void (*attend)(const Task& task);
 };

@@ -66,7 +66,7 @@ TEST_F(AbiCache, BlockScales) {
 }
 
 TEST_F(AbiCache, AppendChecksEverySlotBeforeItWrites) {
-  lkv_append_args append{sizeof append, &cache, tensor(floats.data(), LKV_FLOAT32, {2, 96}), {}, {}, nullptr};
+  lkv_append_args append{sizeof append, &cache, tensor(floats.data(), LKV_FLOAT32, {2, 96}), {}, {}, nullptr, 0};
   append.slots = integers({0, 16});
   EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "slots[1] is 16"));
   append.slots = integers({0});
@@ -77,8 +77,36 @@ TEST_F(AbiCache, AppendChecksEverySlotBeforeItWrites) {
   EXPECT_EQ(pool[15 * 96], 0);
 }
 
+TEST_F(AbiCache, AppendTakesTheStructOfTheFirstRelease) {
+  lkv_append_args append{
+      offsetof(lkv_append_args, flags), &cache, tensor(floats.data(), LKV_FLOAT32, {1, 96}), {}, {}, nullptr, 0};
+  append.flags = ~append.flags;  // beyond that struct, so it must not be read
+  ASSERT_EQ(lkv_append(&append), LKV_OK) << lkv_last_error();
+  EXPECT_EQ(pool[95], 0);
+  append.struct_size = sizeof append;
+  EXPECT_EQ(lkv_append(&append), LKV_ERROR_VALUE);
+}
+
+TEST_F(AbiCache, FormatsDescribeTheirRows) {
+  std::string rows;
+  lkv_format_info info{};
+  info.struct_size = sizeof info;
+  for (lkv_format format = 1; format <= lkv_format_count(); ++format) {
+    ASSERT_EQ(lkv_format_describe(format, 512, 64, &info), LKV_OK);
+    rows += info.name;
+    for (const int64_t bytes : {info.data_bytes, info.scale_bytes, info.rope_bytes})
+      rows += ' ' + std::to_string(bytes);
+    rows += "; ";
+  }
+  EXPECT_EQ(rows,
+            "bf16 1152 0 0; fp16 1152 0 0; fp32 2304 0 0; fp8 576 0 0; mxfp4 288 18 0; mxfp4_rope16 256 16 128; "
+            "fp8_ds_mla 656 0 0; ");
+  EXPECT_TRUE(refused(lkv_format_describe(0, 512, 64, &info), LKV_ERROR_VALUE, "format is 0"));
+  EXPECT_TRUE(refused(lkv_format_describe(LKV_FORMAT_MXFP4, 512, 48, &info), LKV_ERROR_VALUE, "rope_dim is 48"));
+}
+
 TEST_F(AbiCache, AppendNeedsMemoryOfItsOwn) {
-  lkv_append_args append{sizeof append, &cache, tensor(pool.data(), LKV_BFLOAT16, {2, 96}), {}, {}, nullptr};
+  lkv_append_args append{sizeof append, &cache, tensor(pool.data(), LKV_BFLOAT16, {2, 96}), {}, {}, nullptr, 0};
   EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "cache.data overlaps kv"));
   append.kv = tensor(floats.data(), LKV_BFLOAT16, {17, 96});
   EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "kv has 17 rows"));
@@ -98,7 +126,7 @@ TEST_F(AbiCache, DequantizeAndFp8Scale) {
   const lkv_tensor scale = tensor(lse.data(), LKV_FLOAT32, {1});
   EXPECT_TRUE(refused(lkv_fp8_scale(&values, &args.lse, nullptr), LKV_ERROR_VALUE, "scale has shape [2, 1, 2]"));
   latentkv::fp8_scale(values, scale);
-  EXPECT_FLOAT_EQ(lse[0], 1.0F / 448);
+  EXPECT_FLOAT_EQ(lse[0], 16.0F / 448);
 }
 
 TEST_F(AbiCache, Merge) {
@@ -122,7 +150,7 @@ TEST_F(AbiCache, Merge) {
 TEST_F(AbiCache, EveryCallRefusesMixedDevices) {
   const lkv_tensor host = tensor(floats.data(), LKV_FLOAT32, {4, 4, 96});
   const lkv_tensor gpu = tensor(floats.data(), LKV_FLOAT32, {4, 4, 96}, latentkv::cuda());
-  const lkv_append_args append{sizeof append, &cache, gpu, {}, {}, nullptr};
+  const lkv_append_args append{sizeof append, &cache, gpu, {}, {}, nullptr, 0};
   EXPECT_TRUE(refused(lkv_append(&append), LKV_ERROR_VALUE, "kv is on cuda:0 but cache.data is on cpu"));
   EXPECT_TRUE(refused(lkv_dequantize(&cache, &gpu, nullptr), LKV_ERROR_VALUE, "out is on cuda:0 but cache.data"));
   const lkv_tensor scale = tensor(lse.data(), LKV_FLOAT32, {1});

@@ -32,6 +32,14 @@ TEST(AbiLayout, CacheInfo) {
             (Numbers{0, 8, 16, 24, 28, 32, 40}));
 }
 
+TEST(AbiLayout, FormatInfo) {
+  using T = lkv_format_info;
+  EXPECT_EQ((Numbers{offsetof(T, struct_size), offsetof(T, name), offsetof(T, data_bytes), offsetof(T, scale_bytes),
+                     offsetof(T, rope_bytes), offsetof(T, data_dtype), offsetof(T, scale_dtype),
+                     offsetof(T, rope_dtype), sizeof(T)}),
+            (Numbers{0, 8, 16, 24, 32, 40, 44, 48, 56}));
+}
+
 TEST(AbiLayout, DecodeArgs) {
   using T = lkv_decode_args;
   EXPECT_EQ((Numbers{offsetof(T, struct_size), offsetof(T, cache), offsetof(T, q), offsetof(T, q_rope),

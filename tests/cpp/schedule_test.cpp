@@ -1,4 +1,4 @@
-// The GPU's work division, walked on the host.
+// The GPU's work division, run on the host.
 #include "core/schedule/schedule.hpp"
 
 #include <gtest/gtest.h>
@@ -83,7 +83,7 @@ struct Tour {
   }
 };
 
-Tour walk_any_call(const Problem& problem, const Schedule& schedule) {
+Tour schedule_any_call(const Problem& problem, const Schedule& schedule) {
   std::vector<int64_t> origins{0};
   for (int job = 0; job < schedule.jobs; ++job) {
     origins.push_back(origins.back() + schedule.cost(problem, job, schedule.job(problem, job)));
@@ -102,7 +102,7 @@ Tour walk_any_call(const Problem& problem, const Schedule& schedule) {
 }
 
 // A loop takes the place of the GPU's thread for each job.
-Tour walk_plain_call(const Problem& problem, const Schedule& schedule) {
+Tour schedule_plain_call(const Problem& problem, const Schedule& schedule) {
   std::vector<int32_t> tiles(schedule.jobs);
   for (int job = 0; job < schedule.jobs; ++job) tiles[job] = schedule.job(problem, job).tiles();
   const auto sum = [&](auto of) { return std::transform_reduce(tiles.begin(), tiles.end(), 0, std::plus{}, of); };
@@ -133,9 +133,9 @@ Tour walk_plain_call(const Problem& problem, const Schedule& schedule) {
   return tour;
 }
 
-Tour walk_all_blocks(const Problem& problem, const Schedule& schedule) {
-  return is_plain(problem, schedule) && !problem.batch_invariant ? walk_plain_call(problem, schedule)
-                                                                 : walk_any_call(problem, schedule);
+Tour schedule_all_blocks(const Problem& problem, const Schedule& schedule) {
+  return is_plain(problem, schedule) && !problem.batch_invariant ? schedule_plain_call(problem, schedule)
+                                                                 : schedule_any_call(problem, schedule);
 }
 
 struct Launch {
@@ -156,7 +156,7 @@ void for_random_batches(Check check) {
     std::vector<Launch> launches;
     for_each_launch(problem, whole, most_slots, [&](const Schedule& schedule) {
       EXPECT_LE(partial_slots(problem, schedule), most_slots);
-      launches.push_back({schedule, walk_all_blocks(problem, schedule)});
+      launches.push_back({schedule, schedule_all_blocks(problem, schedule)});
     });
     check(problem, launches);
   }
@@ -211,7 +211,7 @@ TEST(Schedule, LeavesEachPartialResultWhereItsMergeLooks) {
   });
 }
 
-TEST(Schedule, MergesEverySliceOnceAndGivesEachMeetingItsOwnCounter) {
+TEST(Schedule, MergesEverySliceOnceAndGivesEachSplitBarrierItsOwnCounter) {
   for_random_launches([](const Problem& problem, const Schedule& schedule, const Tour& tour) {
     using Pass = std::pair<int, int>;  // its job and first row
     std::multiset<std::pair<Pass, int64_t>> written;
@@ -219,7 +219,7 @@ TEST(Schedule, MergesEverySliceOnceAndGivesEachMeetingItsOwnCounter) {
       if (!visit.item.whole()) written.insert({{visit.item.job_index, visit.item.first_row}, visit.slot});
     }
     decltype(written) merged;
-    std::map<int, Pass> meetings;  // by counter
+    std::map<int, Pass> barriers;  // by counter
     for (const auto& [block, combines] : tour.combines) {
       for (int i = 0; i < combines.count; ++i) {
         for (CombineTask task = combines.of[i];; task.move_inward(problem, schedule)) {
@@ -227,7 +227,7 @@ TEST(Schedule, MergesEverySliceOnceAndGivesEachMeetingItsOwnCounter) {
           for (int slice = 0; slice < task.slices; ++slice)
             merged.insert({pass, task.split.slot(task.split.index + slice)});
           if (!task.alone()) {
-            ASSERT_EQ(meetings.emplace(task.split.opener, pass).first->second, pass);
+            ASSERT_EQ(barriers.emplace(task.split.opener, pass).first->second, pass);
           }
           if (task.inner_passes == 0) break;
         }
@@ -241,14 +241,15 @@ TEST(Schedule, GivesEqualRequestsNoNeedlessPiece) {
   for (const auto& [requests, length, items] : {std::tuple{64, 8192, 128U}, {64, 3000, 128U}, {256, 8192, 256U}}) {
     const Batch batch{std::vector<int32_t>(requests, length), {}};
     const Problem problem = batch.problem();
-    EXPECT_EQ(walk_all_blocks(problem, Schedule(problem, 16, 132)).visits.size(), items) << requests << " x " << length;
+    EXPECT_EQ(schedule_all_blocks(problem, Schedule(problem, 16, 132)).visits.size(), items)
+        << requests << " x " << length;
   }
 }
 
 TEST(Schedule, SpreadsOneLongRequestOverAllBlocks) {
   const Batch batch{{131072}, {0, 1}};
   const Problem problem = batch.problem();
-  const std::vector<Visit> visits = walk_all_blocks(problem, Schedule(problem, 16, 128)).visits;
+  const std::vector<Visit> visits = schedule_all_blocks(problem, Schedule(problem, 16, 128)).visits;
   ASSERT_EQ(visits.size(), 128U);
   for (const Visit& visit : visits) EXPECT_EQ(visit.item.end_tile - visit.item.first_tile, 16);
 }
@@ -260,7 +261,7 @@ TEST(Schedule, GivesABlockWithManyPiecesFewerTiles) {
     const Problem problem = batch.problem();
     const Schedule schedule(problem, 16, 132);
     std::map<int, int> costs;  // by block
-    for (const Visit& visit : (plain ? walk_plain_call : walk_any_call)(problem, schedule).visits) {
+    for (const Visit& visit : (plain ? schedule_plain_call : schedule_any_call)(problem, schedule).visits) {
       costs[visit.block] += kWorkItemCost + visit.item.end_tile - visit.item.first_tile;
     }
     const int range_cost = ceil_div(400'000 / 64 + 99 * 2 + 100 * kWorkItemCost, 132);
@@ -269,10 +270,10 @@ TEST(Schedule, GivesABlockWithManyPiecesFewerTiles) {
 }
 
 // One that gave up waiting would leave the whole merge to a single block.
-TEST(Schedule, TellsABlockWithAShortStretchHowEarlyItIs) {
+TEST(Schedule, TellsABlockWithAShortRangeHowEarlyItIs) {
   const Batch batch{{4096 * 64}, {}};
   const Problem problem = batch.problem();
-  const Tour tour = walk_all_blocks(problem, Schedule(problem, 16, 100));
+  const Tour tour = schedule_all_blocks(problem, Schedule(problem, 16, 100));
   const auto tiles = [](const Visit& visit) { return visit.item.end_tile - visit.item.first_tile; };
   ASSERT_LT(tiles(tour.visits.back()), tiles(tour.visits.front()));
   for (const Visit& visit : tour.visits) {

@@ -1,5 +1,4 @@
-// Stream-K scheduling: how a GPU's blocks (CTAs) divide a decode call among themselves, from the lengths that they
-// find.
+// Stream-K scheduling: how a GPU's blocks (CTAs) divide a decode call among themselves, from its lengths.
 //
 // A job is a request, or one query token of a sparse call. Its tokens come in tiles, and its query rows (tokens times
 // heads) in row blocks. The CTAs of a group take different row blocks over the same tiles at the same time, so that

@@ -1,7 +1,7 @@
 // The one loop behind every CPU decode kernel. A tile of tokens is converted once, and serves every query row and both
 // products. A `Kernel` owns the operands' layout and the two micro-kernels:
 //
-//   kTile, kStrip, kMaxRows, kScores      tokens of a tile, and of one step of the scores; rows of a unit; a ScoreKind
+//   kTile, kStrip, kMaxRows, kScores      tokens of a tile, and of one step of the scores; rows at most; a ScoreKind
 //   Kernel(cache, rows, arena)            takes its memory
 //   begin(), end(sums, rows)              bracket a task; `end` leaves the sums' columns in order
 //   set_queries(group, values, scale)     kGroup rows of floats; returns the factor that its scores still need
@@ -40,7 +40,7 @@ class TileLoop {
 
   static void attend(const Task& task) {
     Arena arena(task.scratch);
-    TileLoop(task.problem->cache, task.unit->rows, arena).run(task);
+    TileLoop(task.problem->cache, task.row_tile->rows, arena).run(task);
   }
 
   TileLoop(const CacheView& cache, int rows, Arena& arena)
@@ -96,29 +96,29 @@ class TileLoop {
 
   void begin(const Task& task) {
     const Problem& problem = *task.problem;
-    const Unit& unit = *task.unit;
+    const RowTile& row_tile = *task.row_tile;
     const double query_scale = problem.q_type == Scalar::kE4m3 ? double{kE4m3Shortfall} * problem.q_scale.get() : 1;
     const double scale = problem.sm_scale * query_scale * cache_scale();
     for (int group = 0; group < groups_; ++group) {
-      read_queries(problem, unit, group);
+      read_queries(problem, row_tile, group);
       score_scale_ = kernel_.set_queries(group, queries_, scale);
       softmax_[group].reset();
     }
     for (int row = 0; row < rows_ && !problem.sparse; ++row) {
-      const int32_t query = (unit.first_row + row) / problem.heads;
+      const int32_t query = (row_tile.first_row + row) / problem.heads;
       softmax_[row / kGroup].seen[row % kGroup] =
-          problem.seen_by(unit.request, unit.queries, query, unit.tokens.length);
+          problem.seen_by(row_tile.request, row_tile.queries, query, row_tile.tokens.length);
     }
     __builtin_memset(task.sums.values, 0, task.sums.stride * groups_ * kGroup * sizeof(float));
     kernel_.begin();
   }
 
-  void read_queries(const Problem& problem, const Unit& unit, int group) {
+  void read_queries(const Problem& problem, const RowTile& row_tile, int group) {
     const int64_t width = cache_.latent_dim + cache_.rope_dim;
     const int rows = rows_of(group);
     for (int i = 0; i < rows; ++i) {
       const auto read = [&](const HeadRows& part, int32_t count, float* target) {
-        const uint8_t* source = unit.row_in(part, group * kGroup + i, problem.heads);
+        const uint8_t* source = row_tile.row_in(part, group * kGroup + i, problem.heads);
         read_blocks<Isa>(problem.q_type, source, count / kBlock, target, kBlock);
       };
       read(problem.q_latent, cache_.latent_dim, queries_ + i * width);

@@ -17,7 +17,7 @@ template <int Tile>
 class TokenStream {
  public:
   LKV_SHARED explicit TokenStream(const Task& task)
-      : problem_(*task.problem), first_entry_(task.unit->tokens.first_entry), token_(task.begin), end_(task.end) {
+      : problem_(*task.problem), first_entry_(task.row_tile->tokens.first_entry), token_(task.begin), end_(task.end) {
     const CacheView& cache = problem_.cache;
     const FormatRow& format = format_row(cache.format);
     add_part(cache.latent, format.latent.code_bytes(cache.latent_dim));
