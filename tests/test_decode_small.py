@@ -50,7 +50,7 @@ QUERIES = {
     "ragged": dict(heads=4, q_len=(3, 0, 1), padding=2, max_q_len=3),
     "ragged_wide": dict(q_len=(5, 1), lengths=(67, 20), padding=1, mask="visible"),
 }
-# More than 32 requests have gaps between them, in which a block's stretch may start, end or wholly lie.
+# More than 32 requests have gaps between them, in which a block's range may start, end or wholly lie.
 BATCHES = {
     "unequal": dict(lengths=(3, 0, 70) * 11 + (700,)),
     "unequal_any_call": dict(lengths=(700,) + (3, 0, 70) * 11, index_bits=64),

@@ -1,5 +1,6 @@
 """What the installed package and its shared library show to the outside."""
 
+import collections
 import importlib.metadata
 import re
 import shutil
@@ -10,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import latentkv as lkv
-from latentkv._native import library_dir
+from latentkv import _arguments, _native
 
-LIBRARY = Path(library_dir()) / "liblatentkv.so.0"
+LIBRARY = Path(_native.library_dir()) / "liblatentkv.so.0"
 
 # Programs built against an earlier release rely on these. Add to them; never remove one.
 EXPORTS = {
@@ -66,6 +67,14 @@ def test_a_copy_of_the_libraries_loads_its_own(tmp_path, monkeypatch):
     copy = shutil.copytree(LIBRARY.parent, tmp_path / "lib")
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     assert f"=> {copy / LIBRARY.name} " in output_of("ldd", copy / "liblatentkv_binding.so")
+
+
+def test_a_binding_with_other_arguments_is_refused(monkeypatch):
+    fields = list(_arguments.Decode._fields)
+    fields[0], fields[1] = fields[1], fields[0]
+    monkeypatch.setitem(_arguments.OPERATIONS, "decode", collections.namedtuple("Decode", fields))
+    with pytest.raises(ImportError, match=r"decode in .* takes \('q', 'q_rope'.* passes \('q_rope', 'q'"):
+        _native._load.__wrapped__()
 
 
 def test_importing_loads_no_framework():

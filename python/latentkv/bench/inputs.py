@@ -9,6 +9,7 @@ import torch
 
 import latentkv as lkv
 from latentkv.bench.cases import Case
+from latentkv.verify.arrays import query_dtype
 
 # Every cache repeats this many random rows, so that gigabytes are made by copying, and slot i holds row i % _PATTERN.
 # The prime factor makes a read from the wrong page show.
@@ -73,7 +74,7 @@ class Inputs:
         self._generator = torch.Generator(device).manual_seed(1)
         self._pattern = _pattern(case.format, case.latent_dim, case.rope_dim, device)
 
-        dtype = {"fp16": torch.float16, "fp32": torch.float32}.get(case.format, torch.bfloat16)
+        dtype = getattr(torch, query_dtype(case.format).__name__)
         rows = (case.batch, case.q_len, case.heads)
         self.q = torch.randn(*rows, case.width, dtype=dtype, device=device, generator=self._generator)
         self.out = self.q.new_full((*rows, case.latent_dim), math.nan)

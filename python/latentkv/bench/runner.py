@@ -18,9 +18,8 @@ from latentkv.bench.clock import Call, Clock
 from latentkv.bench.inputs import Inputs
 from latentkv.bench.peers import Peer
 from latentkv.bench.report import FAILED, SKIPPED, UNSUPPORTED, WRONG, PeerResult, Result
+from latentkv.verify.checks import error_bound
 
-ERROR_BOUND = 4e-3
-FP32_ERROR_BOUND = 1e-5
 # Peers round more than we do. Past this, a peer was given a different job, and its time means nothing.
 _PEER_ERROR_BOUND = 5e-2
 _WARM_LENGTH = 4096
@@ -110,8 +109,7 @@ class Runner:
             result.note = f"the error is above {bound:g}" if math.isfinite(error) else "the output is not finite"
 
     def _judge_output(self, inputs: Inputs, result: Result) -> None:
-        bound = FP32_ERROR_BOUND if inputs.case.format == "fp32" else ERROR_BOUND
-        self._judge_error(inputs.error(inputs.out), bound, result)
+        self._judge_error(inputs.error(inputs.out), error_bound(inputs.case.format), result)
 
     def _decode(self, case: Case, result: Result) -> None:
         inputs = self._inputs(case)
@@ -141,7 +139,7 @@ class Runner:
         kv = rows.to(inputs.q.dtype)
         result.us = self._clock.time_us([partial(lkv.append, cache, kv, slots) for cache in inputs.caches])
         written = lkv.dequantize(inputs.caches[-1]).flatten(0, 1)[slots]
-        self._judge_error(float((written - rows).norm() / rows.norm()), ERROR_BOUND, result)
+        self._judge_error(float((written - rows).norm() / rows.norm()), error_bound("bf16"), result)
 
     def _workspace(self, case: Case, result: Result) -> None:
         inputs = self._inputs(case, copies=1, one_page=True)

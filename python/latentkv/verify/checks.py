@@ -98,9 +98,14 @@ def _relative_error(got: Floats, expected: Floats) -> float:
     return math.inf if math.isnan(error) else error
 
 
+def error_bound(format: str) -> float:
+    """The relative error of an output that docs/api.md promises."""
+    return 1e-5 if format == "fp32" else 4e-3
+
+
 def _judge(out: Any, lse: Any, expected: tuple[Floats, Floats], format: str, kernel: str = "") -> Finding:
     error = max(map(_relative_error, host_values(out), expected[0]))
-    bound = 1e-5 if format == "fp32" else 4e-3
+    bound = error_bound(format)
     if error > bound:
         return Finding("wrong", error, f"a request's error is {error:.1e}, above {bound:g}", kernel)
     if not np.allclose(host_values(lse), expected[1], rtol=0, atol=_LSE_BOUND):
