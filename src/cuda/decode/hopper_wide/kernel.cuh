@@ -1,5 +1,6 @@
-// The Hopper kernel for 64 query rows a block, which lie on the 64-row side of both products. The value warps fill a
-// stage, the score warps turn it into weights, and the value warps multiply those with it.
+// The Hopper kernel for many query rows. A block takes 64 of them, as the M side of both products. Each stage passes
+// from the value warps as producers, to the score warps, which turn it into softmax weights, and back to the value
+// warps as consumers, which multiply the weights with the tile.
 #pragma once
 
 #include "cuda/decode/hopper_wide/score.cuh"
@@ -9,10 +10,11 @@
 
 namespace lkv::cuda::wide {
 
+// This reads no input, so with PDL it runs while the previous kernel in the stream is still ending.
 __device__ __forceinline__ void prepare(Shared& shared, const TensorMaps& tensor_maps) {
   for (int i = 0; i < kStages; ++i) {
-    expect_warps(shared.filled[i], kValueWarps);
-    ptx::mbarrier_init(ptx::shared_address(&shared.started[i]), kScoreWarps);
+    expect_warps(shared.full[i], kValueWarps);
+    ptx::mbarrier_init(ptx::shared_address(&shared.score_started[i]), kScoreWarps);
     expect_warps(shared.scored[i], kScoreWarps);
   }
   for (uint64_t& barrier : shared.landed) expect_warps(barrier, 1);
@@ -28,7 +30,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   auto& shared = shared_memory<Shared>();
   const int warp = warp_index();
   prologue(call, shared.work, warp, [&] { prepare(shared, tensor_maps); }, tensor_maps);
-  __syncthreads();  // tells the compiler that the lanes are together again
+  __syncthreads();  // ptxas uses uniform registers only where it knows that a warp has converged
 
   if (warp < kValueWarps) {
     ptx::lower_registers<kValueRegisters>();

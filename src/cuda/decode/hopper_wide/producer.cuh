@@ -1,8 +1,9 @@
-// Filling the stages, which the value warps do between their products. A warp has one group of rows of every stage.
+// The producer side of the pipeline, which the value warps run between their products. Each warp loads one group of
+// rows of every stage, by TMA or cp.async, and dequantizes it if the cache is quantized.
 #pragma once
 
+#include "cuda/decode/hopper_wide/dequantize.cuh"
 #include "cuda/decode/hopper_wide/fetch_cursor.cuh"
-#include "cuda/decode/hopper_wide/widen.cuh"
 #include "cuda/ptx/control.cuh"
 
 namespace lkv::cuda::wide {
@@ -17,39 +18,41 @@ class Producer {
         group_(warp),
         cursor_(call, tensor_maps, shared.work, warp) {}
 
-  // All value warps call this when they are done with the oldest stage. They aim anew while its rows are on their way.
-  __device__ void refill() {
-    const bool residual = meet();
+  // Starts loading the oldest stage anew. All value warps call this once they have consumed that stage. The cursor
+  // advances afterwards, so that its page lookups overlap the copies.
+  __device__ void start_load() {
+    const bool residual = acquire_stage();
     stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
-    mx_scales_ = {};  // so that they need no registers between stages
-    ds_scale_ = cursor_.scale();
+    mx_scales_ = {};  // ends the old scales' lifetime, which frees their registers
+    float_scale_ = cursor_.scale();
     Source scales;
     if (cursor_.target() == Target::kTmaBoxes) {
       fetch_by_tma(residual);
       scales = find_mx_scales();
     } else if (cursor_.target() == Target::kRows) {
       scales = find_mx_scales();
-      fetch_rows(residual);
+      fetch_by_cp_async(residual);
     } else {
       if (cursor_.target() == Target::kNothing) return;
       fetch_queries();
     }
     after_residual_ = residual;
     if (!residual) cursor_.advance();
-    // Asked for any sooner, they would hold up the aiming, whose own loads share their scoreboard.
-    if (scales.there) mx_scales_.fetch<T::kScalesRope>(scales.bytes, has_rope(false));
+    // These loads come last because they share a scoreboard with the cursor's, which would have to wait for them.
+    if (scales.present) mx_scales_.fetch<T::kScalesRope>(scales.bytes, has_rope(false));
   }
 
-  // Waits for what refill() asked for, and hands it to the score warps. 16-bit queries and boxes report there directly.
-  __device__ void complete() {
+  // Waits for the copies that start_load() began, dequantizes them, and marks the stage full. Nothing is pending for
+  // 16-bit queries, or for 16-bit tiles that came by TMA: those copies signal the full barrier themselves.
+  __device__ void commit() {
     if (pending_ == Pending::kNothing) return;
     if constexpr (T::kQuantized) {
-      widen();
+      dequantize();
     } else {
-      land();
+      wait_for_copies();
     }
     ptx::async_proxy_fence();
-    ptx::mbarrier_arrive(filled());
+    ptx::mbarrier_arrive(full());
     pending_ = Pending::kNothing;
   }
 
@@ -57,24 +60,23 @@ class Producer {
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
 
-  // A tile of fp8_ds_mla that bf16 can't hold comes twice: as its residuals, then rounded.
+  // What commit() has to do. A tile whose scaled codes don't fit a bf16 comes twice: as kResiduals, then kRoundedTile.
   enum class Pending : int { kNothing, kFp8Queries, kTile, kResiduals, kRoundedTile };
 
-  [[nodiscard]] __device__ uint32_t filled() const { return ptx::shared_address(&shared_.filled[stage_]); }
+  [[nodiscard]] __device__ uint32_t full() const { return ptx::shared_address(&shared_.full[stage_]); }
   [[nodiscard]] __device__ uint32_t landed() const { return ptx::shared_address(&shared_.landed[group_]); }
-  [[nodiscard]] __device__ uint32_t group() const {
-    return ptx::shared_address(shared_.stages[stage_]) + group_ * kGroupBytes;
-  }
+  [[nodiscard]] __device__ StageTile group() const { return shared_.stage(stage_).from(Group{group_}); }
   [[nodiscard]] __device__ bool has_rope(bool residual) const { return call_.problem.cache.rope_dim > 0 && !residual; }
 
-  // Returns whether the next stage must hold residuals. Only a scale of at most four bits gives products that fit a
-  // bf16.
-  [[nodiscard]] __device__ bool meet() const {
+  // Waits until all value warps have consumed the oldest stage, and returns whether it must now take residuals. An e4m3
+  // code has four significant bits and a bf16 eight, so their product is exact only if the scale has at most four.
+  [[nodiscard]] __device__ bool acquire_stage() const {
     if constexpr (T::kResiduals) {
-      return ptx::barrier_any(kFillBarrier, 32 * kValueWarps,
-                              after_residual_ == 0 && (cursor_.scale() & 0x000fffffU) != 0);
+      constexpr uint32_t kBitsPastTheFourth = 0x000fffffU;
+      return ptx::barrier_any(kProducerBarrier, 32 * kValueWarps,
+                              after_residual_ == 0 && (cursor_.scale() & kBitsPastTheFourth) != 0);
     }
-    ptx::barrier_sync(kFillBarrier, 32 * kValueWarps);
+    ptx::barrier_sync(kProducerBarrier, 32 * kValueWarps);
     return false;
   }
 
@@ -82,20 +84,20 @@ class Producer {
     const Problem& problem = call_.problem;
     const WorkItem& item = cursor_.item();
     const int row = group_ * kGroupRows + static_cast<int>(group_row());
-    const uint32_t there = __ballot_sync(kAllLanes, row < item.rows);
+    const uint32_t present = __ballot_sync(kAllLanes, row < item.rows);
     const QueryRow query(call_, item.job, item.first_row + min(row, item.rows - 1));
-    const Sources latent{query.in(problem.q_latent), 0, there};
-    const Sources rope{query.in(problem.q_rope), 0, there};
+    const Sources latent{query.in(problem.q_latent), 0, present};
+    const Sources rope{query.in(problem.q_rope), 0, present};
     if (T::kQuantized && problem.q_type == Scalar::kE4m3) {
       copy_rows<8, 8>(group(), latent, rope, has_rope(false));
       expect(Pending::kFp8Queries);
     } else {
       copy_rows<16, 16>(group(), latent, rope, has_rope(false));
-      ptx::copy_async_arrive(filled());  // no product reads them there, so they need no fence
+      ptx::copy_async_arrive(full());  // no wgmma reads the queries from the stage, so they need no proxy fence
     }
   }
 
-  __device__ void fetch_rows(bool residual) {
+  __device__ void fetch_by_cp_async(bool residual) {
     const CacheView& cache = call_.problem.cache;
     if (ptx::elect()) write_metadata(residual);
     copy_rows<Latent::kBits, Rope::kBits>(group(), cursor_.in(cache.latent), cursor_.in(cache.rope),
@@ -104,16 +106,17 @@ class Producer {
   }
 
   __device__ void fetch_by_tma(bool residual) {
-    constexpr uint32_t kLanding = kLatentLanding<Latent::kBits>;
-    const uint32_t barrier = T::kQuantized ? landed() : filled();
+    using Codes = Landing<Latent::kBits>;
+    const uint32_t barrier = T::kQuantized ? landed() : full();
     if (ptx::elect()) {
       int32_t corner[4] = {0, cursor_.offset(), 0, cursor_.page()};
       const uint64_t policy = call_.schedule.group_size == 1 ? ptx::evict_first_policy() : ptx::evict_normal_policy();
-      ptx::tma_tensor_copy(group() + kLanding, &tensor_maps_.latent, corner, barrier, policy);
-      corner[2] = has_rope(residual) ? 0 : 1;
+      ptx::tma_tensor_copy(Codes::latent(group()).at(), &tensor_maps_.latent, corner, barrier, policy);
+      corner[2] = has_rope(residual) ? 0 : 1;  // a box outside the tensor fills the rope slab with zeros
       if (T::kQuantized || !tensor_maps_.joined)
-        ptx::tma_tensor_copy(group() + kRopeLanding, &tensor_maps_.rope, corner, barrier);
-      ptx::mbarrier_expect(barrier, kGroupBytes - kLanding);  // in time, since this lane has yet to arrive
+        ptx::tma_tensor_copy(Codes::rope(group()).at(), &tensor_maps_.rope, corner, barrier);
+      // Expecting the bytes after the copies is safe: the phase can't complete before this lane has arrived.
+      ptx::mbarrier_expect(barrier, Codes::kBytes);
       write_metadata(residual);
     }
     if constexpr (T::kQuantized) {
@@ -144,23 +147,27 @@ class Producer {
     expect(residual ? Pending::kResiduals : tile);
   }
 
-  __device__ void land() {
-    ptx::mbarrier_wait(landed(), landings_);
-    landings_ ^= 1;
+  __device__ void wait_for_copies() {
+    ptx::mbarrier_wait(landed(), phase_);
+    phase_ ^= 1;
   }
 
-  __device__ void widen() {
-    const Widener mine(group(), [&] { land(); });
-    if (!T::kBlockScales || pending_ == Pending::kFp8Queries) {
-      mine.fp8();
+  __device__ void dequantize() {
+    static_assert(std::is_same_v<Latent, std::conditional_t<T::kMxScales, E2m1Codes, E4m3Codes>>,
+                  "the dequantizer takes e2m1 codes with E8M0 scales, and e4m3 codes with the other scale kinds");
+    const Dequantizer mine(group(), [&] { wait_for_copies(); });
+    if (T::kTensorScale || pending_ == Pending::kFp8Queries) {
+      mine.e4m3();  // the score warps apply per-tensor scales, in fp32
     } else if constexpr (T::kMxScales) {
-      mine.template mxfp4<T::kScalesRope>(mx_scales_);
-    } else if (pending_ == Pending::kTile) {
-      mine.exact_products(ds_scale_);
-    } else if (pending_ == Pending::kRoundedTile) {
-      mine.rounded_products(ds_scale_);
-    } else {
-      mine.residuals(ds_scale_);
+      mine.template e2m1<T::kScalesRope>(mx_scales_);
+    } else if constexpr (T::kFloatScales) {
+      if (pending_ == Pending::kTile) {
+        mine.exact_products(float_scale_);
+      } else if (pending_ == Pending::kRoundedTile) {
+        mine.rounded_products(float_scale_);
+      } else {
+        mine.residuals(float_scale_);
+      }
     }
   }
 
@@ -170,12 +177,12 @@ class Producer {
   int group_;
   FetchCursor<T> cursor_;
 
-  // What was last fetched.
+  // The state of the latest load.
   int stage_ = -1;
   Pending pending_ = Pending::kNothing;
   int after_residual_ = 0;
-  uint32_t landings_ = 0;  // modulo 2
-  uint32_t ds_scale_ = 0;
+  uint32_t phase_ = 0;  // of the landed barrier
+  uint32_t float_scale_ = 0;
   MxScales mx_scales_;
 };
 

@@ -1,26 +1,28 @@
-// With an fp16 cache the weights are fp16 too, and shared memory has no room for their residuals. So the value warps
-// bound what underflowing weights can have lost, and recompute in fp32 the rare row that is too small to hide it.
+// With an fp16 cache the weights are fp16 too, so small ones underflow, and shared memory has no room for what they
+// lose. The value warps therefore bound the loss by the largest value in the affected tiles. The rare row whose output
+// is too small for that loss to be negligible is recomputed in fp32.
 #pragma once
 
 #include "cuda/decode/exact_score.cuh"
-#include "cuda/decode/hopper_wide/layout.cuh"
+#include "cuda/decode/hopper_wide/tiles.cuh"
 #include "cuda/decode/residual.cuh"
 
 namespace lkv::cuda::wide {
 
-// Raises `largest`, a pair of fp16 magnitudes, by a lane's share of `Bytes` of shared memory.
-template <int Bytes>
-__device__ __forceinline__ void follow_largest_values(uint32_t from, uint32_t& largest) {
+// Raises `largest`, a pair of fp16 magnitudes, by a lane's share of the first Slabs slabs of a group.
+template <int Slabs>
+__device__ __forceinline__ void track_largest_values(StageTile group, uint32_t& largest) {
   constexpr uint32_t kUnsigned = 0x7fff7fffU;
 #pragma unroll 4
-  for (int byte = 0; byte < Bytes; byte += 32 * sizeof(uint4)) {
-    const auto values = ptx::load_shared<uint4>(from + sizeof(uint4) * lane() + byte);
+  for (Sweep sweep(0, 0); sweep.is_before(Slab{Slabs}); sweep.advance()) {
+    const auto values = group.from(Sweep(0, static_cast<int>(lane()))).load<uint4>(sweep);
     largest = __vimax3_u16x2(largest, values.x & kUnsigned, values.y & kUnsigned);
     largest = __vimax3_u16x2(largest, values.z & kUnsigned, values.w & kUnsigned);
   }
 }
 
-// One warp attends a work item for one row, and each lane writes the packet of the output that it names.
+// One warp redoes the attention of one query row over a work item, from global memory. Each lane computes and writes
+// the eight output columns of its `packet`.
 template <class T>
 __device__ __forceinline__ void recompute_row(const Call& call, const QueuedItem& queued, int row, int packet) {
   const Problem& problem = call.problem;

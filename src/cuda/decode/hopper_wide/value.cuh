@@ -1,4 +1,5 @@
-// The value warps: out[row, column] += weights . tile. Each warpgroup has half of the columns.
+// The two value warpgroups: out[row, column] += weights . values. Each has half of the columns. Between their products
+// they run the producer.
 #pragma once
 
 #include "cuda/decode/hopper_wide/producer.cuh"
@@ -15,27 +16,28 @@ class ValueConsumer {
       : call_(call), shared_(shared), producer_(call, tensor_maps, shared, warp), half_(warp / 4) {}
 
   __device__ void run() {
-    // The filling runs two stages ahead, and a work item opens with its queries. So this many turns have no product.
+    // The producer runs two stages ahead, and a work item's first stage holds its queries. So the loop's first turns
+    // only load: three for the block's first work item, and one for each later item.
     int idle_turns = kStages;
     for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
       Out out = {};
       uint32_t largest = 0;
       for (int tiles = uniform(queued.item.end_tile - queued.item.first_tile); tiles > 0;) {
-        producer_.refill();
+        producer_.start_load();
         if (idle_turns > 0) {
-          if (--idle_turns == 0) take_stage();
-        } else if (take_stage(); !holds_residuals()) {
+          if (--idle_turns == 0) wait_for_weights();
+        } else if (wait_for_weights(); !holds_residuals()) {
           rescale(out);
-          // A warp with codes to widen has no time to wait.
+          // With a quantized cache these warps are the bottleneck, so they never yield to the scores.
           if (--tiles > 0 && !T::kQuantized) let_scores_go_first();
           start_product(out);
-          if constexpr (kRepairs) follow_values(largest);
+          if constexpr (kRepairs) track_values(largest);
         }
-        producer_.complete();
+        producer_.commit();
         ptx::wgmma_wait<0>();
         ptx::pin(out);
       }
-      finish(queued, out, largest);
+      epilogue(queued, out, largest);
       idle_turns = 1;
     });
   }
@@ -46,11 +48,12 @@ class ValueConsumer {
   static constexpr bool kRepairs = T::kOperand == Element::kF16;
   using Out = float[kHalfColumns / 2];
 
+  // A thread's accumulators belong to two rows, eight apart, which are called its sides here.
   __device__ static constexpr int side_of(int sum) { return sum / 2 % 2; }
   __device__ static int first_row() { return static_cast<int>(thread_number() / 32 % 4) * kWarpRows; }
   __device__ static int row(int side) { return first_row() + 8 * side + lane() / 4; }
-  [[nodiscard]] __device__ uint32_t stage() const { return ptx::shared_address(shared_.stages[stage_.index]); }
-  [[nodiscard]] __device__ uint32_t columns() const { return stage() + half_ * (kRopeSlab / 2 * kAtomBytes); }
+  [[nodiscard]] __device__ StageTile stage() const { return shared_.stage(stage_.index); }
+  [[nodiscard]] __device__ StageTile columns() const { return half_of(stage(), half_); }
   [[nodiscard]] __device__ const StageMetadata& metadata() const { return shared_.metadata[stage_.index]; }
 
   [[nodiscard]] __device__ bool holds_residuals() const {
@@ -58,7 +61,7 @@ class ValueConsumer {
   }
 
   // Moves to the next stage, once the score warps are done with it.
-  __device__ void take_stage() {
+  __device__ void wait_for_weights() {
     stage_.step();
     wait(shared_.scored[stage_.index], stage_.phase);
   }
@@ -70,39 +73,39 @@ class ValueConsumer {
     for (int i = 0; i < kHalfColumns / 2; ++i) out[i] *= rescales[side_of(i)];
   }
 
-  // If the next tile is in, its scores take the tensor cores first, and this product runs during their softmax. The
-  // warpgroup decides as one: a product that only some warps have started may stand in the way of those scores.
+  // If the next tile has arrived, waits until its score product has been issued. This output product then runs during
+  // that tile's softmax, when the tensor cores would be idle. The warpgroup decides as a whole, because a wgmma that
+  // only some of its warps have issued may block the score product for which the others wait.
   __device__ void let_scores_go_first() const {
     PipelineState<kStages> next = stage_;
     next.step();
-    const bool filled = ptx::mbarrier_test(ptx::shared_address(&shared_.filled[next.index]), next.phase);
-    if (ptx::barrier_any(kValueBarrier + half_, 128, filled)) wait(shared_.started[next.index], next.phase);
+    const bool full = ptx::mbarrier_test(ptx::shared_address(&shared_.full[next.index]), next.phase);
+    if (ptx::barrier_any(kValueBarrier + half_, 128, full)) wait(shared_.score_started[next.index], next.phase);
   }
 
   __device__ void start_product(Out& out) const {
-    const ptx::Descriptor weights = along_rows(stage() + kRopeSlab * kAtomBytes);
-    const ptx::Descriptor values = ptx::descriptor(columns(), kAtomBytes, kGroupBytes, ptx::Swizzle::k128);
+    const KMajorOperand weights(stage().from(Slab{kWeightSlab}));
+    const MnMajorOperand values(columns());
     ptx::pin(out);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kTileTokens / 16; ++step) {
-      ptx::wgmma_shared<T::kOperand, ptx::Major::kK, ptx::Major::kMN>(out, weights + step_offset(step),
-                                                                      values + 2 * step * kGroupBytes, true);
+    for (int step = 0; step < kTileTokens / kStepColumns; ++step) {
+      ptx::wgmma_shared<T::kOperand, ptx::Major::kK, ptx::Major::kMN>(out, weights.at(step), values.at(step), true);
     }
     ptx::wgmma_commit();
   }
 
-  // A warp looks at its warpgroup's columns of 16 tokens, in the tiles where a weight underflows.
-  __device__ void follow_values(uint32_t& largest) const {
+  // In a tile where a weight underflowed, tracks the largest value that it could have multiplied. Each warp scans 16
+  // tokens in its warpgroup's columns.
+  __device__ void track_values(uint32_t& largest) const {
     if (uniform(ptx::load_shared<int>(ptx::shared_address(metadata().underflows))) == 0) return;
     LKV_KEEP_ROLLED
     for (int group = 0; group < kWarpRows / kGroupRows; ++group) {
-      follow_largest_values<kRopeSlab / 2 * kAtomBytes>(columns() + (first_row() / kGroupRows + group) * kGroupBytes,
-                                                        largest);
+      track_largest_values<kHalfSlabs>(columns().from(Group{first_row() / kGroupRows + group}), largest);
     }
   }
 
-  // A bit for each of the warp's rows whose sums are too small to hide the underflow of weights.
+  // Returns a bit for each of the warp's rows whose output is so small that the underflow of weights could show in it.
   [[nodiscard]] __device__ uint32_t rows_to_repair(const WorkItem& item, const Out& out) const {
     const auto four = ptx::load_shared<uint2>(ptx::shared_address(&shared_.largest_values[4 * half_]));
     const float2 largest = ptx::floats_from_f16x2(__vmaxu2(four.x, four.y));
@@ -114,16 +117,17 @@ class ValueConsumer {
     uint32_t rows = 0;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const bool faint = sum_over_lanes(sizes[side], 1, 4) < least;
-      if (faint && row(side) < item.rows && metadata().factors[row(side)] > 0 && lane() % 4 == 0) {
+      const bool too_small = sum_over_lanes(sizes[side], 1, 4) < least;
+      if (too_small && row(side) < item.rows && metadata().factors[row(side)] > 0 && lane() % 4 == 0) {
         rows |= 1U << (row(side) - first_row());
       }
     }
     return __reduce_add_sync(kAllLanes, rows);
   }
 
-  // The result passes through the last tile's stage, so that a warp writes whole lines.
-  __device__ void finish(const QueuedItem& queued, const Out& out, uint32_t largest) const {
+  // Normalizes and writes the output, or for split-KV the partial result. It passes through the last tile's stage, so
+  // that a warp writes whole 128-byte lines to global memory.
+  __device__ void epilogue(const QueuedItem& queued, const Out& out, uint32_t largest) const {
     const WorkItem& item = queued.item;
     const bool whole = uniform(item.whole()) != 0;
     float factors[2] = {metadata().factors[row(0)], metadata().factors[row(1)]};
@@ -132,7 +136,8 @@ class ValueConsumer {
       const uint32_t bits = __reduce_max_sync(kAllLanes, max(largest >> 16, largest & 0xffff));
       if (lane() == 0) shared_.largest_values[thread_number() / 32] = static_cast<uint16_t>(bits);
     }
-    ptx::barrier_sync(kValueBarrier + half_, 128);  // no warp's product still reads these columns
+    // The result overwrites these columns, so every warp's product must have finished reading them.
+    ptx::barrier_sync(kValueBarrier + half_, 128);
     const uint32_t repairs = kRepairs ? rows_to_repair(item, out) : 0;
     if (whole && call_.problem.out_type == Scalar::kBf16) {
       put_in_stage<Element::kBf16>(out, factors);
@@ -148,7 +153,8 @@ class ValueConsumer {
     }
   }
 
-  // Gives all packets of half a row the exponent of their largest value, and folds that into the row's factor.
+  // A partial result is fp16 with an exponent for each packet. This gives all packets of half a row the exponent of
+  // their largest value, and folds its inverse into the row's factor.
   __device__ void fit_to_fp16(const QueuedItem& queued, const Out& out, float (&factors)[2]) const {
     float largest[2] = {0x1p-110F, 0x1p-110F};  // so that the factor of a row of zeros stays finite
 #pragma unroll
@@ -167,20 +173,21 @@ class ValueConsumer {
 
   template <Element Type>
   __device__ void put_in_stage(const Out& out, const float (&factors)[2]) const {
-    const uint32_t first = columns() + octet_offset(first_row() + lane() % 16, lane() / 16);
+    const Fragments fragments{columns(), Octet{first_row() + lane() % 16, lane() / 16}};
 #pragma unroll
-    for (int step = 0; step < kHalfColumns / 16; ++step) {
+    for (int step = 0; step < kHalfColumns / kStepColumns; ++step) {
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int sum = 8 * step + 2 * i;
         pairs[i] = pair_from_floats<Type>(out[sum] * factors[i % 2], out[sum + 1] * factors[i % 2]);
       }
-      ptx::stmatrix((first ^ step % 4 * 32) + step / 4 * kAtomBytes, pairs);
+      ptx::stmatrix(fragments.at(step), pairs);
     }
   }
 
-  // A lane finds where one of the warp's rows goes, and writes one packet of each.
+  // Each lane computes the global address of one of the warp's 16 rows. The warp then writes them row by row, with
+  // one packet from each lane.
   __device__ void write_rows(const QueuedItem& queued, bool whole) const {
     const WorkItem& item = queued.item;
     const uint32_t number = lane();
@@ -188,10 +195,10 @@ class ValueConsumer {
     const uint8_t* target = whole ? QueryRow(call_, item.job, item.first_row + mine).in(call_.problem.out)
                                   : call_.partials + queued.slot * partial_layout().bytes() + mine * kLatent * 2;
     const int rows = item.rows - first_row();
-    const uint32_t slab = columns() + first_row() / kGroupRows * kGroupBytes + number / 8 * kAtomBytes;
+    const StageTile slab = columns().from(Group{first_row() / kGroupRows}).from(Slab{static_cast<int>(number / 8)});
     uint4 packets[kWarpRows];
 #pragma unroll
-    for (int i = 0; i < kWarpRows; ++i) packets[i] = ptx::load_shared<uint4>(slab + octet_offset(i, number % 8));
+    for (uint32_t i = 0; i < kWarpRows; ++i) packets[i] = slab.load<uint4>(Octet{i, number % 8});
 #pragma unroll
     for (int i = 0; i < kWarpRows; ++i) {
       auto* to = bits_as<uint4*>(__shfl_sync(kAllLanes, bits_as<uint64_t>(target), i));

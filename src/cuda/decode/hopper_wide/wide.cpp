@@ -5,7 +5,8 @@
 namespace lkv::cuda::wide {
 namespace {
 
-// Pages of one token are boxed only if they lie in order. Each then opens a group of rows, which overlaps the next.
+// The row and page axes of a tensor map. With pages of one token, TMA is used only if they lie in order. The row axis
+// then has the page stride too, so that a box can start at any page and covers the seven that follow.
 struct Paging {
   TensorAxis rows;
   TensorAxis pages;
@@ -23,7 +24,8 @@ struct Paging {
   }
 };
 
-// A part that is shorter than a line arrives with zeros behind it.
+// A box is `bytes` of each of a group's rows, and lands as one atom for each 128-byte line. TMA pads a part that is
+// shorter than a line with zeros.
 CUtensorMap map_of(const CacheView& cache, const Plane& plane, int bytes) {
   const Paging paging(cache, plane);
   const TensorAxis line{min(bytes, kLineBytes) / 2, 2, kLineBytes / 2};
@@ -44,7 +46,8 @@ const char* obstacle(const Problem& problem) {
 
 TensorMaps tensor_maps_of(const Problem& problem) {
   const CacheView& cache = problem.cache;
-  // Without a rope part, a box from outside the tensor fills its slab with zeros.
+  // Without a rope part, the kernel zeroes the rope slab by loading a box from outside the tensor, so it still needs a
+  // valid map, of any plane.
   const Plane& rope = cache.rope_dim > 0 ? cache.rope : cache.latent;
   const bool whole_groups = cache.page_size > 1 ? cache.page_size % kGroupRows == 0 : !problem.map.table;
   TensorMaps tensor_maps{};

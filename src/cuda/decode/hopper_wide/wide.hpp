@@ -7,10 +7,11 @@
 
 namespace lkv::cuda::wide {
 
-constexpr int kRows = 64;  // of a block
+constexpr int kRows = 64;  // query rows that one block takes
 constexpr int kLatent = 512;
 
-// A row of either operand is nine slabs of 64 values; the last is the rope part. Rows lie in groups of eight.
+// A query or a token is nine slabs of 64 values, of which the last is the rope part. Rows are loaded in groups of
+// eight. tiles.cuh has the layout in shared memory.
 constexpr int kSlabColumns = 64;
 constexpr int kRopeSlab = kLatent / kSlabColumns;
 constexpr int kSlabs = kRopeSlab + 1;
@@ -20,17 +21,17 @@ constexpr int kLineBytes = 128;  // rows are copied in lines, each to its place 
 // Why the kernel can't take this call, or null.
 const char* obstacle(const Problem& problem);
 
-// Tensor maps of the cache, whose box is a group of rows.
+// The cache's TMA tensor maps. A box is one group of rows.
 struct TensorMaps {
   CUtensorMap latent;
   CUtensorMap rope;
-  bool usable = false;  // every group of a request's tokens lies in one box
+  bool usable = false;  // no group of a request's tokens straddles two pages that lie apart
   bool joined = false;  // the first map's box takes the rope part too, which only 16-bit values allow
 };
 
 TensorMaps tensor_maps_of(const Problem& problem);
 
-// Each is compiled in a file of its own.
+// Each format is instantiated in a file of its own, so that they compile in parallel.
 template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);
 

@@ -1,7 +1,7 @@
-// Widening a group's quantized codes, in place, to bf16, which has the range of every block scale.
+// Dequantizing a group's codes in place, to bf16, which has the range of every block scale.
 #pragma once
 
-#include "cuda/decode/hopper_wide/group.cuh"
+#include "cuda/decode/hopper_wide/tiles.cuh"
 
 namespace lkv::cuda::wide {
 
@@ -10,21 +10,23 @@ __device__ __forceinline__ float2 scaled(float2 x, uint32_t scale) {
   return {x.x * __uint_as_float(scale), x.y * __uint_as_float(scale)};
 }
 
-// The way through fp16 and float keeps the NaN code a NaN. Moving bits, and looking for that code apart, is no shorter.
+// Converting through fp16 and float keeps the NaN code a NaN. Moving the bits into place would need a separate test for
+// that code, and then takes no fewer instructions.
 template <class Pack>
-__device__ __forceinline__ uint4 widen_e4m3(uint32_t first, uint32_t second, Pack pack) {
+__device__ __forceinline__ uint4 dequantize_e4m3(uint32_t first, uint32_t second, Pack pack) {
   const uint2 low = ptx::f16x4_from_e4m3x4(first);
   const uint2 high = ptx::f16x4_from_e4m3x4(second);
   return {pack(ptx::floats_from_f16x2(low.x)), pack(ptx::floats_from_f16x2(low.y)),
           pack(ptx::floats_from_f16x2(high.x)), pack(ptx::floats_from_f16x2(high.y))};
 }
 
-// Moved into a bf16's sign, lowest exponent bits and highest fraction bit, a code is 2^-126 times its value. Up to this
-// scale, one factor can both undo that and apply the scale.
+// With its bits moved into a bf16's sign, two lowest exponent bits and highest fraction bit, an e2m1 code reads as
+// 2^-126 times its value. Up to this E8M0 scale, which is 2, one bf16 factor can both undo that and apply the scale.
+// Larger scales take two multiplications.
 constexpr uint32_t kLargestFoldedScale = 128;
 
 template <bool Folded>
-__device__ __forceinline__ uint4 widen_e2m1(uint32_t octet, uint32_t e8m0) {
+__device__ __forceinline__ uint4 dequantize_e2m1(uint32_t octet, uint32_t e8m0) {
   constexpr uint32_t kFields = 0x81c081c0U;
   constexpr uint32_t kExponents = 0x00800080U;
   const uint32_t even_codes_on_top = octet * 16;
@@ -37,13 +39,13 @@ __device__ __forceinline__ uint4 widen_e2m1(uint32_t octet, uint32_t e8m0) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-// The scales of a lane's MXFP4 codes: latent blocks quarter(), quarter() + 4, and so on, and half a block of the rope
-// part. They lie at any alignment, so each takes a load.
+// The E8M0 scales of a lane's codes: those of latent blocks quarter(), quarter() + 4 and so on, and that of its half of
+// a rope block. A row of scales may have any alignment, so each byte takes a load of its own.
 struct MxScales {
   uint32_t latent[4] = {};
   uint32_t rope = 0;
 
-  // Without a rope part, any of the row's scales will do for the zeros in its place.
+  // Without a rope part, the rope slab holds zeros. Any of the row's scales will do for those, so read a latent one.
   template <bool ScalesRope>
   __device__ void fetch(const uint8_t* row, bool has_rope) {
     __builtin_assume(__isGlobal(row));
@@ -54,19 +56,22 @@ struct MxScales {
   }
 };
 
-// A lane's part in widening its warp's group. It calls land(), which waits for the codes, only once it has done all
-// that needs none.
-template <class Land>
-class Widener {
+// A lane's share of dequantizing its warp's group. `wait` blocks until the codes have landed, and is called as late as
+// possible, so that the work on the scales overlaps the copies.
+template <class Wait>
+class Dequantizer {
  public:
-  __device__ Widener(uint32_t group, Land land) : group_(group), land_(land) {}
+  __device__ Dequantizer(StageTile group, Wait wait) : group_(group), wait_(wait) {}
 
-  __device__ void fp8() const {
+  // e4m3 codes without block scales, in the latent and the rope part.
+  __device__ void e4m3() const {
     bytes<kSlabs>([](int /*block*/) { return 0U; },
                   [](float2 codes, uint32_t /*scale*/) { return round_to_bf16(codes); });
   }
 
-  // These three are fp8_ds_mla's. Each lane has its row's scale of block quarter(), which in the first must be a bf16.
+  // The next three take e4m3 codes with float32 block scales. Each lane passes its row's scale of block quarter().
+  // exact_products() is for scales whose products all fit a bf16. Other tiles take both rounded_products() and
+  // residuals(), which gives what that rounding loses.
   __device__ void exact_products(uint32_t scale) const {
     blocks(ptx::prmt(scale, 0, 0x3232),
            [](float2 codes, uint32_t twice) { return ptx::mul_bf16x2(round_to_bf16(codes), twice); });
@@ -82,10 +87,11 @@ class Widener {
     });
   }
 
+  // e2m1 codes with E8M0 block scales.
   template <bool WithRope>
-  __device__ void mxfp4(const MxScales& scales) const {
+  __device__ void e2m1(const MxScales& scales) const {
     uint32_t largest = scales.rope;
-    uint32_t four = 0;  // in one register
+    uint32_t four = 0;  // the latent scales, packed to save three registers
 #pragma unroll
     for (int i = 0; i < 4; ++i) largest = max(largest, scales.latent[i]), four += scales.latent[i] << 8 * i;
     if (__all_sync(kAllLanes, largest <= kLargestFoldedScale)) {
@@ -96,19 +102,17 @@ class Widener {
   }
 
  private:
-  // Where the swizzle puts this byte of the lane's row.
-  __device__ static uint32_t place(uint32_t byte) { return group_row() * (kLineBytes + 16) ^ byte; }
-
-  // In a step, a row's four lanes take half of a line.
   template <int Bits>
   [[nodiscard]] __device__ uint4 load(int step) const {
-    return ptx::load_shared<uint4>(group_ + kLatentLanding<Bits> + step / 2 * kAtomBytes +
-                                   (place(16 * quarter()) ^ step % 2 * 64));
+    return view_as(Landing<Bits>::latent(group_), LandedCodes{}).template load<uint4>(step);
   }
 
-  // The lane's octets start at this byte of the slab, and `i` counts them.
-  __device__ void store(int slab, uint32_t byte, int i, uint4 octet) const {
-    ptx::store_shared(group_ + slab * kAtomBytes + (place(byte) ^ 16 * i), octet);
+  [[nodiscard]] __device__ uint2 load_rope_nibbles() const {
+    return view_as(Landing<4>::rope(group_), LandedRopeNibbles{}).template load<uint2>();
+  }
+
+  __device__ void store(int slab, DequantizedOctets mine, int octet, uint4 values) const {
+    view_as(group_.from(Slab{slab}), mine).store(values, octet);
   }
 
   template <class Pack>
@@ -116,12 +120,13 @@ class Widener {
     bytes<kRopeSlab>([&](int block) { return __shfl_sync(kAllLanes, scale, group_row() + kGroupRows * block); }, pack);
   }
 
-  // scale_of(block) gives the scale of kDsBlock values, and pack(two codes, their scale) their bf16 pair.
+  // A step makes one slab. scale_of(block) gives the scale of kDsBlock values, and pack(two codes, their scale) their
+  // bf16 pair. The __syncwarp() keeps a lane from overwriting codes that another has yet to load.
   template <int Slabs, class ScaleOf, class Pack>
   __device__ void bytes(ScaleOf scale_of, Pack pack) const {
     constexpr int kBlockSlabs = kDsBlock / kSlabColumns;
     uint32_t scale = scale_of(0);
-    land_();
+    wait_();
     uint4 next = load<8>(0);
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
@@ -130,24 +135,24 @@ class Widener {
       __syncwarp();
       if (slab + 1 < Slabs) next = load<8>(slab + 1);
       if (slab + 1 < Slabs && (slab + 1) % kBlockSlabs == 0) scale = scale_of((slab + 1) / kBlockSlabs);
-      store(slab, 32 * quarter(), 0, widen_e4m3(codes.x, codes.y, pack_here));
-      store(slab, 32 * quarter(), 1, widen_e4m3(codes.z, codes.w, pack_here));
+      store(slab, DequantizedOctets::of_one_slab(), 0, dequantize_e4m3(codes.x, codes.y, pack_here));
+      store(slab, DequantizedOctets::of_one_slab(), 1, dequantize_e4m3(codes.z, codes.w, pack_here));
     }
   }
 
-  // A step makes two slabs, with a byte of `scales`.
+  // A step makes two slabs, and takes its scale from the next byte of `scales`.
   template <bool WithRope, bool Folded>
   __device__ void nibbles(uint32_t scales, uint32_t rope_scale) const {
     constexpr int kSteps = kRopeSlab / 2;
-    land_();
-    const uint2 rope = WithRope ? ptx::load_shared<uint2>(group_ + kRopeLanding + place(8 * quarter())) : uint2{};
+    wait_();
+    const uint2 rope = WithRope ? load_rope_nibbles() : uint2{};
     uint4 next = load<4>(0);
     if constexpr (WithRope) {
       __syncwarp();
-      store(kRopeSlab, 32 * quarter(), 0, widen_e2m1<Folded>(rope.x, rope_scale));
-      store(kRopeSlab, 32 * quarter(), 1, widen_e2m1<Folded>(rope.y, rope_scale));
+      store(kRopeSlab, DequantizedOctets::of_one_slab(), 0, dequantize_e2m1<Folded>(rope.x, rope_scale));
+      store(kRopeSlab, DequantizedOctets::of_one_slab(), 1, dequantize_e2m1<Folded>(rope.y, rope_scale));
     }
-    const uint32_t byte = quarter() / 2 * kAtomBytes | quarter() % 2 * 64;
+    const auto mine = DequantizedOctets::of_two_slabs();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t octets[4] = {next.x, next.y, next.z, next.w};
@@ -156,13 +161,13 @@ class Widener {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (i == 1 && step + 1 < kSteps) next = load<4>(step + 1);
-        store(2 * step, byte, i, widen_e2m1<Folded>(octets[i], scale));
+        store(2 * step, mine, i, dequantize_e2m1<Folded>(octets[i], scale));
       }
     }
   }
 
-  uint32_t group_;
-  Land land_;
+  StageTile group_;
+  Wait wait_;
 };
 
 }  // namespace lkv::cuda::wide
