@@ -6,7 +6,7 @@
 namespace lkv::cuda::portable {
 
 constexpr int kLeastCapability = 80;
-constexpr int kRows = 16;  // of a block
+constexpr int kRows = 16;  // query rows that a block takes
 
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);
 
