@@ -117,8 +117,8 @@ class Torch(Framework):
 
         if device.kind == "cuda" and not torch.cuda.is_available():
             raise RuntimeError("device is 'cuda', but PyTorch finds no CUDA device; use 'cpu'")
-        number = None if device.kind == "cpu" else device.number
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=torch.device(device.kind, number))
+        place = device.kind if device.kind == "cpu" or device.number is None else f"{device.kind}:{device.number}"
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
 
     def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
         # PyTorch parses a size a microsecond sooner by name.

@@ -38,10 +38,9 @@ CUtensorMap map_of(const CacheView& cache, const Plane& plane, int bytes) {
 const char* obstacle(const Problem& problem) {
   if (problem.cache.latent_dim != kLatent) return "it takes only 512 latent values";
   if (!format_row(problem.cache.format).is_quantized()) {
-    return problem.q_type == Scalar::kE4m3 ? "it widens an fp8 query only beside a quantized cache" : nullptr;
+    return problem.q_type == Scalar::kE4m3 ? "it converts an fp8 query only beside a quantized cache" : nullptr;
   }
-  return problem.q_type == Scalar::kFp16 ? "it widens a quantized cache to bf16, which can't hold an fp16 query"
-                                         : nullptr;
+  return problem.q_type == Scalar::kFp16 ? "it dequantizes a cache to bf16, which can't hold an fp16 query" : nullptr;
 }
 
 TensorMaps tensor_maps_of(const Problem& problem) {
