@@ -1,5 +1,5 @@
-// The Hopper kernel for up to 32 query rows a block. Tokens lie on the 64-row side of both products, so 16 heads waste
-// nothing. A tile passes from a producer warp to the score warps to the value warps.
+// The Hopper kernel for up to 32 query rows a block. It is warp-specialized: a tile passes from a producer warp to a
+// score warpgroup to the value warps. docs/narrow-kernel.md has its design.
 #pragma once
 
 #include "cuda/decode/hopper_narrow/producer.cuh"
@@ -13,16 +13,16 @@ namespace lkv::cuda::narrow {
 template <class T>
 __device__ __forceinline__ void prepare(typename T::Shared& shared) {
   for (int i = 0; i < T::kStages; ++i) {
-    expect_warps(shared.first_asked[i], 1);
-    expect_warps(shared.loaded[i], 1);
-    if (T::kExpands) expect_warps(shared.scored[i], kGroupWarps);
+    expect_warps(shared.first_issued[i], 1);
+    expect_warps(shared.stage_full[i], 1);
+    if (T::kExpands) expect_warps(shared.stage_empty[i], kGroupWarps);
   }
   for (int i = 0; i < T::kHandoffs; ++i) {
-    expect_warps(shared.weighed[i], kGroupWarps);
-    expect_warps(shared.used[i], T::kValueWarps);
+    expect_warps(shared.handoff_full[i], kGroupWarps);
+    expect_warps(shared.handoff_empty[i], T::kValueWarps);
   }
-  expect_warps(shared.scorers_met, T::kScoreGroups * kGroupWarps);
-  shared.work.prepare(kWorkerWarps + kProducers, kHalfWarps);
+  expect_warps(shared.query_sync, T::kScoreGroups * kGroupWarps);
+  shared.work.prepare(kConsumerWarps + kProducers, kHalfWarps);
   ptx::async_proxy_fence();
 }
 
@@ -32,10 +32,11 @@ __device__ __forceinline__ void change_registers() {
   if constexpr (To < From) ptx::lower_registers<To>();
 }
 
-// The workers' second half, all score warps, finish first. So they take the first merge and have its addresses ready.
-// The first half takes the other.
+// The split-KV combine. A block shares at most two requests with other blocks, so it has at most two combine tasks. The
+// second half of the consumer warps only computes scores and so finishes first: it takes the first task, and works out
+// its addresses while the value warps are still in their epilogue. The first half takes the other task.
 template <class T>
-__device__ __forceinline__ void combine_share(const Call& call, CombineQueue& combines, bool scorer) {
+__device__ __forceinline__ void run_combine_tasks(const Call& call, CombineQueue& combines, bool scorer) {
   const int count = combines.wait_for_count();
   if (count == 0) return;
   const int thread = static_cast<int>(threadIdx.x % kHalfThreads);
@@ -49,18 +50,19 @@ __device__ __forceinline__ void combine_share(const Call& call, CombineQueue& co
       });
 }
 
-// All that needs no input is done before the wait for the previous kernel, where it is free.
+// With PDL, this kernel starts while its predecessor in the stream still runs. So all setup that reads no input comes
+// before pdl_wait(), where it costs no time.
 template <class T>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ RowCopy copy) {
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
-  const auto open = [&] { prologue(call, shared.work, warp, [&] { prepare<T>(shared); }, copy); };
+  const auto run_prologue = [&] { prologue(call, shared.work, warp, [&] { prepare<T>(shared); }, copy); };
 
-  if (warp >= kWorkerWarps) {
+  if (warp >= kConsumerWarps) {
     change_registers<kLaunchRegisters, kProducerRegisters>();
-    const int producer = warp - kWorkerWarps;
-    open();
+    const int producer = warp - kConsumerWarps;
+    run_prologue();
     ptx::pdl_wait();
     if (producer < kProducers) {
       Producer<T>(call, copy, shared, producer).run();
@@ -72,18 +74,18 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   }
   if (warp < T::kValueWarps) {
     change_registers<kLaunchRegisters, T::kValueRegisters>();
-    open();
+    run_prologue();
     ValueConsumer<T>(call, copy, shared, warp).run();
     change_registers<T::kValueRegisters, kLaunchRegisters>();
   } else {
     change_registers<kLaunchRegisters, T::kScoreRegisters>();
-    open();
+    run_prologue();
     ScoreConsumer<T> scorer(call, copy, shared, warp < kHalfWarps ? warp + kGroupWarps : warp - kHalfWarps);
     ptx::pdl_wait();
     scorer.run();
     change_registers<T::kScoreRegisters, kLaunchRegisters>();
   }
-  combine_share<T>(call, shared.work.combines, warp >= kHalfWarps);
+  run_combine_tasks<T>(call, shared.work.combines, warp >= kHalfWarps);
 }
 
 template <class T>
@@ -92,7 +94,7 @@ void launch_with(const Call& call, const DeviceInfo& device, cudaStream_t stream
   cuda::launch<decode<T>>(shape, device, stream, call, row_copy<T>(call.problem));
 }
 
-// The kernel table has kept away the shapes that are not instantiated.
+// The kernel table has already refused the shapes that have no instantiation here.
 template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   if constexpr (takes_256_columns(format_row(Id))) {

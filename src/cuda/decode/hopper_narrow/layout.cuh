@@ -1,4 +1,5 @@
-// The narrow kernel's sizes and shared memory. docs/kernels.md has its design.
+// The narrow kernel's sizes, and the storage of its shared memory. tiles.cuh has the layouts within that storage, and
+// docs/narrow-kernel.md the design.
 #pragma once
 
 #include <type_traits>
@@ -11,36 +12,37 @@
 
 namespace lkv::cuda::narrow {
 
-// Four warpgroups work on tiles: first those for the values, then those for the scores. The fifth has the producers,
-// and its last warp walks the schedule.
+// The first four warpgroups are consumers: first the value warps, then the score warps. The fifth has three producer
+// warps, and a last warp that runs the tile scheduler.
 constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = 32 * kGroupWarps;
-constexpr int kWorkerWarps = 4 * kGroupWarps;
+constexpr int kConsumerWarps = 4 * kGroupWarps;
 constexpr int kProducers = kGroupWarps - 1;
-constexpr int kWarps = kWorkerWarps + kGroupWarps;
+constexpr int kWarps = kConsumerWarps + kGroupWarps;
 
-// Half of the workers stage a query, or do a merge.
-constexpr int kHalfWarps = kWorkerWarps / 2;
+// Staging a query takes half of the consumer warps, and so does a combine task.
+constexpr int kHalfWarps = kConsumerWarps / 2;
 constexpr int kHalfThreads = 32 * kHalfWarps;
 
-// The producers give up some of the registers that a block starts with.
+// Registers for each thread. The producers give up some of those that a block starts with, for the consumers to take.
 constexpr int kLaunchRegisters = 96;
 constexpr int kProducerRegisters = 48;
 
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kMaxStages = 6;
 
-// Each score warpgroup has a barrier of its own.
+// Score warpgroup g uses kGroupBarrier + g.
 enum NamedBarrier : uint8_t { kValueBarrier = 1, kWrittenBarrier, kScoreBarrier, kGroupBarrier };
 
-// Bit l of live[i] stands for token 2 l + i of a tile.
 struct alignas(16) TileSummary {
-  uint32_t live[2];
-  uint32_t bad;  // an index points outside the cache
-  float hazard;  // MXFP4: the largest factor, enlarged where small blocks lost bits
+  uint32_t live[2];  // bit l of live[i] is set if token 2 l + i of the tile is present
+  uint32_t bad;      // an index points outside the cache
+  // With e8m0 scales: the largest factor of any token, which tells whether fp16 operands are exact enough. It is
+  // enlarged for a token whose small blocks lost bits.
+  float largest_factor;
 };
 
-// What the producer learns about a tile.
+// What the producer tells the consumers about the tile in a stage. E8m0Scales::Fitted explains drops and factors.
 template <class Scales>
 struct StageMetadata {
   TileSummary summary;
@@ -53,12 +55,11 @@ struct StageMetadata<E8m0Scales<ScalesRope>> {
   uint16_t rope_drops[kTileTokens];
 };
 
-// What a score warp's fp16 weights failed to hold, and left to its residuals.
-enum Loss : uint8_t { kUnwatched = 0, kNoLoss = 1, kUnderflow = 2, kOverflow = 4 };
+// Whether a score warp's weights left the range of fp16. If so, it has written what they lost as residuals.
+enum Loss : uint8_t { kUnchecked = 0, kNoLoss = 1, kUnderflow = 2, kOverflow = 4 };
 
-// Arrays with a number for each query row have rows r and r + 8 side by side. Then a thread of either product finds its
-// own rows in one vector.
-__device__ constexpr int place_of_row(int row) { return (row & 16) | (row & 7) << 1 | (row >> 3 & 1); }
+template <class Codes>
+constexpr bool kIsE2m1 = std::is_same_v<Codes, E2m1Codes>;
 
 template <Format Id, int Rows, int LatentDim>
 struct Traits : FormatTraits<Id> {
@@ -70,19 +71,21 @@ struct Traits : FormatTraits<Id> {
   using Cache::kQuantized;
   static constexpr int kRows = Rows;
   static constexpr int kLatent = LatentDim;
-  static constexpr int kOctets = kLatent / 32;  // of one token, in one lane of a score warp
+  static constexpr int kOctets = kLatent / 32;  // groups of eight values that a score lane has of one token
   static constexpr int kSums = kRows / 2;       // a thread's share of a tile's scores
-  static constexpr int kScoreRows = kRows / 4;  // that those belong to
+  static constexpr int kScoreRows = kRows / 4;  // the query rows that those belong to
   static constexpr int kValueWarps = kLatent / 64;
-  static constexpr int kScoreGroups = (kWorkerWarps - kValueWarps) / kGroupWarps;
+  static constexpr int kScoreGroups = (kConsumerWarps - kValueWarps) / kGroupWarps;
   static constexpr PartialLayout kPartial{kRows, kLatent / kPacketColumns};
 
-  // The score warps leave 4-bit codes behind as bytes, so that they are decoded only once.
-  static constexpr bool kExpands = Latent::kBits == 4;
-  // A bf16 rope part may meet an fp16 query, which takes two bf16 terms.
-  static constexpr int kRopeTerms = kQuantized && Rope::kBits == 16 ? 2 : 1;
+  // The score warps pass e2m1 codes on to the value warps as e5m2 bytes, so that they are decoded only once.
+  static constexpr bool kExpands = kIsE2m1<Latent>;
+  // The query may be fp16, which one bf16 cannot hold. So for a bf16 rope part, it is split into two bf16 terms.
+  static constexpr int kRopeTerms = kQuantized && std::is_same_v<Rope, Bf16Codes> ? 2 : 1;
+  // fp16 weights can underflow. See residual.cuh.
   static constexpr bool kResiduals = Latent::kOperand == Element::kF16;
-  // All 16-bit rows start in the same bank. So some lanes load two vectors in the opposite order, and swap them back.
+  // Rows of 16-bit codes all start in the same bank. To avoid conflicts, some lanes load two vectors in the opposite
+  // order, and swap them back in registers.
   static constexpr bool kStaggers = Latent::kBits == 16;
 
   static constexpr int kValueRegisters = kRows > 16 ? 112 : kExpands && kScoreGroups == 2 ? 88 : 96;
@@ -98,37 +101,44 @@ struct Traits : FormatTraits<Id> {
   // Four 8 x 8 matrices, as stmatrix leaves them and ldmatrix takes them.
   using Fragment = uint4[32];
 
-  // What a score warpgroup hands to the value warps. Each of its warps has 16 tokens: one step of the second product.
+  // The buffer in which a score warpgroup passes a tile to the value warps. Each score warp fills in 16 tokens, which
+  // are one step of the value product.
   struct Handoff {
     Fragment weights[kGroupWarps][kRows / 16];
     std::conditional_t<kResiduals, Fragment[kGroupWarps][kRows / 16], uint4> residuals;
-    Loss losses[kGroupWarps];  // a score warp writes its residuals only if it has one
+    Loss losses[kGroupWarps];  // a score warp writes its residuals only if it reports a loss
     alignas(16) float row_maxes[kRows];
-    float totals[kRows][kGroupWarps];  // each warp's sums of weights, with its last tile of a work item
+    float totals[kRows][kGroupWarps];  // each warp's sums of weights, written with its last tile of a work item
+    // [block][token]: a float block scale divided by its token's magnitude, in fp16
     uint16_t ratios[kFloatScales ? 4 : 1][kFloatScales ? kTileTokens : 8];
-    // [four blocks][first or second half of each octet][first or second token][see place_of_bytes]
+    // [four blocks][first or second half of each octet][first or second token][ExpandedBytes::slot]
     uint4 bytes[kExpands ? kOctets / 4 : 1][2][2][kExpands ? kGroupThreads : 1];
   };
 
   struct Fixed {
-    uint8_t query[kLatent / 64 + kRopeTerms][kSlabBytes];
-    alignas(16) float query_factors[kRows];
-    int seen[kRows];
-    float peaks[kGroupWarps][kRows];
+    uint8_t query[kLatent / 64 + kRopeTerms][kSlabBytes];  // as QuerySlabs
+    alignas(16) float query_factors[kRows];                // times a row's sum gives its score, in base 2
+    int seen[kRows];                                       // how many tokens a row may attend to
+    float peaks[kGroupWarps][kRows];                       // each warp's row maxima over one tile
     WorkQueue<kWarps> work;
-    uint64_t first_asked[kMaxStages], loaded[kMaxStages], scored[kMaxStages], weighed[kMaxStages], used[kMaxStages];
-    uint64_t scorers_met;
+    uint64_t first_issued[kMaxStages];  // the copies of a stage's first tile have been issued
+    uint64_t stage_full[kMaxStages];    // its rows and metadata have arrived
+    uint64_t stage_empty[kMaxStages];   // with kExpands: the score warps, its only readers, are done with it
+    uint64_t handoff_full[kMaxStages];
+    uint64_t handoff_empty[kMaxStages];
+    uint64_t query_sync;
   };
 
-  // A stage is a tile's place in a ring of rows, and its notes. Where the value warps read the rows, it is freed with
-  // its handoff. Otherwise each score warpgroup writes a handoff while one more is read.
+  // A pipeline stage is a tile's place in the ring of rows, and its metadata. Where the value warps read the rows
+  // themselves, each stage has a handoff, and both are released together. With kExpands, there is a handoff for each
+  // score warpgroup to write, and one more for the value warps to read.
   static constexpr int kFreeBytes = kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128;
   static constexpr int kStageBytes = kTileTokens * kRowBytes + sizeof(Metadata);
   static constexpr int kWholeStages =
       min<int>(kExpands ? (kFreeBytes - (kScoreGroups + 1) * sizeof(Handoff)) / kStageBytes
                         : kFreeBytes / (kStageBytes + sizeof(Handoff)),
                kMaxStages);
-  // What room two stages leave holds the start of a third, so tiles may wrap around the ring.
+  // Where only two whole stages fit, the room left over holds the start of a third, and tiles wrap around the ring.
   static constexpr bool kWraps = kWholeStages == 2;
   static constexpr int kStages = kWraps ? 3 : kWholeStages;
   static constexpr int kHandoffs = kExpands ? kScoreGroups + 1 : kStages;
@@ -138,7 +148,7 @@ struct Traits : FormatTraits<Id> {
   static_assert(kStages >= kProducers && kRingRows >= kScoreGroups * kTileTokens);
 
   struct Shared : Fixed {
-    // Rows lie as they do in the cache: a copy that shifts them within a 128-byte line loses an eighth of its speed.
+    // Rows are not padded: a TMA copy that shifts them within a 128-byte line loses an eighth of its speed.
     alignas(128) uint8_t rows[kRingRows * kRowBytes];
     Metadata metadata[kStages];
     Handoff handoffs[kHandoffs];
@@ -168,46 +178,21 @@ class StageCursor : public PipelineState<T::kStages> {
   int first_row_;
 };
 
-// The place before another. Before the first, that is a phase which counts as over.
+// The state `places` steps before `cursor`. Before the first step, that is a phase which an mbarrier reports as
+// complete, so a wait on it returns at once.
 template <int Size>
 __device__ __forceinline__ PipelineState<Size> places_before(const PipelineState<Size>& cursor, int places) {
   if (cursor.index < places) return {cursor.index + Size - places, cursor.phase ^ 1};
   return {cursor.index - places, cursor.phase};
 }
 
+// A quad is four neighbouring lanes, which share a row of a matrix fragment.
 __device__ __forceinline__ int quad_index() { return lane_index() / 4; }
 __device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
 
-// The first of a quad's two among its score warp's tokens. The other is 8 further on.
+// A quad has two of its score warp's 16 tokens. This is the first, and the other is 8 further on.
 __device__ __forceinline__ int token_of_quad(const RowCopy& copy, int quad) {
   return static_cast<int>(copy.quad_rows >> 4 * quad & 7);
-}
-
-// Where in a handoff the lane `quad_lane` of a quad leaves its bytes. Two quads store together, and the same lane of
-// eight quads is loaded together.
-__device__ constexpr int place_of_bytes(int warp, int quad, int quad_lane) {
-  return 32 * warp + 8 * quad_lane + (quad ^ 2 * quad_lane);
-}
-
-// A score thread's rows of an array that is ordered by place_of_row.
-template <class Value, int Count>
-__device__ __forceinline__ void load_rows(Value (&mine)[Count], const Value* all) {
-#pragma unroll
-  for (int first = 0; first < Count; first += 4) {
-    uint32_t words[4];
-    load_words(words, ptx::shared_address(all + 4 * first) + 16 * quad_lane());
-#pragma unroll
-    for (int i = 0; i < 4; ++i) mine[first + i] = bits_as<Value>(words[i]);
-  }
-}
-
-template <int Count>
-__device__ __forceinline__ void store_rows(float* all, const float (&mine)[Count]) {
-#pragma unroll
-  for (int i = 0; i < Count; i += 4) {
-    ptx::store_shared(ptx::shared_address(all + 4 * i) + 16 * quad_lane(),
-                      float4{mine[i], mine[i + 1], mine[i + 2], mine[i + 3]});
-  }
 }
 
 }  // namespace lkv::cuda::narrow

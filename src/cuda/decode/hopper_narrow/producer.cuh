@@ -1,7 +1,8 @@
-// The producer warps. They fill stages in turn: rows by bulk copy, and notes on masks and scales.
+// The producer warps. They take tiles in turn, copy a tile's rows into its stage by TMA, and write its masks and scales
+// into the stage's metadata.
 #pragma once
 
-#include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/decode/hopper_narrow/tiles.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace lkv::cuda::narrow {
@@ -29,11 +30,11 @@ class Producer {
         } else {
           summary = load_tile<false>(job, first);
         }
-        note(summary);
+        store_summary(summary);
         if constexpr (T::kMxScales) {
-          if (summary.hazard == INFINITY) refit_scales(item.job, first);
+          if (summary.largest_factor == INFINITY) refit_scales(item.job, first);
         }
-        signal(shared_.loaded[stage_.index]);
+        signal(shared_.stage_full[stage_.index]);
         stage_.step(kProducers);
         first_pass_ &= stage_.phase == 0;
       }
@@ -48,8 +49,8 @@ class Producer {
   __device__ static int token_of(int i) { return kLaneTokens * lane_index() + i; }
   [[nodiscard]] __device__ int place_in_run(int token) const { return token & (copy_.run_tokens - 1); }
 
-  // The usual tile, which is full and lies in one page, takes half the instructions. A page outside the cache gives way
-  // to the first, since the request becomes NaN anyway.
+  // The fast path, with half the instructions, for a tile that is full and lies in one page. In place of a page outside
+  // the cache it reads page 0, which is harmless since the request becomes NaN anyway.
   __device__ TileSummary load_whole_tile(const Job& job, int first) {
     const CacheView& cache = call_.problem.cache;
     const int entry = call_.by_entry_tokens(first);
@@ -64,18 +65,19 @@ class Producer {
       scales[1].template fetch_aligned<T::kLatent>(row + cache.scales.row_stride, cache.scales.row_stride & 2,
                                                    cache.rope_dim);
     }
-    claim_stage(kTileTokens);
+    acquire_stage(kTileTokens);
     start_copies([&](int begin, int end) {
       const int token = token_of(0);
       if (place_in_run(token) == 0 && token >= begin && token < end) copy(copy_.run_tokens, page, offset, token);
     });
 
     TileSummary summary{{bad ? 0 : kAllLanes, bad ? 0 : kAllLanes}, bad, 0};
-    if constexpr (T::kMxScales) summary.hazard = write_scales(scales);
+    if constexpr (T::kMxScales) summary.largest_factor = write_scales(scales);
     return summary;
   }
 
-  // With Runs, one copy takes several rows. It is started by the lane of the first.
+  // The general path. With Runs, one copy takes a run of contiguous rows, and the lane that has the run's first token
+  // issues it.
   template <bool Runs>
   __device__ TileSummary load_tile(const Job& job, int first) {
     TokenPlace places[kLaneTokens];
@@ -83,7 +85,7 @@ class Producer {
     const uint32_t live[kLaneTokens] = {__ballot_sync(kAllLanes, places[0].live),
                                         __ballot_sync(kAllLanes, places[1].live)};
     const int run = Runs ? run_from(places[0], job.length - first) : 1;
-    claim_stage(__popc(live[0]) + __popc(live[1]));
+    acquire_stage(__popc(live[0]) + __popc(live[1]));
     const bool full = (live[0] & live[1]) == kAllLanes;
     start_copies([&](int begin, int end) {
       if (!Runs && full) return copy_single_rows(places, begin, end);
@@ -103,11 +105,12 @@ class Producer {
       summary.bad = __any_sync(kAllLanes, places[0].bad || places[1].bad);
       zero_masked_rows(live);
     }
-    if constexpr (T::kMxScales) summary.hazard = write_scales(scales);
+    if constexpr (T::kMxScales) summary.largest_factor = write_scales(scales);
     return summary;
   }
 
-  // Runs start at even tokens, so one look-up finds both of a lane's. The second then has the first's place.
+  // Runs start at even tokens, so one page-table look-up serves both of a lane's tokens. places[1] then repeats the
+  // page and offset of places[0].
   template <bool Runs>
   __device__ void locate_tokens(const Job& job, int token, TokenPlace (&places)[kLaneTokens]) const {
     if constexpr (Runs) {
@@ -120,7 +123,8 @@ class Producer {
     }
   }
 
-  // How many rows follow the lane's first token, if that starts a run. `left` counts the job's from the tile's first.
+  // The length of the run that starts at the lane's first token, or 0 if none starts there. `left` counts the job's
+  // tokens from the start of the tile.
   [[nodiscard]] __device__ int run_from(const TokenPlace& place, int left) const {
     const int token = token_of(0);
     const int offset = call_.problem.cache.page_size > 1 ? place.offset : token;
@@ -128,15 +132,16 @@ class Producer {
     return min(min(left - token, copy_.run_tokens - place_in_run(token)), copy_.run_limit - offset);
   }
 
-  // The first tiles are asked for in order, so that work can start on one while the others arrive. Single rows take too
-  // long to ask for to wait for that.
-  __device__ void claim_stage(int rows) const {
+  // Waits until the stage is free, and tells its barrier how many bytes to expect. In the first pass over the ring, the
+  // producers issue their copies in tile order, so that the consumers can start on the first tile while the others
+  // arrive. Single rows take so long to issue that this order isn't worth waiting for.
+  __device__ void acquire_stage(int rows) const {
     if (!first_pass_) {
-      wait((T::kExpands ? shared_.scored : shared_.used)[stage_.index], stage_.phase ^ 1);
+      wait((T::kExpands ? shared_.stage_empty : shared_.handoff_empty)[stage_.index], stage_.phase ^ 1);
     } else if (stage_.index > 0 && copy_.runs) {
-      wait(shared_.first_asked[stage_.index - 1], 0);
+      wait(shared_.first_issued[stage_.index - 1], 0);
     }
-    if (lane_index() == 0) ptx::mbarrier_expect(loaded(), rows * copy_.row_bytes);
+    if (lane_index() == 0) ptx::mbarrier_expect(full_barrier(), rows * copy_.row_bytes);
     __syncwarp();
   }
 
@@ -144,25 +149,30 @@ class Producer {
   template <class CopyTokens>
   __device__ void start_copies(CopyTokens copy_tokens) const {
     if constexpr (T::kWraps) {
-      // The tile's later rows take the place of the last but one's first.
+      // Rows from early_tokens on overwrite the tile two before this one, so they wait until that has been consumed.
       const int early_tokens = copy_.ring_rows - 2 * kTileTokens;
       const auto before = places_before<T::kStages>(stage_, 2);
       LKV_KEEP_ROLLED
       for (int begin = 0, end = early_tokens > 0 ? early_tokens : kTileTokens; begin < kTileTokens;
            begin = end, end = kTileTokens) {
-        if (end > early_tokens) wait(shared_.used[before.index], before.phase);
+        if (end > early_tokens) wait(shared_.handoff_empty[before.index], before.phase);
         copy_tokens(begin, end);
       }
     } else {
       copy_tokens(0, kTileTokens);
     }
-    if (first_pass_) signal(shared_.first_asked[stage_.index]);
+    if (first_pass_) signal(shared_.first_issued[stage_.index]);
   }
 
-  [[nodiscard]] __device__ uint32_t loaded() const { return ptx::shared_address(&shared_.loaded[stage_.index]); }
-  [[nodiscard]] __device__ uint32_t latent_of(int token) const {
-    return ptx::shared_address(shared_.rows) + copy_.latent_offset(stage_.row(token));
+  [[nodiscard]] __device__ uint32_t full_barrier() const {
+    return ptx::shared_address(&shared_.stage_full[stage_.index]);
   }
+  [[nodiscard]] __device__ uint32_t latent_of(int token) const {
+    const auto rows = latent_rows(shared_, copy_);
+    return rows.at(stage_.row(token));
+  }
+  // This is rope_rows().at(), written out. Only in this form does the compiler take the choice between the two parts
+  // out of the loop in copy_single_rows.
   [[nodiscard]] __device__ uint32_t rope_of(int token) const {
     return ptx::shared_address(shared_.rows) + copy_.rope_offset + stage_.row(token) * copy_.rope_stride;
   }
@@ -170,12 +180,14 @@ class Producer {
   __device__ void copy(int rows, int64_t page, uint32_t offset, int token) const {
     const CacheView& cache = call_.problem.cache;
     const uint64_t policy = ptx::evict_first_policy();
-    ptx::tma_bulk_copy(latent_of(token), cache.latent.row(page, offset), rows * copy_.latent_bytes, loaded(), policy);
+    ptx::tma_bulk_copy(latent_of(token), cache.latent.row(page, offset), rows * copy_.latent_bytes, full_barrier(),
+                       policy);
     if (copy_.joined) return;
-    ptx::tma_bulk_copy(rope_of(token), cache.rope.row(page, offset), rows * copy_.rope_stride, loaded(), policy);
+    ptx::tma_bulk_copy(rope_of(token), cache.rope.row(page, offset), rows * copy_.rope_stride, full_barrier(), policy);
   }
 
-  // Lanes that start their own copies take turns, at 100 clocks each. Together, the warp needs a fifth of that.
+  // If each lane issues its own copies, the lanes run one after another, at 100 clocks a copy. With the warp converged
+  // and one elected lane issuing them all, a copy takes a fifth of that.
   __device__ void copy_single_rows(const TokenPlace (&places)[kLaneTokens], int begin, int end) const {
     constexpr int kTogether = 8;
     const CacheView& cache = call_.problem.cache;
@@ -194,7 +206,7 @@ class Producer {
         for (int i = 0; i < kTogether; ++i) {
           const uint64_t from = __shfl_sync(kAllLanes, bits_as<uint64_t>(rows[i % 2]), token / 2 + i / 2);
           if (ptx::elect())
-            ptx::tma_bulk_copy(to + (i & ~1) * stride + i % 2 * bytes, bits_as<const void*>(from), bytes, loaded(),
+            ptx::tma_bulk_copy(row_after(to, i, stride, bytes), bits_as<const void*>(from), bytes, full_barrier(),
                                policy);
         }
       }
@@ -202,11 +214,11 @@ class Producer {
     }
   }
 
-  __device__ void note(const TileSummary& summary) const {
+  __device__ void store_summary(const TileSummary& summary) const {
     if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&shared_.metadata[stage_.index].summary), summary);
   }
 
-  // MXFP4's don't come with the rows.
+  // e8m0 scales lie in a tensor of their own, so the copies of the rows don't bring them.
   template <bool Runs>
   __device__ void fetch_scales(const TokenPlace (&places)[kLaneTokens], Scales (&scales)[kLaneTokens]) const {
     const CacheView& cache = call_.problem.cache;
@@ -219,15 +231,15 @@ class Producer {
     }
   }
 
-  // Returns the tile's hazard, or infinity if a token's scales lie so far apart that they need refit_scales.
+  // Returns the tile's largest factor, or infinity if a token's scales lie so far apart that they need refit_scales.
   __device__ float write_scales(const Scales (&scales)[kLaneTokens]) const {
     auto& metadata = shared_.metadata[stage_.index];
     const int rope_dim = call_.problem.cache.rope_dim;
     const typename Scales::Fitted fitted[kLaneTokens] = {scales[0].template fit<T::kLatent>(rope_dim),
                                                          scales[1].template fit<T::kLatent>(rope_dim)};
     const float4 factors = {fitted[0].factor, fitted[0].rope_factor, fitted[1].factor, fitted[1].rope_factor};
-    float hazard = fmaxf(fmaxf(factors.x, factors.y), fmaxf(factors.z, factors.w));
-    if (fitted[0].far_apart() | fitted[1].far_apart()) hazard = INFINITY;
+    float largest_factor = fmaxf(fmaxf(factors.x, factors.y), fmaxf(factors.z, factors.w));
+    if (fitted[0].far_apart() | fitted[1].far_apart()) largest_factor = INFINITY;
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       const auto& [a, b, c, d] = fitted[i].drops;
@@ -236,14 +248,16 @@ class Producer {
     ptx::store_shared(ptx::shared_address(&metadata.factors[token_of(0)]), factors);
     ptx::store_shared(ptx::shared_address(&metadata.rope_drops[token_of(0)]),
                       ptx::prmt(fitted[0].rope_drops, fitted[1].rope_drops, 0x5410));
-    return max_over_warp(hazard);
+    return max_over_warp(largest_factor);
   }
 
-  // It works on the stage's notes, which spares the usual tile the registers.
+  // The rare path for scales that lie far apart. It reads them back from the stage's metadata, so that the usual tile
+  // need not keep them in registers. A token whose small blocks still lose bits counts as kLossyPenalty times as large,
+  // which makes the score warps fall back to fp32 that much sooner.
   __device__ void refit_scales(const Job& job, int first) const {
-    constexpr float kLossyHazard = 2048;
+    constexpr float kLossyPenalty = 2048;
     auto& metadata = shared_.metadata[stage_.index];
-    float hazard = 0;
+    float largest_factor = 0;
     LKV_KEEP_ROLLED
     for (int token = token_of(0); token < token_of(kLaneTokens); ++token) {
       const auto drops = ptx::load_shared<uint4>(ptx::shared_address(metadata.drops[token]));
@@ -254,32 +268,31 @@ class Producer {
         const TokenPlace place = locate(call_, job, first + token);
         return call_.problem.cache.latent.row(place.live ? place.page : 0, place.offset);
       });
-      hazard = fmaxf(hazard, fmaxf(fitted.factor, fitted.rope_factor) * (fitted.limit() ? kLossyHazard : 1));
+      largest_factor =
+          fmaxf(largest_factor, fmaxf(fitted.factor, fitted.rope_factor) * (fitted.limit() ? kLossyPenalty : 1));
       const auto& [a, b, c, d] = fitted.drops;
       ptx::store_shared(ptx::shared_address(metadata.drops[token]), uint4{a, b, c, d});
       metadata.factors[token].x = fitted.factor;
       metadata.rope_drops[token] = static_cast<uint16_t>(fitted.rope_drops);
     }
-    hazard = max_over_warp(hazard);
-    if (lane_index() == 0) metadata.summary.hazard = hazard;
+    largest_factor = max_over_warp(largest_factor);
+    if (lane_index() == 0) metadata.summary.largest_factor = largest_factor;
   }
 
   __device__ void zero_rows(int first, int end) const {
-    const auto zero = [](uint32_t from, uint32_t to) {
-#pragma unroll 4
-      for (uint32_t at = from + 16 * lane_index(); at < to; at += 16 * 32) ptx::store_shared(at, uint4{});
-    };
     LKV_KEEP_ROLLED
     for (int rows = 0; first < end; first += rows) {
       rows = min(end - first, copy_.run_tokens - place_in_run(first));
-      zero(latent_of(first), latent_of(first) + rows * copy_.latent_bytes);
-      if (!copy_.joined) zero(rope_of(first), rope_of(first) + rows * copy_.rope_stride);
+      zero_range(latent_of(first), latent_of(first) + rows * copy_.latent_bytes);
+      if (!copy_.joined) zero_range(rope_of(first), rope_of(first) + rows * copy_.rope_stride);
     }
   }
 
   // A masked token still enters both products, where whatever the stage held before could be NaN.
   __device__ void zero_masked_rows(const uint32_t (&live)[kLaneTokens]) const {
-    if (T::kExpands && T::kRopeTerms == 1) return;  // no e2m1 code is
+    // Every e2m1 code is a finite number, so stale ones do no harm.
+    if (kIsE2m1<typename T::Latent> && kIsE2m1<typename T::Rope>) return;
+    // All rows after the last live token are zeroed together, and then the holes before it one by one.
     const int tail = max(max(63 - 2 * __clz(live[0]), 64 - 2 * __clz(live[1])), 0);
     uint64_t holes = ~(uint64_t{live[1]} << 32 | live[0]);
     holes &= ((uint64_t{1} << tail / 2) - 1) << 32 | ((uint64_t{1} << (tail + 1) / 2) - 1);

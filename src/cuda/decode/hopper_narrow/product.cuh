@@ -1,4 +1,5 @@
-// The first product: sums[token, row] = tile . query, by one warpgroup, which widens the codes in its registers.
+// The score product (Q K^T, transposed): sums[token, row] = tile . query. One warpgroup widens the codes in its
+// registers and multiplies them by wgmma.
 #pragma once
 
 #include "cuda/decode/hopper_narrow/query.cuh"
@@ -9,7 +10,7 @@ namespace lkv::cuda::narrow {
 template <class T>
 class ScoreProduct {
  public:
-  // Columns with different factors add up apart. The rope part's sums are the last.
+  // Columns that have different scale factors need accumulators of their own. The rope part's are the last.
   static constexpr int kLatentParts = T::kFloatScales ? T::kLatent / kDsBlock : 1;
   static constexpr int kParts = kLatentParts + (T::kBlockScales ? 1 : 0);
   using Sums = float[kParts][T::kSums];
@@ -22,19 +23,20 @@ class ScoreProduct {
 
   // `token` is the first of the thread's two in a tile.
   __device__ ScoreProduct(const Call& call, const RowCopy& copy, const typename T::Shared& shared, int token)
-      : call_(call), copy_(copy), query_(slab_descriptor(shared.query)) {
-    const uint32_t rows = ptx::shared_address(shared.rows);
+      : call_(call), query_(QuerySlabs<T>::descriptor(shared)) {
+    const auto rows = latent_rows(shared, copy);
     const int row = token % kWarpTokens;
     const bool has_rope = rope_column(0) < call.problem.cache.rope_dim;
-    latent_ = pinned(rows + copy.latent_offset(row) + 16 * quad_lane());
-    rope_ =
-        pinned(rows + row * copy.rope_stride + (has_rope ? rope_column(0) * Rope::kBits / 8 : 0) + copy.rope_offset);
-    drops_ = pinned(16 * token + quad_lane());
-    rope_drops_ = pinned(2 * token + quad_lane() / 2);
-    bytes_ = pinned(16 * place_of_bytes(token / kWarpTokens, quad_index(), quad_lane()));
+    const auto own_row = rows.from(row);
+    latent_ = own_row.from(0, LaneCodes::first_byte(quad_lane())).pinned();
+    rope_ = rope_rows(shared, copy).from(row, has_rope ? rope_column(0) * Rope::kBits / 8 : 0).pinned();
+    drops_ = PinnedPlace<Drops>::of({}, token, quad_lane());
+    rope_drops_ = PinnedPlace<RopeDrops>::of({}, token, quad_lane() / 2);
+    bytes_ =
+        PinnedPlace<ExpandedBytes>::of({}, 0, 0, ExpandedBytes::slot(token / kWarpTokens, quad_index(), quad_lane()));
   }
 
-  // Returns while the last products are under way.
+  // Returns while the last wgmma are still in flight. Call wait_for_sums() before reading `sums`.
   __device__ void start(const Tokens& tokens, typename T::Handoff& handoff, Sums& sums) const {
     Vector vectors[kVectors];
     Vector rope[kRopeVectors];
@@ -55,7 +57,7 @@ class ScoreProduct {
       for (int octet = first; octet < end; ++octet) {
         widen<Latent>(unstaggered(vectors, octet / kLoadOctets), octet % kLoadOctets, bytes, a[octet - first]);
         if constexpr (T::kExpands) {
-          if (octet % 4 == 3) hand_over(bytes, octet / 4, handoff);
+          if (octet % 4 == 3) store_expanded(bytes, octet / 4, handoff);
         }
       }
       ptx::pin(a);
@@ -72,14 +74,14 @@ class ScoreProduct {
     start_rope(rope, sums[kParts - 1]);
   }
 
-  __device__ static void finish(Sums& sums) {
+  __device__ static void wait_for_sums(Sums& sums) {
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
   }
 
-  // The first 16 of the bytes that this lane has of its token `t`. The others follow every 64 bytes.
-  [[nodiscard]] __device__ uint32_t codes(const Tokens& tokens, int t) const {
-    return latent_ + (tokens.row + 8 * t) * copy_.latent_stride;
+  // This lane's codes of its token `t`.
+  [[nodiscard]] __device__ SharedTile<LaneCodes> codes(const Tokens& tokens, int t) const {
+    return SharedTile<LaneCodes>(latent_.at(EvenRow{tokens.row + 8 * t}));
   }
 
  private:
@@ -91,10 +93,8 @@ class ScoreProduct {
   static constexpr int kVectors = T::kOctets / kLoadOctets;
   static constexpr int kRopeVectors = 2 / kRopeOctetsALoad<Rope>;
   static constexpr int kPartSteps = 2 * T::kOctets / kLatentParts;
-  // What is in flight together fills registers.
-  static constexpr int kBatchOctets = (T::kRows > 16 && T::kQuantized) || T::kFloatScales ? 1
-                                      : Rope::kBits == 4                                  ? 4
-                                                                                          : 2;
+  // The octets of one group of wgmma. Their operands stay in registers until it completes, which limits their number.
+  static constexpr int kBatchOctets = (T::kRows > 16 && T::kQuantized) || T::kFloatScales ? 1 : kIsE2m1<Rope> ? 4 : 2;
   static constexpr int kRopeBatch = min(kBatchOctets, 2);
 
   // One load for each of the thread's tokens.
@@ -106,30 +106,28 @@ class ScoreProduct {
   __device__ static bool swaps() { return T::kStaggers && quad_index() % 2 != 0; }
   __device__ static int rope_column(int octet) { return column_of(octet, quad_lane(), kRopeOctetsALoad<Rope>); }
 
-  [[nodiscard]] __device__ ptx::Descriptor query_step(int step) const {
-    return query_ + (step / 4 * T::kSlabBytes + step % 4 * 32);
-  }
+  [[nodiscard]] __device__ ptx::Descriptor query_step(int step) const { return QuerySlabs<T>::at_step(query_, step); }
 
   __device__ void fetch(const Tokens& tokens, int index, Vector& vector) const {
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
-      if constexpr (T::kExpands) {
-        vector.drops[t] = ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.metadata.drops[8 * t][index]) + drops_);
+      if constexpr (T::kMxScales) {
+        vector.drops[t] = ptx::load_shared<uint8_t>(drops_.after(&tokens.metadata.drops[8 * t][index]));
       }
-      load_words(vector.words[t], codes(tokens, t) + 64 * index + (swaps() ? 64 - index % 2 * 128 : 0));
+      load_words(vector.words[t], codes(tokens, t).at(index, swaps()));
     }
   }
 
-  // Columns past the row's end meet zeros in the query. Only e2m1 codes are sure to be finite there.
+  // Columns past the row's end are multiplied with zeros in the query, but zero times NaN is NaN. So they are only
+  // loaded as e2m1 codes, which are all finite.
   __device__ void fetch_rope(const Tokens& tokens, Vector (&vectors)[kRopeVectors]) const {
 #pragma unroll
     for (int i = 0; i < 2 * kRopeVectors; ++i) {
       const int t = i % 2;
       Vector& vector = vectors[i / 2];
-      const uint32_t from = rope_ + (tokens.row + 8 * t) * copy_.rope_stride + i / 2 * 64;
-      if constexpr (Rope::kBits == 4) {
-        vector.drops[t] =
-            ptx::load_shared<uint8_t>(ptx::shared_address(&tokens.metadata.rope_drops[8 * t]) + rope_drops_);
+      const uint32_t from = SharedTile<LaneCodes>(rope_.at(tokens.row + 8 * t)).at(i / 2);
+      if constexpr (kIsE2m1<Rope>) {
+        vector.drops[t] = ptx::load_shared<uint8_t>(rope_drops_.after(&tokens.metadata.rope_drops[8 * t]));
         const auto words = ptx::load_shared<uint2>(from);
         vector.words[t][0] = words.x, vector.words[t][1] = words.y;
       } else {
@@ -154,7 +152,7 @@ class ScoreProduct {
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
       uint32_t pairs[4];
-      if constexpr (Codes::kBits == 4) {
+      if constexpr (kIsE2m1<Codes>) {
         Codes::below_top(vector.drops[t]).bytes(vector.words[t][octet], bytes[0][t][octet], bytes[1][t][octet]);
         Codes::pairs_from_bytes(bytes[0][t][octet], bytes[1][t][octet], pairs);
       } else {
@@ -165,11 +163,11 @@ class ScoreProduct {
     }
   }
 
-  __device__ void hand_over(const Bytes& bytes, int vector, typename T::Handoff& handoff) const {
+  __device__ void store_expanded(const Bytes& bytes, int vector, typename T::Handoff& handoff) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto& [a, b, c, d] = bytes[i / 2][i % 2];
-      ptx::store_shared(ptx::shared_address(handoff.bytes[vector][i / 2][i % 2]) + bytes_, uint4{a, b, c, d});
+      ptx::store_shared(bytes_.after(handoff.bytes[vector][i / 2][i % 2]), uint4{a, b, c, d});
     }
   }
 
@@ -198,13 +196,12 @@ class ScoreProduct {
   }
 
   const Call& call_;
-  const RowCopy& copy_;
   ptx::Descriptor query_;
-  uint32_t latent_;  // offsets of the thread's first loads and stores
-  uint32_t rope_;
-  uint32_t drops_;
-  uint32_t rope_drops_;
-  uint32_t bytes_;
+  SharedTile<LatentRows> latent_;  // these two start at the thread's first load
+  SharedTile<RopeRows> rope_;
+  PinnedPlace<Drops> drops_;
+  PinnedPlace<RopeDrops> rope_drops_;
+  PinnedPlace<ExpandedBytes> bytes_;
 };
 
 }  // namespace lkv::cuda::narrow

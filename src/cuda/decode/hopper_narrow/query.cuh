@@ -1,18 +1,13 @@
 // Staging a work item's queries as the score product's second operand.
 #pragma once
 
-#include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/decode/hopper_narrow/tiles.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace lkv::cuda::narrow {
 
-// The operand lies in slabs of 64 columns, whose rows are swizzled.
-__device__ __forceinline__ ptx::Descriptor slab_descriptor(const void* slab) {
-  return ptx::descriptor(ptx::shared_address(slab), 16, 1024, ptx::Swizzle::k128);
-}
-__device__ __forceinline__ uint32_t slab_offset(int row, int byte) { return row * 128 + (byte ^ (row % 8 * 16)); }
-
-// A score warp's lane loads `together` neighbouring octets at a time. Where in the row its octet `octet` starts.
+// The column at which a score lane's octet number `octet` starts, if the lane loads `together` neighbouring octets at a
+// time.
 __device__ constexpr int column_of(int octet, int quad_lane, int together) {
   return 8 * ((octet / together * 4 + quad_lane) * together + octet % together);
 }
@@ -47,14 +42,14 @@ __device__ __forceinline__ void store_octet(uint32_t to, const float (&values)[8
   ptx::stmatrix(to, pairs);
 }
 
-// All score warps meet twice for each query. A named barrier would do, but racecheck loses track of one that a
-// warpgroup without a tile passes twice in a row.
-enum class QueryPhase : uint8_t { kLastIsDone, kWritten };
+// All score warps synchronize twice for each query: before it overwrites the previous one, and once it is written. A
+// named barrier would do, but racecheck loses track of one that a warpgroup without a tile passes twice in a row.
+enum class QueryPhase : uint8_t { kPreviousIsDone, kWritten };
 
 template <class Shared>
-__device__ __forceinline__ void sync_scorers(Shared& shared, QueryPhase phase) {
-  signal(shared.scorers_met);
-  wait(shared.scorers_met, static_cast<uint32_t>(phase));
+__device__ __forceinline__ void sync_score_warps(Shared& shared, QueryPhase phase) {
+  signal(shared.query_sync);
+  wait(shared.query_sync, static_cast<uint32_t>(phase));
 }
 
 // The first two score warpgroups call this. Four quads share a row, 16 rows at a time.
@@ -70,7 +65,7 @@ __device__ __forceinline__ void write_query(const Call& call, const WorkItem& it
 
   LKV_KEEP_ROLLED
   for (int first_row = 0; first_row < T::kRows; first_row += 16) {
-    // Kept, so that what follows from it is not worked out ahead and held in registers.
+    // Pinned, so that the compiler does not compute the addresses below ahead of time and hold them in registers.
     const auto thread = static_cast<int>(pinned(threadIdx.x % kHalfThreads));
     const int lane = thread % 32;
     const int quad = lane / 4 % 4;
@@ -99,23 +94,24 @@ __device__ __forceinline__ void write_query(const Call& call, const WorkItem& it
       load(problem.q_type == Scalar::kFp16 ? Scalar::kFp16 : Scalar::kE4m3);
     }
     if constexpr (T::kQuantized) factor *= normalize(values, 16);
+    // The last two quads store the rope part's second term: what rounding the first to bf16 lost.
     if (T::kRopeTerms == 2 && quad >= 2) {
 #pragma unroll
       for (float& value : rope) value -= ptx::floats_from_bf16x2(ptx::bf16x2_from_floats(value, 0)).x;
     }
 
-    if (first_row == 0) sync_scorers(shared, QueryPhase::kLastIsDone);
+    if (first_row == 0) sync_score_warps(shared, QueryPhase::kPreviousIsDone);
     if (lane % 16 == 0) {
       shared.query_factors[place_of_row(row)] = factor;
       shared.seen[place_of_row(row)] = seen;
     }
     // This lane gives the address of pair lane / 8 of quad lane % 8.
     const int to_quad = lane % 4;
-    const uint32_t to =
-        ptx::shared_address(shared.query) + slab_offset(row / 2 * 2 + lane % 8 / 4, to_quad % 2 * 64 + lane / 8 * 16);
+    const auto to =
+        SharedTile<QuerySlabs<T>>(shared.query).from(0, row / 2 * 2 + lane % 8 / 4, to_quad % 2 * 64 + lane / 8 * 16);
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) store_octet<Latent>(to + (2 * i + to_quad / 2) * T::kSlabBytes, values[i]);
-    store_octet<Rope>(to + (T::kLatent / 64 + to_quad / 2 % T::kRopeTerms) * T::kSlabBytes, rope);
+    for (int i = 0; i < kOctets; ++i) store_octet<Latent>(to.at(2 * i + to_quad / 2), values[i]);
+    store_octet<Rope>(to.at(T::kLatent / 64 + to_quad / 2 % T::kRopeTerms), rope);
   }
   ptx::async_proxy_fence();
 }
@@ -127,9 +123,9 @@ __device__ __forceinline__ void stage_query(const Call& call, const WorkItem& it
   if (T::kScoreGroups == 2 || group < 2) {
     write_query<T>(call, item, shared);
   } else {
-    sync_scorers(shared, QueryPhase::kLastIsDone);
+    sync_score_warps(shared, QueryPhase::kPreviousIsDone);
   }
-  sync_scorers(shared, QueryPhase::kWritten);
+  sync_score_warps(shared, QueryPhase::kWritten);
 }
 
 }  // namespace lkv::cuda::narrow

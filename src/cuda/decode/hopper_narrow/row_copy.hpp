@@ -1,4 +1,5 @@
-// How rows get from the cache into the ring of stages, and where they lie there. The host works that out for each call.
+// How TMA bulk copies bring rows from the cache into the ring in shared memory, and where the rows lie there. The host
+// works that out for each call.
 #pragma once
 
 #include "core/schedule/schedule.hpp"
@@ -8,17 +9,17 @@ namespace lkv::cuda::narrow {
 constexpr int kWarpTokens = 16;  // of a tile, in each warp of a score warpgroup
 
 struct RowCopy {
-  int32_t latent_bytes = 0;   // that one row's first copy takes
-  int32_t latent_stride = 0;  // in the ring. If it is larger, rows lie in pairs, and the gap follows each pair
-  int32_t rope_offset = 0;
+  int32_t latent_bytes = 0;   // of a row's latent part, and of its rope part too if `joined`
+  int32_t latent_stride = 0;  // in the ring. If it exceeds latent_bytes, rows lie in pairs, with padding after each
+  int32_t rope_offset = 0;    // of the first row's rope part, from the start of the ring
   int32_t rope_stride = 0;
   int32_t row_bytes = 0;
   int32_t ring_rows = 0;
-  int32_t run_limit = 0;     // the rows that follow one at offset 0. Pages of one token that are in order count as one
-  int32_t run_tokens = 0;    // a power of two: so many lie together in the ring
+  int32_t run_limit = 0;     // rows that are contiguous in the cache: a page, or a tile of one-token pages in order
+  int32_t run_tokens = 0;    // rows that are contiguous in the ring, a power of two
   uint32_t quad_rows = 0;    // a nibble for each quad of a score warp: which of eight rows it takes
   bool joined = false;       // a row's rope part follows its latent part, so one copy takes both
-  bool runs = false;         // a page's rows lie back to back, so one copy takes several
+  bool runs = false;         // a page's rows lie back to back, so one copy takes a run of several
   bool whole_tiles = false;  // a full tile lies in one page, and its scales can be read by words
 
   [[nodiscard]] LKV_SHARED int32_t latent_offset(int32_t row) const {
@@ -26,8 +27,9 @@ struct RowCopy {
   }
 };
 
-// Two quads load together, so their rows should start 64 bytes apart in the banks. So do every second quad's in the
-// value product, where they should start 32 bytes apart.
+// Assigns rows to quads (groups of four lanes) so as to avoid bank conflicts. In the score product, two neighbouring
+// quads load together, so their rows should start 64 bytes apart in the banks. In the value product, the rows of every
+// second quad are loaded together, and should start 32 bytes apart.
 inline uint32_t quad_rows(int32_t row_stride, bool staggers) {
   if (row_stride % 32 != 0) return 0x37156240;
   return row_stride % 64 != 0 || staggers ? 0x53427160 : 0x67542310;
@@ -54,11 +56,12 @@ RowCopy row_copy(const Problem& problem) {
   copy.whole_tiles = copy.runs && cache.page_size % kTileTokens == 0 && cache.pages > 0;
   if constexpr (T::kMxScales) copy.whole_tiles &= T::Scales::pairs_are_aligned(cache);
 
-  // A third tile under way pays where rows come one by one, or a tile is slow to multiply. Otherwise it only delays the
-  // first two.
+  // Having a third tile in flight pays where rows are copied one by one, or where a tile is slow to multiply. Otherwise
+  // its copies only delay those of the first two.
   copy.ring_rows = T::kWraps && copy.runs && T::kRows == 16 ? 2 * kTileTokens : T::kRingRows;
   copy.run_tokens = copy.ring_rows % kTileTokens == 0 ? kTileTokens : kWarpTokens;
-  // fp8 rows without a rope part would all start in one bank, which costs more than copies that shift them.
+  // fp8 rows without a rope part would all start in the same bank. Those conflicts cost more than the slower TMA copies
+  // that padding causes.
   if (T::Latent::kBits == 8 && copy.row_bytes % 128 == 0) {
     copy.latent_stride += 16;
     copy.run_tokens = 2;

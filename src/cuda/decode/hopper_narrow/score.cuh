@@ -1,4 +1,5 @@
-// The score warps. Their warpgroups take tiles in turn, and make weights of them.
+// The score consumers. Their warpgroups take tiles in turn, compute the scores, and pass softmax weights on to the
+// value warps.
 #pragma once
 
 #include "cuda/decode/exact_score.cuh"
@@ -31,7 +32,7 @@ class ScoreConsumer {
       const int end = uniform(item.end_tile);
       int tile = first + skip;
       for (; tile < end; tile += T::kScoreGroups)
-        weigh_tile(item, tile, tile == first, tile + T::kScoreGroups >= end, softmax);
+        process_tile(item, tile, tile == first, tile + T::kScoreGroups >= end, softmax);
       skip = tile - end;
     });
   }
@@ -42,13 +43,14 @@ class ScoreConsumer {
   using Product = ScoreProduct<T>;
   using Tokens = typename Product::Tokens;
 
-  // What a tile's scales make of the thread's sums.
+  // The factors of the thread's sums, for each part of its two tokens, and a bound on the latent and rope scales that
+  // tells whether fp16 operands are exact enough.
   struct Scaling {
     float factors[Product::kParts][2];
-    float hazard = 1;
+    float largest_factor = 1;
   };
 
-  __device__ void weigh_tile(const WorkItem& item, int tile, bool opens, bool closes, Softmax<T>& softmax) {
+  __device__ void process_tile(const WorkItem& item, int tile, bool is_first, bool is_last, Softmax<T>& softmax) {
     const Tokens tokens{shared_.metadata[stage_.index], stage_.row(kWarpTokens * warp_)};
     Handoff& handoff = shared_.handoffs[handoff_.index];
     wait_for_tile();
@@ -59,13 +61,14 @@ class ScoreConsumer {
     load_rows(scores.factors, shared_.query_factors);
     const auto summary = ptx::load_shared<TileSummary>(ptx::shared_address(&tokens.metadata.summary));
     const Scaling scaling = read_scales(tokens, summary, handoff, scores.magnitudes);
+    // The row maxima come from the previous tile, which another warpgroup has. This wait overlaps the last wgmma.
     const PipelineState<T::kHandoffs> before = places_before(handoff_, 1);
-    wait(shared_.weighed[before.index], before.phase);
+    wait(shared_.handoff_full[before.index], before.phase);
     const typename Softmax<T>::Previous previous(shared_.handoffs[before.index], warp_);
-    Product::finish(sums);
+    Product::wait_for_sums(sums);
     add_parts(sums, scaling, scores.sums);
 
-    const bool inexact = T::kQuantized && scaling.hazard * reach_ > 1;
+    const bool inexact = T::kQuantized && scaling.largest_factor * inverse_safe_factor_ > 1;
     const bool masks = ((summary.live[0] & summary.live[1]) != kAllLanes) | (tile >= first_masked_tile_);
     if (__any_sync(kAllLanes, inexact | masks)) {
       const auto token = static_cast<int>(pinned(token_));
@@ -74,19 +77,21 @@ class ScoreConsumer {
       mask(summary, tile, token, scores.sums);
     }
 
-    softmax.weigh(scores, previous, opens, [&] { return may_be_faint(item, tokens, scores); }, handoff);
-    if (closes) softmax.hand_over_totals(handoff);
-    if (T::kExpands) signal(shared_.scored[stage_.index]);  // first, so that stages are freed in order
-    signal(shared_.weighed[handoff_.index]);
+    softmax.write_weights(
+        scores, previous, is_first, [&] { return may_be_mostly_zeros(item, tokens, scores); }, handoff);
+    if (is_last) softmax.write_totals(handoff);
+    if (T::kExpands) signal(shared_.stage_empty[stage_.index]);  // first, so that stages are freed in order
+    signal(shared_.handoff_full[handoff_.index]);
     stage_.step(T::kScoreGroups);
     handoff_.step(T::kScoreGroups);
   }
 
-  // Two tests share their latency, which two waits would not.
+  // Both barriers are tested before either is waited for, since the latencies of two tests overlap and those of two
+  // waits do not.
   __device__ void wait_for_tile() const {
-    const uint32_t loaded = ptx::shared_address(&shared_.loaded[stage_.index]);
+    const uint32_t loaded = ptx::shared_address(&shared_.stage_full[stage_.index]);
     if constexpr (T::kExpands) {
-      const uint32_t used = ptx::shared_address(&shared_.used[handoff_.index]);
+      const uint32_t used = ptx::shared_address(&shared_.handoff_empty[handoff_.index]);
       if (ptx::mbarrier_test(used, handoff_.phase ^ 1) & ptx::mbarrier_test(loaded, stage_.phase)) return;
       ptx::mbarrier_wait(used, handoff_.phase ^ 1);
     }
@@ -96,9 +101,9 @@ class ScoreConsumer {
   __device__ Scaling read_scales(const Tokens& tokens, const TileSummary& summary, Handoff& handoff,
                                  float (&magnitudes)[2]) const {
     Scaling scaling;
-    [[maybe_unused]] float ratios[2];  // of the block that has the number of the lane in its quad
-    if constexpr (T::kMxScales) scaling.hazard = summary.hazard;
-    if constexpr (T::kFloatScales) scaling.hazard = 0;
+    [[maybe_unused]] float ratios[2];  // lane c of a quad has those of block c
+    if constexpr (T::kMxScales) scaling.largest_factor = summary.largest_factor;
+    if constexpr (T::kFloatScales) scaling.largest_factor = 0;
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
       scaling.factors[Product::kParts - 1][t] = 1;
@@ -108,13 +113,13 @@ class ScoreConsumer {
         if (T::kScalesRope) scaling.factors[1][t] = factors.y;
       }
       if constexpr (T::kFloatScales) {
-        const uint32_t from = product_.codes(tokens, t) - 16 * quad_lane() + T::kLatent;
-        const FloatScales scales(ptx::load_shared<float4>(from));
+        const SharedTile<BlockScales> stored = block_scales<T::kLatent>(product_.codes(tokens, t));
+        const FloatScales scales(stored.load<float4>(0));
 #pragma unroll
         for (int i = 0; i < Product::kLatentParts; ++i) scaling.factors[i][t] = __uint_as_float(scales.word(i));
         magnitudes[t] = scales.factor();
-        scaling.hazard = fmaxf(scaling.hazard, FloatScales::kLargestRatio * magnitudes[t]);
-        ratios[t] = ptx::load_shared<float>(from + 4 * quad_lane()) * ptx::rcp(magnitudes[t]);
+        scaling.largest_factor = fmaxf(scaling.largest_factor, FloatScales::kLargestRatio * magnitudes[t]);
+        ratios[t] = stored.load<float>(quad_lane()) * ptx::rcp(magnitudes[t]);
       }
     }
     if constexpr (T::kFloatScales) {
@@ -142,42 +147,45 @@ class ScoreConsumer {
     }
   }
 
-  // It looks at a sample: the first codes of a token's first four blocks, one of which should be near its largest
-  // scale. In a very long work item, even a true magnitude leaves too little margin. An absent token has the least
-  // magnitude.
-  __device__ bool may_be_faint(const WorkItem& item, const Tokens& tokens, const Scores<T>& scores) const {
+  // Whether the operands of one of the thread's tokens may be far smaller than its magnitude suggests. If such a token
+  // sets the row max, weights that underflow can matter. The test is a cautious sample: among the first codes of the
+  // token's first four blocks, one should be near the largest scale. Absent tokens, which have the least magnitude, are
+  // exempt. A very long work item always counts, since its many small errors could add up.
+  __device__ bool may_be_mostly_zeros(const WorkItem& item, const Tokens& tokens, const Scores<T>& scores) const {
     constexpr uint32_t kLargestDrop = 4;
     constexpr int kMostTiles = 256;
-    bool faint = item.end_tile - item.first_tile > kMostTiles;
+    bool suspect = item.end_tile - item.first_tile > kMostTiles;
     if constexpr (T::kMxScales) {
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
-        const auto codes = ptx::load_shared<uint32_t>(product_.codes(tokens, t));
-        const auto drop =
-            ptx::load_shared<uint8_t>(ptx::shared_address(tokens.metadata.drops[token_ + 8 * t]) + quad_lane());
+        const auto codes = product_.codes(tokens, t).template load<uint32_t>(0);
+        const auto drop = SharedTile<BlockDrops>(tokens.metadata.drops[token_ + 8 * t]).load<uint8_t>(quad_lane());
         const uint32_t lanes = __ballot_sync(kAllLanes, (codes & 0x66666666U) != 0 && drop <= kLargestDrop);
-        faint |= (lanes >> 4 * quad_index() & 15) == 0 && scores.magnitudes[t] > Scales::kLeastFactor;
+        suspect |= (lanes >> 4 * quad_index() & 15) == 0 && scores.magnitudes[t] > Scales::kLeastFactor;
       }
     }
-    return faint;
+    return suspect;
   }
 
   // A writer may give a block of zeros any scale, which must not push the token's other blocks out of fp16's range.
-  __device__ static void refit_to_nonzero_blocks(uint32_t lanes_codes, float& magnitude, float& ratio) {
-    const uint32_t row = lanes_codes - 16 * quad_lane();
+  __device__ static void refit_to_nonzero_blocks(SharedTile<LaneCodes> lane_codes, float& magnitude, float& ratio) {
+    const SharedTile<BlockCodes> blocks = block_codes(lane_codes);
+    const SharedTile<BlockScales> scales = block_scales<T::kLatent>(lane_codes);
     uint32_t codes = 0;
 #pragma unroll 2
     for (int byte = 0; byte < kDsBlock; byte += 16) {
-      const auto vector = ptx::load_shared<uint4>(row + kDsBlock * quad_lane() + byte);
+      const auto vector = blocks.load<uint4>(quad_lane(), byte);
       codes |= vector.x | vector.y | vector.z | vector.w;
     }
-    const float scale = (codes & 0x7f7f7f7fU) != 0 ? ptx::load_shared<float>(row + T::kLatent + 4 * quad_lane()) : 0;
+    const float scale = (codes & 0x7f7f7f7fU) != 0 ? scales.load<float>(quad_lane()) : 0;
     magnitude = FloatScales::factor_of(magnitude_bits(max_over_lanes(fabsf(scale), 1, 4)));
     ratio = scale * ptx::rcp(magnitude);
   }
 
-  // fp16 operands drop what lies 2^39 below the largest query value. That moves a score by less than 1e-3 as long as
-  // the largest query value times the largest cache value stays below 2^20. Reach times a hazard is the share of that.
+  // Finds from which tile on this query needs masking, and up to which cache factor fp16 operands are exact enough for
+  // it. They drop what lies 2^39 below the largest query value. That moves a score by less than 1e-3 as long as the
+  // largest query value times the largest cache value stays below 2^20, which is while a tile's largest_factor times
+  // inverse_safe_factor_ is at most 1.
   __device__ void find_limits() {
     constexpr float kSafeProduct = 0x1p20F / 0x1p15F;
     float factors[T::kScoreRows];
@@ -189,7 +197,8 @@ class ScoreConsumer {
       factors[0] = fmaxf(fabsf(factors[0]), fabsf(factors[r]));
       seen[0] = min(seen[0], seen[r]);
     }
-    if constexpr (T::kQuantized) reach_ = max_over_warp(factors[0] * (T::Latent::kLargest / kSafeProduct));
+    if constexpr (T::kQuantized)
+      inverse_safe_factor_ = max_over_warp(factors[0] * (T::Latent::kLargest / kSafeProduct));
     first_masked_tile_ = __reduce_min_sync(kAllLanes, seen[0] / kTileTokens);
   }
 
@@ -206,9 +215,10 @@ class ScoreConsumer {
     }
   }
 
+  // The slow path: computes the thread's scores again in fp32, from global memory.
   __device__ void rescore(const WorkItem& item, int token, float (&scores)[T::kSums]) const {
     const Problem& problem = call_.problem;
-    // The scores rotate through the array, which keeps it in registers.
+    // A variable index would move the array to local memory, so each turn shifts it by one and appends a score.
     LKV_KEEP_ROLLED
     for (int i = 0; i < T::kSums; ++i) {
       const TokenPlace place = locate(call_, item.job, token + 8 * token_of_sum(i));
@@ -230,7 +240,7 @@ class ScoreConsumer {
   int warp_;   // within the group
   int token_;  // the first of the thread's two, which are 8 apart
   Product product_;
-  float reach_ = 0;
+  float inverse_safe_factor_ = 0;
   int first_masked_tile_ = 0;
   StageCursor<T> stage_;
   PipelineState<T::kHandoffs> handoff_;

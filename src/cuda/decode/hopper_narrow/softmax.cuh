@@ -1,17 +1,18 @@
-// The running softmax, in the registers where the score product leaves its sums.
+// The online softmax, in the registers where the score product leaves its sums.
 #pragma once
 
-#include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/decode/hopper_narrow/tiles.cuh"
 #include "cuda/decode/residual.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace lkv::cuda::narrow {
 
-// A thread has two tokens of T::kScoreRows rows. These say which of them sum i belongs to.
+// A thread's accumulators cover two tokens and T::kScoreRows query rows. These give the token and the row of sum i.
 __device__ constexpr int token_of_sum(int i) { return i / 2 % 2; }
 __device__ constexpr int row_of_sum(int i) { return i / 8 * 4 + i % 2 * 2 + i / 4 % 2; }
 
-// A score, in base 2, is a sum times its row's factor. A token's magnitude is the factor that its operands lack.
+// A score, in base 2, is a sum times its row's factor. A token's values are its fp16 operands times its magnitude, so
+// the magnitude is folded into the token's weight for the value product.
 template <class T>
 struct Scores {
   float sums[T::kSums];
@@ -26,7 +27,7 @@ struct Scores {
   }
 };
 
-// All score warpgroups weigh against the same row maxima, which pass from each tile's handoff to the next.
+// All score warpgroups use the same row maxima, which pass from each tile's handoff to the next.
 template <class T>
 class Softmax {
  public:
@@ -41,37 +42,38 @@ class Softmax {
   // What the tile before left in its handoff.
   struct Previous {
     Rows row_maxes;
-    bool watched;
+    bool checks_underflow;
 
     __device__ Previous(const Handoff& handoff, int warp)
-        : watched(!kWatchesOnDemand ||
-                  ptx::load_shared<Loss>(ptx::shared_address(&handoff.losses[warp])) != kUnwatched) {
+        : checks_underflow(!kChecksOnDemand ||
+                           ptx::load_shared<Loss>(ptx::shared_address(&handoff.losses[warp])) != kUnchecked) {
       load_rows(row_maxes, handoff.row_maxes);
     }
   };
 
-  // `previous` means nothing if this tile `opens` its work item. may_be_faint() tells whether the operands of one of
-  // the thread's tokens may be far smaller than its magnitude says.
-  template <class MayBeFaint>
-  __device__ void weigh(Scores<T>& scores, const Previous& previous, bool opens, MayBeFaint may_be_faint,
-                        Handoff& handoff) {
+  // Turns a tile's scores into weights, and writes them and the row maxima to the handoff. `previous` is ignored for
+  // the first tile of a work item. may_be_mostly_zeros() tells whether the operands of one of the thread's tokens may
+  // be far smaller than its magnitude suggests.
+  template <class MayBeMostlyZeros>
+  __device__ void write_weights(Scores<T>& scores, const Previous& previous, bool is_first,
+                                MayBeMostlyZeros may_be_mostly_zeros, Handoff& handoff) {
     Weights weights;
     bool fits = false;
-    bool watched = previous.watched;
-    if (!opens) {
-      move_to(previous.row_maxes);
-      if constexpr (kLags) {
+    bool checks_underflow = previous.checks_underflow;
+    if (!is_first) {
+      rescale_to(previous.row_maxes);
+      if constexpr (kLazyRescale) {
         find_weights(scores, weights);
         fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
       }
     }
     if (!fits) {
-      const bool alarmed = update_row_max(scores, kWatchesOnDemand && may_be_faint());
-      if (kWatchesOnDemand) watched = alarmed || (watched && !opens);
+      const bool needs_checks = update_row_max(scores, kChecksOnDemand && may_be_mostly_zeros());
+      if (kChecksOnDemand) checks_underflow = needs_checks || (checks_underflow && !is_first);
       find_weights(scores, weights);
     }
     if constexpr (T::kResiduals) {
-      const Loss loss = watched ? hand_over_residuals(weights, fits, handoff) : kUnwatched;
+      const Loss loss = checks_underflow ? write_residuals(weights, fits, handoff) : kUnchecked;
       if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&handoff.losses[warp_]), loss);
     }
 #pragma unroll
@@ -83,27 +85,28 @@ class Softmax {
     for (int r = 0; r < T::kScoreRows; ++r) totals_[r] += weights.totals[r];
   }
 
-  __device__ void hand_over_totals(Handoff& handoff) const {
+  __device__ void write_totals(Handoff& handoff) const {
     Rows totals;
 #pragma unroll
     for (int r = 0; r < T::kScoreRows; ++r) totals[r] = sum_over_lanes(totals_[r], 4, 32);
     if (quad_index() != 0) return;
 #pragma unroll
-    for (int r = 0; r < T::kScoreRows; ++r) handoff.totals[r / 4 * 16 + 4 * quad_lane() + r % 4][warp_] = totals[r];
+    for (int r = 0; r < T::kScoreRows; ++r) handoff.totals[place_of_score_row(r, quad_lane())][warp_] = totals[r];
   }
 
  private:
   static constexpr Element kOperand = T::Latent::kOperand;
-  // fp16 weights sit near the top of their range, and may grow until they overflow before the row maxima have to move.
-  // bf16 has range to spare but few bits, so its heaviest weight is exactly 1.
-  static constexpr bool kLags = kOperand == Element::kF16;
-  static constexpr float kHeaviest = kLags ? 10 : 0;  // in powers of two
+  // With fp16 weights, the row maxima are updated lazily: the largest weight starts at 2^10, and they stay as they are
+  // until a weight would overflow. bf16 has range to spare but few bits, so there they are updated for every tile,
+  // which makes the largest weight exactly 1.
+  static constexpr bool kLazyRescale = kOperand == Element::kF16;
+  static constexpr float kLogMaxWeight = kLazyRescale ? 10 : 0;  // in powers of two
 
   // Block scales take each token's largest operand to the top of fp16's range. A weight that underflows can then matter
-  // only if the token that set the row max is mostly zeros, which is seldom. So MXFP4, which has no instruction to
-  // spare, looks for underflows only from there on.
-  static constexpr bool kWatchesOnDemand = T::kMxScales;
-  // Beside such a score, float32 has no bits left for a token's magnitude.
+  // only if the token that set the row max is mostly zeros, which is rare. So with e8m0 scales, where the kernel has no
+  // instruction to spare, the checks for underflow only start once such a token may have set it.
+  static constexpr bool kChecksOnDemand = T::kMxScales;
+  // From this size on, float32 has too few bits to add the log of a token's magnitude to a score.
   static constexpr float kHugeScore = 0x1p22F;
 
   struct Weights {
@@ -112,7 +115,7 @@ class Softmax {
     Rows totals;
   };
 
-  __device__ void move_to(const Rows& row_maxes) {
+  __device__ void rescale_to(const Rows& row_maxes) {
 #pragma unroll
     for (int r = 0; r < T::kScoreRows; ++r) {
       totals_[r] *= ptx::ex2(row_maxes_[r] - row_maxes[r]);
@@ -137,7 +140,8 @@ class Softmax {
     }
   }
 
-  // Weights are positive, so their bits are in order. Only infinity and NaN carry into the sign.
+  // Weights are not negative, so they compare as integers. Adding 1 to the exponent carries into the sign bit only for
+  // infinity and NaN.
   __device__ static bool overflows(const Weights& weights) {
     uint32_t heaviest = 0;
 #pragma unroll
@@ -147,7 +151,7 @@ class Softmax {
     return ((heaviest + 0x04000400U) & 0x80008000U) != 0;
   }
 
-  // For the whole warp.
+  // Whether any weight of the whole warp is subnormal or zero.
   __device__ static bool underflows(const Weights& weights) {
     uint32_t lightest = weights.pairs[0][0];
 #pragma unroll
@@ -157,7 +161,7 @@ class Softmax {
     return __any_sync(kAllLanes, has_underflow(lightest));
   }
 
-  __device__ Loss hand_over_residuals(Weights& weights, bool fits, Handoff& handoff) const {
+  __device__ Loss write_residuals(Weights& weights, bool fits, Handoff& handoff) const {
     Loss loss = underflows(weights) ? kUnderflow : kNoLoss;
     // Only a huge score's weight can overflow after `update_row_max`. Its residual then takes all of it.
     if (T::kBlockScales && !fits && __any_sync(kAllLanes, overflows(weights))) {
@@ -180,29 +184,29 @@ class Softmax {
     return loss;
   }
 
-  // The log of a weight times its magnitude.
-  __device__ static float lifted(float score, float magnitude) {
+  // log2(2^score * magnitude), rounded up.
+  __device__ static float log_scaled_weight(float score, float magnitude) {
     return T::kBlockScales && fabsf(score) < kHugeScore ? __fadd_ru(score, ptx::lg2(magnitude)) : score;
   }
 
-  // Raises the row maxima to the tile's largest weights times magnitudes. Returns whether any thread of the group
-  // raised the `alarm`, or met a huge score.
-  __device__ bool update_row_max(Scores<T>& scores, bool alarm) {
+  // Raises the row maxima to cover the tile's largest weights times magnitudes. With kChecksOnDemand, returns whether
+  // any thread of the warpgroup passed `needs_checks`, or met a huge score.
+  __device__ bool update_row_max(Scores<T>& scores, bool needs_checks) {
     scores.apply_factors();
     Rows peaks;
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       const int token = token_of_sum(i);
-      const float peak = lifted(scores.sums[i], scores.magnitudes[token]);
+      const float peak = log_scaled_weight(scores.sums[i], scores.magnitudes[token]);
       peaks[row_of_sum(i)] = token == 0 ? peak : fmaxf(peaks[row_of_sum(i)], peak);
     }
 #pragma unroll
     for (float& peak : peaks) peak = max_over_lanes(peak, 4, 32);
     if (quad_index() == 0) store_rows(shared_.peaks[warp_], peaks);
-    if constexpr (kWatchesOnDemand) {
+    if constexpr (kChecksOnDemand) {
 #pragma unroll
-      for (const float peak : peaks) alarm |= fabsf(peak) >= kHugeScore / 2 && peak != -INFINITY;
-      alarm = ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, alarm);
+      for (const float peak : peaks) needs_checks |= fabsf(peak) >= kHugeScore / 2 && peak != -INFINITY;
+      needs_checks = ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, needs_checks);
     } else {
       ptx::barrier_sync(kGroupBarrier + group_, kGroupThreads);
     }
@@ -214,9 +218,9 @@ class Softmax {
       for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = warp == 0 ? theirs[r] : fmaxf(peaks[r], theirs[r]);
     }
 #pragma unroll
-    for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = fmaxf(row_maxes_[r], __fadd_ru(peaks[r], -kHeaviest));
-    move_to(peaks);
-    return alarm;
+    for (int r = 0; r < T::kScoreRows; ++r) peaks[r] = fmaxf(row_maxes_[r], __fadd_ru(peaks[r], -kLogMaxWeight));
+    rescale_to(peaks);
+    return needs_checks;
   }
 
   typename T::Shared& shared_;

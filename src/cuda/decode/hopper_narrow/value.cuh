@@ -1,7 +1,7 @@
-// The value warps: out[row, column] += weights . tile. A warp owns 64 columns.
+// The value consumers (P V): out[row, column] += weights . tile, and then the epilogue. A warp owns 64 columns.
 #pragma once
 
-#include "cuda/decode/hopper_narrow/layout.cuh"
+#include "cuda/decode/hopper_narrow/tiles.cuh"
 #include "cuda/decode/residual.cuh"
 #include "cuda/ptx/matrix.cuh"
 
@@ -14,18 +14,21 @@ class ValueConsumer {
       : call_(call), copy_(copy), shared_(shared), warp_(warp), stage_(copy, 0) {
     const int lane = lane_index();
     const int quad = quad_index();
-    // Neighbouring lanes are to end up with neighbouring packets, so that they write whole sectors.
-    const int packet = 8 * warp + (quad & 4) + quad % 2 * 2 + quad / 2 % 2;
+    // Columns are assigned so that neighbouring lanes hold neighbouring packets in the epilogue, and write whole
+    // sectors.
+    [[maybe_unused]] const int packet = 8 * warp + (quad & 4) + quad % 2 * 2 + quad / 2 % 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = token_of_quad(copy, 2 * quad_lane() + i);
-      const int bytes = (warp / 2 * 4 + lane / 8) * kGroupThreads + place_of_bytes(0, lane % 8, warp % 2 * 2 + i);
-      codes_[i] =
-          pinned(T::kExpands ? 16 * bytes : copy.latent_offset(row) + packet * Latent::kBits + (swaps() ? 8 : 0));
+      if constexpr (T::kExpands) {
+        codes_[i] = CodesPlace::of({}, warp / 2, lane / 8, ExpandedBytes::slot(0, lane % 8, warp % 2 * 2 + i));
+      } else {
+        const int row = token_of_quad(copy, 2 * quad_lane() + i);
+        codes_[i] = CodesPlace::of({&copy}, row, packet * Latent::kBits + (swaps() ? 8 : 0));
+      }
     }
     if (T::kTensorScale) scale_ = call.problem.cache.tensor_scale.get();
-    weights_ = pinned(16 * lane);
-    place_ = pinned(4 * place_of_row(followed_row(lane)));
+    weights_ = PinnedPlace<FragmentRows>::of({}, lane);
+    row_ = PinnedRow(tracked_row(lane));
   }
 
   __device__ void run() {
@@ -35,26 +38,28 @@ class ValueConsumer {
       for (int left = end - uniform(queued.item.first_tile); left > 0; --left) {
         add_tile(queued.item, left <= T::kScoreGroups, output);
       }
-      finish(queued, output);
+      epilogue(queued, output);
     });
   }
 
  private:
   using Latent = typename T::Latent;
   using Handoff = typename T::Handoff;
+  using Fragments = decltype(Handoff::weights);
+  using CodesPlace = PinnedPlace<std::conditional_t<T::kExpands, ExpandedBytes, LatentRows>>;
   static constexpr int kRowBlocks = T::kRows / 16;
-  static constexpr bool kFetchesAhead = T::kRows == 16;  // it takes registers
-  static constexpr int kOwnRows = T::kRows / 8;          // a thread's: its quad's number, and every eighth from there
+  static constexpr bool kFetchesAhead = T::kRows == 16;  // 32 rows leave no registers for prefetching
+  static constexpr int kOwnRows = T::kRows / 8;          // a thread has row quad_index(), and every eighth after it
 
   static constexpr uint32_t kOverflows = kOverflow * 0x01010101U;  // of a handoff's losses, read as one word
   static constexpr uint32_t kLosses = kOverflows | kUnderflow * 0x01010101U;
 
-  // Each lane of a quad follows the softmax of one of its rows.
+  // A thread's accumulators. Each lane of a quad tracks the row max and the total of just one of the quad's rows.
   struct Output {
-    float sums[kRowBlocks][8][4] = {};  // [16 rows][product of 8 columns][as it leaves them]
-    float row_max = NAN;                // nothing lies above it, so the first tile shrinks nothing
+    float sums[kRowBlocks][8][4] = {};  // [16 rows][product of 8 columns][mma fragment]
+    float row_max = NAN;                // comparisons with NaN fail, so the first tile skips the rescale
     float total = 0;
-    uint32_t watched_losses = kLosses;  // only overflows, once the sums are known to dwarf what underflows can lose
+    uint32_t relevant_losses = kLosses;  // narrowed to overflows once underflows are known to be negligible
   };
 
   // The operands of one step of 16 tokens. A lane has eight columns of four tokens.
@@ -67,9 +72,9 @@ class ValueConsumer {
 
   __device__ static bool swaps() { return T::kStaggers && lane_index() % 2 != 0; }
 
-  __device__ static int followed_row(int lane) { return lane % kOwnRows * 8 + lane / 4; }
+  __device__ static int tracked_row(int lane) { return lane % kOwnRows * 8 + lane / 4; }
 
-  // What the quad's lane that follows own row r has.
+  // `value` from the lane of this quad that tracks the thread's row r.
   template <class Value>
   __device__ static Value of_row(Value value, int r) {
     return __shfl_sync(kAllLanes, value, r, 4);
@@ -77,19 +82,19 @@ class ValueConsumer {
 
   __device__ void add_tile(const WorkItem& item, bool has_totals, Output& output) {
     const Handoff& handoff = shared_.handoffs[handoff_.index];
-    wait(shared_.weighed[handoff_.index], handoff_.phase);
-    const auto row_max = ptx::load_shared<float>(ptx::shared_address(handoff.row_maxes) + place_);
+    wait(shared_.handoff_full[handoff_.index], handoff_.phase);
+    const auto row_max = row_.load<float>(handoff.row_maxes);
     const uint32_t losses = kFetchesAhead ? load_losses(handoff) : 0;
     Fetched fetched[kGroupWarps];
     if (kFetchesAhead) fetch(handoff, handoff.weights, 0, fetched[0]);
     bool lossy = false;
-    if (__any_sync(kAllLanes, (row_max > output.row_max) | ((losses & output.watched_losses) != 0))) {
+    if (__any_sync(kAllLanes, (row_max > output.row_max) | ((losses & output.relevant_losses) != 0))) {
       if (__any_sync(kAllLanes, row_max > output.row_max)) rescale(ptx::ex2(output.row_max - row_max), output);
       lossy = kFetchesAhead && is_lossy(losses, output);
     }
     output.row_max = row_max;
     if (has_totals) {
-      const auto totals = ptx::load_shared<float4>(ptx::shared_address(handoff.totals) + kGroupWarps * place_);
+      const auto totals = row_.load<float4>(handoff.totals);
       output.total += (totals.x + totals.y) + (totals.z + totals.w);
     }
     if constexpr (kFetchesAhead) {
@@ -98,7 +103,7 @@ class ValueConsumer {
         fetch(handoff, handoff.weights, step, fetched[step]);
         multiply(fetched[step - 1], output);
       }
-      if (!lossy) signal(shared_.used[handoff_.index]);
+      if (!lossy) signal(shared_.handoff_empty[handoff_.index]);
       multiply(fetched[kGroupWarps - 1], output);
     } else {
       LKV_KEEP_ROLLED
@@ -107,12 +112,12 @@ class ValueConsumer {
         multiply(fetched[0], output);
       }
       lossy = is_lossy(load_losses(handoff), output);
-      if (!lossy) signal(shared_.used[handoff_.index]);
+      if (!lossy) signal(shared_.handoff_empty[handoff_.index]);
     }
     if constexpr (T::kResiduals) {
       if (lossy) {
         add_residuals(item, handoff, output);
-        signal(shared_.used[handoff_.index]);
+        signal(shared_.handoff_empty[handoff_.index]);
       }
     }
     stage_.step();
@@ -124,42 +129,43 @@ class ValueConsumer {
   }
 
   __device__ static bool is_lossy(uint32_t losses, const Output& output) {
-    return T::kResiduals && __any_sync(kAllLanes, (losses & output.watched_losses) != 0);
+    return T::kResiduals && __any_sync(kAllLanes, (losses & output.relevant_losses) != 0);
   }
 
   __device__ void add_residuals(const WorkItem& item, const Handoff& handoff, Output& output) const {
-    const bool ample = is_ample(item, output);
-    if (T::kRows == 16 && ample) output.watched_losses = kOverflows;  // with more rows, no register is left for it
+    const bool negligible = underflow_is_negligible(item, output);
+    if (T::kRows == 16 && negligible)
+      output.relevant_losses = kOverflows;  // with more rows, no register is left for it
     LKV_KEEP_ROLLED
     for (int step = 0; step < kGroupWarps; ++step) {
       const int loss = uniform(handoff.losses[step]);
-      if (loss != kOverflow && (loss != kUnderflow || ample)) continue;
+      if (loss != kOverflow && (loss != kUnderflow || negligible)) continue;
       Fetched fetched;
       fetch(handoff, handoff.residuals, step, fetched);
       multiply<true>(fetched, output);
     }
   }
 
-  // Whether the error would be negligible even if all of the work item's weights underflowed, beside the largest
-  // operands.
-  __device__ static bool is_ample(const WorkItem& item, const Output& output) {
+  // Whether the sums are so large that the error would be negligible even if every weight of the work item underflowed,
+  // and each was multiplied with the largest possible operand.
+  __device__ static bool underflow_is_negligible(const WorkItem& item, const Output& output) {
     constexpr float kLargestOperand = Latent::kLargest * (T::kFloatScales ? FloatScales::kLargestRatio : 1);
     constexpr float kLeastMeanATile = kNegligibleRatio * kTileTokens * kF16UnderflowError * kLargestOperand;
     constexpr int kLaneColumns = 2 * kPacketColumns;
     const float least = kLaneColumns * kLeastMeanATile * static_cast<float>(item.end_tile - item.first_tile);
-    bool ample = true;
+    bool negligible = true;
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
       float size = 0;
 #pragma unroll
       for (const auto& sums : output.sums[r / 2]) size += fabsf(sums[r % 2 * 2]) + fabsf(sums[r % 2 * 2 + 1]);
-      ample &= !(size < least);  // a row of NaN needs no residuals
+      negligible &= !(size < least);  // a row of NaN needs no residuals
     }
-    return __all_sync(kAllLanes, ample);
+    return __all_sync(kAllLanes, negligible);
   }
 
   __device__ static void rescale(float factor, Output& output) {
-    output.watched_losses = kLosses;
+    output.relevant_losses = kLosses;
     output.total *= factor;
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
@@ -169,25 +175,24 @@ class ValueConsumer {
     }
   }
 
-  __device__ void fetch(const Handoff& handoff, const decltype(Handoff::weights)& weights, int step,
-                        Fetched& fetched) const {
+  __device__ void fetch(const Handoff& handoff, const Fragments& weights, int step, Fetched& fetched) const {
     if constexpr (T::kExpands) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        ptx::ldmatrix_transposed(fetched.bytes[i], ptx::shared_address(&handoff.bytes[0][0][0][32 * step]) + codes_[i]);
+        ptx::ldmatrix_transposed(fetched.bytes[i], codes_[i].after(&handoff.bytes[0][0][0][ExpandedBytes::slot(step)]));
       }
     } else {
-      const uint32_t rows = ptx::shared_address(shared_.rows);
+      const auto rows = latent_rows(shared_, copy_);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t offset = rows + (stage_.row(kWarpTokens * step) + i / 2 * 8) * copy_.latent_stride;
-        load_words(fetched.words[i][0], offset + codes_[i % 2]);
-        if constexpr (T::kStaggers) load_words(fetched.words[i][1], offset + (codes_[i % 2] ^ 8));
+        const SharedTile<LatentRows> row = rows.from(EvenRow{stage_.row(kWarpTokens * step) + i / 2 * 8});
+        load_words(fetched.words[i][0], codes_[i % 2].in(row));
+        if constexpr (T::kStaggers) load_words(fetched.words[i][1], codes_[i % 2].other_half().in(row));
       }
     }
 #pragma unroll
     for (int i = 0; i < kRowBlocks; ++i) {
-      ptx::ldmatrix(fetched.weights[i], ptx::shared_address(weights[step][i]) + weights_);
+      ptx::ldmatrix(fetched.weights[i], weights_.after(weights[step][i]));
     }
     if constexpr (T::kFloatScales) {
 #pragma unroll
@@ -237,7 +242,7 @@ class ValueConsumer {
     }
   }
 
-  // Calls write(own row, the packet's number in it, packet) for each of the thread's.
+  // Calls write(r, the packet's number in its row, packet) for each packet of the thread's rows r.
   template <class Write>
   __device__ void for_each_packet(const Output& output, int lane, Write write) const {
 #pragma unroll
@@ -256,14 +261,16 @@ class ValueConsumer {
     }
   }
 
-  __device__ void finish(const QueuedItem& queued, const Output& output) const {
+  // Normalizes the sums. A work item that covers its whole request writes the output, and any other a split-KV partial
+  // result.
+  __device__ void epilogue(const QueuedItem& queued, const Output& output) const {
     constexpr PartialLayout kPartial = T::kPartial;
     const Problem& problem = call_.problem;
     const WorkItem& item = queued.item;
     const auto lane = static_cast<int>(pinned(lane_index()) % 32);
     const int rows = item.rows;
-    const int followed = followed_row(lane);
-    const QueryRow query(call_, item.job, item.first_row + min(followed, rows - 1));
+    const int tracked = tracked_row(lane);
+    const QueryRow query(call_, item.job, item.first_row + min(tracked, rows - 1));
     const RowTotal total(problem, item, query.head, output.row_max, output.total);
     const bool writes_total = warp_ == 0 && lane % 4 < kOwnRows;
     float factors[kOwnRows];
@@ -278,14 +285,14 @@ class ValueConsumer {
       for_each_packet(output, lane, [&](int r, int number, const Columns& packet) {
         if (8 * r + lane / 4 < rows) gpu::write_output<Warp>(problem.out_type, outs[r], number, packet, factors[r]);
       });
-      if (writes_total && followed < rows) write_lse(problem, query, total.log_sum * kLn2);
+      if (writes_total && tracked < rows) write_lse(problem, query, total.log_sum * kLn2);
     } else {
       uint8_t* slot = call_.partials + queued.slot * kPartial.bytes();
       for_each_packet(output, lane, [&](int r, int number, const Columns& packet) {
         gpu::write_partial<Warp>(slot, kPartial, (8 * r + lane / 4) * kPartial.row_packets + number, packet,
                                  factors[r]);
       });
-      if (writes_total) reinterpret_cast<float*>(slot + kPartial.log_sums())[followed] = total.log_sum;
+      if (writes_total) reinterpret_cast<float*>(slot + kPartial.log_sums())[tracked] = total.log_sum;
     }
   }
 
@@ -293,9 +300,9 @@ class ValueConsumer {
   const RowCopy& copy_;
   typename T::Shared& shared_;
   int warp_;
-  uint32_t codes_[2];  // the offsets of the thread's first loads
-  uint32_t weights_;
-  uint32_t place_;
+  CodesPlace codes_[2];
+  PinnedPlace<FragmentRows> weights_;
+  PinnedRow row_;  // the one whose softmax this lane tracks
   float scale_ = 1;
   StageCursor<T> stage_;
   PipelineState<T::kHandoffs> handoff_;
