@@ -19,8 +19,8 @@ namespace lkv::cpu::test {
 using Bytes = std::vector<uint8_t>;
 
 constexpr uint8_t kPoison = 0xFF;  // NaN in every type but e2m1
-constexpr std::array kTestedFormats = {Format::kBf16,  Format::kFp16,        Format::kFp32,    Format::kFp8,
-                                       Format::kMxfp4, Format::kMxfp4Rope16, Format::kFp8DsMla};
+inline constexpr std::array kTestedFormats = {Format::kBf16,  Format::kFp16,        Format::kFp32,    Format::kFp8,
+                                              Format::kMxfp4, Format::kMxfp4Rope16, Format::kFp8DsMla};
 
 // Runs a test on every instruction set of this build.
 class EverySet : public testing::TestWithParam<InstructionSet> {

@@ -59,6 +59,7 @@ class Softmax {
                                 MayBeMostlyZeros may_be_mostly_zeros, Handoff& handoff) {
     Weights weights;
     bool fits = false;
+    bool overflowed = false;
     bool checks_underflow = previous.checks_underflow;
     if (!is_first) {
       rescale_to(previous.row_maxes);
@@ -71,9 +72,10 @@ class Softmax {
       const bool needs_checks = update_row_max(scores, kChecksOnDemand && may_be_mostly_zeros());
       if (kChecksOnDemand) checks_underflow = needs_checks || (checks_underflow && !is_first);
       find_weights(scores, weights);
+      overflowed = T::kBlockScales && checks_underflow && clear_overflows(weights);
     }
     if constexpr (T::kResiduals) {
-      const Loss loss = checks_underflow ? write_residuals(weights, fits, handoff) : kUnchecked;
+      const Loss loss = checks_underflow ? write_residuals(weights, overflowed, handoff) : kUnchecked;
       if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&handoff.losses[warp_]), loss);
     }
 #pragma unroll
@@ -161,18 +163,22 @@ class Softmax {
     return __any_sync(kAllLanes, has_underflow(lightest));
   }
 
-  __device__ Loss write_residuals(Weights& weights, bool fits, Handoff& handoff) const {
-    Loss loss = underflows(weights) ? kUnderflow : kNoLoss;
-    // Only a huge score's weight can overflow after `update_row_max`. Its residual then takes all of it.
-    if (T::kBlockScales && !fits && __any_sync(kAllLanes, overflows(weights))) {
-      bool overflowed = false;
+  // Only a huge score's weight can overflow after `update_row_max`. It is set to 0, so its residual takes all of it.
+  // Returns whether the warp had such a weight.
+  __device__ static bool clear_overflows(Weights& weights) {
+    if (!__any_sync(kAllLanes, overflows(weights))) return false;
+    bool overflowed = false;
 #pragma unroll
-      for (int i = 0; i < T::kSums / 2; ++i) {
-        const float2 pair = weights.unrounded[i / 4][i % 4];
-        if (fmaxf(pair.x, pair.y) > Fp16Codes::kLargest) weights.pairs[i / 4][i % 4] = 0, overflowed = true;
-      }
-      if (__any_sync(kAllLanes, overflowed)) loss = kOverflow;
+    for (int i = 0; i < T::kSums / 2; ++i) {
+      const float2 pair = weights.unrounded[i / 4][i % 4];
+      if (fmaxf(pair.x, pair.y) > Fp16Codes::kLargest) weights.pairs[i / 4][i % 4] = 0, overflowed = true;
     }
+    return __any_sync(kAllLanes, overflowed);
+  }
+
+  __device__ Loss write_residuals(const Weights& weights, bool overflowed, Handoff& handoff) const {
+    Loss loss = underflows(weights) ? kUnderflow : kNoLoss;
+    if (overflowed) loss = kOverflow;
     if (loss == kNoLoss) return loss;
 #pragma unroll
     for (int block = 0; block < T::kRows / 16; ++block) {
