@@ -10,7 +10,7 @@ namespace lkv {
 namespace {
 
 void check_scale(const char* name, Factor factor) {
-  if (!std::isfinite(factor.get())) {
+  if (!std::isfinite(factor.stored()) || factor.stored() == 0) {
     fail(LKV_ERROR_VALUE, name, " is ", factor.stored(), "; it must be finite and not zero");
   }
 }
