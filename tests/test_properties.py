@@ -182,5 +182,6 @@ def test_append_equals_quantize(device, extended, shard):
         case.pool.poison()
         lkv.append(case.pool.cache, rows, case.slots)
         assert_same_bits(case.pool.snapshot(), expected, str(spec))
-        whole = lkv.quantize(rows, spec.format, latent_dim=spec.latent_dim)
+        scale = formats.fp8_scale_of(rows) if spec.format == "fp8" else None
+        whole = lkv.quantize(rows, spec.format, scale, latent_dim=spec.latent_dim)
         assert_same_bits(lkv.dequantize(whole)[:, 0], case.pool.values_at(case.slots), str(spec))
