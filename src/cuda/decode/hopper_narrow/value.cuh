@@ -35,9 +35,8 @@ class ValueConsumer {
     for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
       const int end = uniform(queued.item.end_tile);
       Output output;
-      for (int left = end - uniform(queued.item.first_tile); left > 0; --left) {
-        add_tile(queued.item, left <= T::kScoreGroups, output);
-      }
+      int left = end - uniform(queued.item.first_tile);
+      while (add_usual_tiles(queued.item, left, output)) handle_unusual_tile(queued.item, left, output);
       epilogue(queued, output);
     });
   }
@@ -80,48 +79,73 @@ class ValueConsumer {
     return __shfl_sync(kAllLanes, value, r, 4);
   }
 
-  __device__ void add_tile(const WorkItem& item, bool has_totals, Output& output) {
-    const Handoff& handoff = shared_.handoffs[handoff_.index];
-    wait(shared_.handoff_full[handoff_.index], handoff_.phase);
-    const auto row_max = row_.load<float>(handoff.row_maxes);
-    const uint32_t losses = kFetchesAhead ? load_losses(handoff) : 0;
-    Fetched fetched[kGroupWarps];
-    if (kFetchesAhead) fetch(handoff, handoff.weights, 0, fetched[0]);
-    bool lossy = false;
-    if (__any_sync(kAllLanes, (row_max > output.row_max) | ((losses & output.relevant_losses) != 0))) {
-      if (__any_sync(kAllLanes, row_max > output.row_max)) rescale(ptx::ex2(output.row_max - row_max), output);
-      lossy = kFetchesAhead && is_lossy(losses, output);
-    }
-    output.row_max = row_max;
-    if (has_totals) {
-      const auto totals = row_.load<float4>(handoff.totals);
-      output.total += (totals.x + totals.y) + (totals.z + totals.w);
-    }
-    if constexpr (kFetchesAhead) {
+  // The main loop, which counts down the tiles that are `left`. Returns whether it stopped before an unusual tile. The
+  // code for those lies outside the loop, since each jump over it would cost the usual tile 1% in MXFP4.
+  __device__ bool add_usual_tiles(const WorkItem& item, int& left, Output& output) {
+    for (; left > 0; next_tile(left)) {
+      const Handoff& handoff = shared_.handoffs[handoff_.index];
+      wait(shared_.handoff_full[handoff_.index], handoff_.phase);
+      const auto row_max = row_.load<float>(handoff.row_maxes);
+      const uint32_t losses = kFetchesAhead ? load_losses(handoff) : 0;
+      Fetched fetched[kGroupWarps];
+      if (kFetchesAhead) fetch(handoff, handoff.weights, 0, fetched[0]);
+      if (__any_sync(kAllLanes, (row_max > output.row_max) | ((losses & output.relevant_losses) != 0))) {
+        if (kFetchesAhead && T::kResiduals) return true;
+        rescale(ptx::ex2(output.row_max - row_max), output);
+      }
+      output.row_max = row_max;
+      add_totals(handoff, left, output);
+      if constexpr (kFetchesAhead) {
 #pragma unroll
-      for (int step = 1; step < kGroupWarps; ++step) {
-        fetch(handoff, handoff.weights, step, fetched[step]);
-        multiply(fetched[step - 1], output);
-      }
-      if (!lossy) signal(shared_.handoff_empty[handoff_.index]);
-      multiply(fetched[kGroupWarps - 1], output);
-    } else {
-      LKV_KEEP_ROLLED
-      for (int step = 0; step < kGroupWarps; ++step) {
-        fetch(handoff, handoff.weights, step, fetched[0]);
-        multiply(fetched[0], output);
-      }
-      lossy = is_lossy(load_losses(handoff), output);
-      if (!lossy) signal(shared_.handoff_empty[handoff_.index]);
-    }
-    if constexpr (T::kResiduals) {
-      if (lossy) {
-        add_residuals(item, handoff, output);
+        for (int step = 1; step < kGroupWarps; ++step) {
+          fetch(handoff, handoff.weights, step, fetched[step]);
+          multiply(fetched[step - 1], output);
+        }
         signal(shared_.handoff_empty[handoff_.index]);
+        multiply(fetched[kGroupWarps - 1], output);
+      } else {
+        add_step_by_step(item, handoff, output);
       }
     }
+    return false;
+  }
+
+  // A tile that only raises a row max is a usual one after the rescale, and is left to the main loop.
+  __device__ void handle_unusual_tile(const WorkItem& item, int& left, Output& output) {
+    const Handoff& handoff = shared_.handoffs[handoff_.index];
+    const auto row_max = row_.load<float>(handoff.row_maxes);
+    if (__any_sync(kAllLanes, row_max > output.row_max)) rescale(ptx::ex2(output.row_max - row_max), output);
+    output.row_max = row_max;
+    if (!is_lossy(load_losses(handoff), output)) return;
+    add_totals(handoff, left, output);
+    add_step_by_step(item, handoff, output);
+    next_tile(left);
+  }
+
+  __device__ void next_tile(int& left) {
     stage_.step();
     handoff_.step();
+    --left;
+  }
+
+  // Each score warpgroup hands over its totals with its last tile.
+  __device__ void add_totals(const Handoff& handoff, int left, Output& output) const {
+    if (left > T::kScoreGroups) return;
+    const auto totals = row_.load<float4>(handoff.totals);
+    output.total += (totals.x + totals.y) + (totals.z + totals.w);
+  }
+
+  __device__ void add_step_by_step(const WorkItem& item, const Handoff& handoff, Output& output) const {
+    LKV_KEEP_ROLLED
+    for (int step = 0; step < kGroupWarps; ++step) {
+      Fetched fetched;
+      fetch(handoff, handoff.weights, step, fetched);
+      multiply(fetched, output);
+    }
+    if constexpr (T::kResiduals) {
+      if (kFetchesAhead || is_lossy(load_losses(handoff), output)) add_residuals(item, handoff, output);
+    }
+    signal(shared_.handoff_empty[handoff_.index]);
   }
 
   __device__ static uint32_t load_losses(const Handoff& handoff) {
