@@ -29,11 +29,10 @@ def _hopper(h200: bool) -> Limits:
     """The limits of an H200, or else of an H100."""
     return {
         "headline": {
-            "bf16 geometric mean, us": Limit(47 if h200 else 57),
-            "fp8 geometric mean, us": Limit(30 if h200 else 35),
-            "mxfp4 geometric mean, us": Limit(26 if h200 else 28),
-            "bf16 4x1024, us": Limit(7),
-            "* 4x1024, us": Limit(6.5),
+            "bf16 geometric mean, us": Limit(48 if h200 else 60),
+            "fp8 geometric mean, us": Limit(30.5 if h200 else 36.5),
+            "mxfp4 geometric mean, us": Limit(29.5),
+            "* 4x1024, us": Limit(7.5),
             "bf16 256x8192, over the floor": Limit(1.06),
             "fp8 256x8192, over the floor": Limit(1.15 if h200 else 1.06),
         },
@@ -64,6 +63,8 @@ def _hopper(h200: bool) -> Limits:
             "* rows=128x?, over bf16": Limit(1.2),
             "*, over bf16": Limit(1.0),
         },
+        # FlashMLA's fp8 kernel rounds the query, whose bits we keep.
+        "peers": {"fp8 *, speed over the best": _at_least(0.95), "*, speed over the best": _at_least(1.0)},
         "host": {"* eager call, us on the host": Limit(15)},
         "append": {"* 256 tokens, us": Limit(3.5)},
         "workspace": {"* up to batch 512, MiB": Limit(64)},

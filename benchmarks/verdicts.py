@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.limits import Limit, find, limits_of
-from latentkv.bench.report import Report, SuiteReport, Summary
+from latentkv.bench.report import BACK_TO_BACK, Report, SuiteReport, Summary
 from latentkv.bench.tables import summary_cell
 from latentkv.cli.table import Table
 
@@ -24,7 +24,8 @@ class Verdict:
 
 
 def judge(report: Report, suite: SuiteReport) -> list[Verdict]:
-    limits = limits_of(report.device, report.card)
+    # Calls back to back hide their start-up, which the limits count.
+    limits = {} if report.method == BACK_TO_BACK else limits_of(report.device, report.card)
     return [Verdict(summary, find(limits, suite.name, summary.name)) for summary in suite.summaries]
 
 

@@ -17,7 +17,7 @@ from latentkv.bench import probe, suites
 from latentkv.bench.cases import Case
 from latentkv.bench.clock import Clock
 from latentkv.bench.inputs import Inputs
-from latentkv.bench.report import Report, Result, SuiteReport
+from latentkv.bench.report import AFTER_A_KERNEL, Report, Result, SuiteReport
 from latentkv.bench.runner import Runner
 from latentkv.cli import main, options
 
@@ -98,7 +98,7 @@ def report_of(card, **times):
     """A run with one case in each of these suites."""
     cases = {name: Result(f"{name}-case", "bf16", 1, 64, us=us, floor_us=1.0) for name, us in times.items()}
     measured = [SuiteReport(name, name, [case], []) for name, case in cases.items()]
-    return Report("cuda", card, "abc", "2026-01-01", {}, 400, suites=measured)
+    return Report("cuda", card, "abc", "2026-01-01", {}, 400, AFTER_A_KERNEL, suites=measured)
 
 
 def test_saving_a_part_of_a_file_to_itself_loses_nothing(tmp_path):

@@ -184,6 +184,34 @@ def test_a_failing_peer_is_reported_in_its_column(module, note, monkeypatch):
     assert table.notes[0].startswith(f"vLLM failed: {note}")
 
 
+@pytest.mark.parametrize(
+    ("name", "format", "topk", "theirs"),
+    [
+        ("vLLM FlashMLA", "fp8", None, "fp8"),
+        ("vLLM FlashMLA", "mxfp4", None, "bf16"),
+        ("vLLM FlashMLA", "fp8_ds_mla", None, "bf16"),
+        ("vLLM FlashMLA", "fp8_ds_mla", 64, "fp8_ds_mla"),
+        ("vLLM FlashMLA", "fp8", 64, None),
+        ("vLLM FA3", "fp8", None, "bf16"),
+        ("vLLM FA3", "bf16", 64, None),
+    ],
+)
+def test_a_peer_reads_our_format_where_it_can(name, format, topk, theirs):
+    case = Case((70,), format, topk=topk)
+    assert BY_NAME[name].nearest_case(case) == (theirs and Case((70,), theirs, topk=topk))
+
+
+@pytest.mark.parametrize("name", ["vLLM FlashMLA", "vLLM FA3"])
+def test_the_kernels_in_vllm_are_given_the_same_job(name, cuda):
+    peer = BY_NAME[name]
+    pytest.importorskip(peer.module)
+    runner = Runner(Clock(torch.device(cuda), cold_bytes=0, seconds=0), [peer])
+    cases = [Case((700, 70), format, q_len=2) for format in peer.formats]
+    for case in cases + [Case((700, 70), format, q_len=2, topk=128) for format in peer.sparse_formats]:
+        theirs = runner.run(case).peers[name]
+        assert theirs.us, theirs.note
+
+
 def test_only_installed_peers_get_a_column(tmp_path, monkeypatch):
     (tmp_path / "flash_mla.py").touch()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])

@@ -10,7 +10,7 @@ import pytest
 
 from latentkv.bench.cases import Case, log_normal_lengths
 from latentkv.bench.metrics import Metric
-from latentkv.bench.report import PeerResult, Report, Result, SuiteReport, Summary
+from latentkv.bench.report import AFTER_A_KERNEL, PeerResult, Report, Result, SuiteReport, Summary
 from latentkv.bench.suites import named_suites
 from latentkv.cli import main
 
@@ -77,7 +77,7 @@ def test_the_work_of_a_case():
 @pytest.fixture
 def saved(tmp_path):
     suite = SuiteReport("long", "", [timed(2.0, floor_us=1.0)], [Summary("bf16, us", 2.0)])
-    report = Report("cuda", "NVIDIA H100", "abc", "2026-01-01", {}, 400, suites=[suite])
+    report = Report("cuda", "NVIDIA H100", "abc", "2026-01-01", {}, 400, AFTER_A_KERNEL, suites=[suite])
     report.save(tmp_path / "run.json")
     assert Report.load(tmp_path / "run.json") == report
     return tmp_path / "run.json"

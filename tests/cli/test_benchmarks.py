@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from benchmarks.__main__ import main
 from benchmarks.limits import Limit, find, limits_of
 from benchmarks.verdicts import Verdict, judge
 from latentkv.bench import suites
-from latentkv.bench.report import Report, Result, SuiteReport, Summary
+from latentkv.bench.report import AFTER_A_KERNEL, Report, Result, SuiteReport, Summary
 
 VERSION_1 = Path(__file__).with_name("report_version_1.json")
 
@@ -44,7 +45,7 @@ def test_every_summary_has_a_limit_and_every_limit_a_summary(device, card):
 
 
 @pytest.mark.parametrize(
-    ("card", "limit"), [("NVIDIA H100 80GB HBM3", Limit(57)), ("NVIDIA H200", Limit(47)), ("NVIDIA GH200 480GB", None)]
+    ("card", "limit"), [("NVIDIA H100 80GB HBM3", Limit(60)), ("NVIDIA H200", Limit(48)), ("NVIDIA GH200 480GB", None)]
 )
 def test_limits_follow_the_card(card, limit):
     assert find(limits_of("cuda", card), "headline", "bf16 geometric mean, us") == limit
@@ -54,6 +55,15 @@ def test_a_version_1_file_gets_the_verdicts_that_it_holds():
     report = Report.load(VERSION_1)
     held = [row["outcome"] for suite in json.loads(VERSION_1.read_text())["suites"] for row in suite["verdicts"]]
     assert [verdict.outcome for suite in report.suites for verdict in judge(report, suite)] == held
+
+
+def test_calls_timed_back_to_back_get_no_verdict(tmp_path):
+    old = json.loads(VERSION_1.read_text()) | {"device": "cuda", "card": "NVIDIA H200"}
+    old["suites"][0]["verdicts"] = [{"name": "bf16 geometric mean, us", "value": 1.0}]
+    (tmp_path / "run.json").write_text(json.dumps(old))
+    report = Report.load(tmp_path / "run.json")
+    assert [verdict.outcome for verdict in judge(report, report.suites[0])] == ["no limit"]
+    assert [verdict.outcome for verdict in judge(replace(report, method=AFTER_A_KERNEL), report.suites[0])] == ["met"]
 
 
 def test_the_command_judges_a_saved_run():
@@ -73,7 +83,7 @@ def test_the_command_measures_a_suite(monkeypatch, capsys):
 
 def test_a_wrong_result_and_a_bad_file_set_the_status(tmp_path, capsys):
     suite = SuiteReport("long", "", [Result("1x1", "bf16", 1, 1, status="wrong")], [Summary("us", None, "wrong")])
-    Report("cuda", "H100", "abc", "2026-01-01", {}, 400, suites=[suite]).save(tmp_path / "run.json")
+    Report("cuda", "H100", "abc", "2026-01-01", {}, 400, AFTER_A_KERNEL, suites=[suite]).save(tmp_path / "run.json")
     assert main(["--load", str(tmp_path / "run.json")]) == 1
     assert "Limits: 1 wrong." in capsys.readouterr().out
     assert main(["--load", __file__]) == 2

@@ -6,9 +6,11 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+
+from latentkv.bench.report import AFTER_A_KERNEL, SINGLE_CALLS
 
 Call = Callable[[], object]
 
@@ -16,13 +18,22 @@ _SAMPLES = 7
 _CALLS_A_GRAPH = 8  # at least
 _MOST_COPIES = 2048
 _EAGER_CALLS = 200  # few enough for the driver to queue without waiting for the GPU
+_REST_SECONDS = 0.1  # so that a figure doesn't inherit the power throttling of the one before
+# For a while after gigabytes have gone back to the driver, calls are up to 14% slower.
+_LARGE_FREE_BYTES = 1 << 30
+_LARGE_FREE_SECONDS = 0.4
 
 
-@dataclass(frozen=True)
+@dataclass
 class Clock:
     device: torch.device
     cold_bytes: int  # how much is read between two reads of the same data
     seconds: float  # the least time spent on one figure, on a CPU
+    _freed_bytes: int = field(default=0, init=False)  # by PyTorch's allocator, up to the last figure
+
+    @property
+    def method(self) -> str:
+        return AFTER_A_KERNEL if self.device.type == "cuda" else SINGLE_CALLS
 
     def copies(self, nbytes: int) -> int:
         """How many distinct copies of `nbytes` to take in turn."""
@@ -30,7 +41,17 @@ class Clock:
 
     def time_us(self, calls: Sequence[Call], give_up_us: float = math.inf) -> float:
         """The median time of one call, cycling through `calls`. A CPU stops early on a time past `give_up_us`."""
-        return self._time_graph(calls) if self.device.type == "cuda" else self._time_each(calls, give_up_us)
+        return self._time_after_a_kernel(calls) if self.device.type == "cuda" else self._time_each(calls, give_up_us)
+
+    def rest(self) -> None:
+        """Lets a GPU recover from earlier work. It keeps its idle memory while half of the card's is free."""
+        if self.device.type != "cuda":
+            return
+        self._synchronize()
+        free, total = torch.cuda.mem_get_info(self.device)
+        if free < total / 2:
+            torch.cuda.empty_cache()
+        time.sleep(_REST_SECONDS)
 
     def host_us(self, call: Call) -> float:
         """The median time for which a call holds its caller, with no wait for the device."""
@@ -82,9 +103,34 @@ class Clock:
                 graph.capture_end()
         return graph
 
+    @functools.cached_property
+    def _ordinary_kernel(self) -> Call:
+        return functools.partial(torch.zeros(4096, device=self.device).add_, 1)
+
+    @functools.cached_property
+    def _ordinary_kernel_us(self) -> float:
+        return self._time_graph([self._ordinary_kernel] * 64)
+
+    def _time_after_a_kernel(self, calls: Sequence[Call]) -> float:
+        """As in a model. Back to back, dependent launch would hide a call's start-up behind the call before."""
+        before = self._ordinary_kernel
+
+        def after_it(call: Call) -> None:
+            before()
+            call()
+
+        return self._time_graph([functools.partial(after_it, call) for call in calls]) - self._ordinary_kernel_us
+
+    def _outwait_frees(self) -> None:
+        freed = torch.cuda.memory_stats(self.device)["reserved_bytes.all.freed"]
+        if freed - self._freed_bytes > _LARGE_FREE_BYTES:
+            time.sleep(_LARGE_FREE_SECONDS)
+        self._freed_bytes = freed
+
     def _time_graph(self, calls: Sequence[Call]) -> float:
         repeats = math.ceil(_CALLS_A_GRAPH / len(calls))
         graph = self._capture(calls, repeats)
+        self._outwait_frees()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         samples = []
         for _ in range(_SAMPLES):

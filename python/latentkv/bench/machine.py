@@ -29,6 +29,7 @@ def new_report(clock: Clock) -> Report:
         date=datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d"),
         versions={"latentkv": lkv.__version__, "torch": str(torch.__version__)},
         cold_mib=clock.cold_bytes >> 20,
+        method=clock.method,
         threads=lkv.threads() if on_cpu else None,
         peak_gflops=probe.peak_gflops(lkv.threads()) if on_cpu else {},
     )

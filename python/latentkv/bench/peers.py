@@ -1,4 +1,4 @@
-"""Other libraries' MLA decode, called as their users call it, on a bf16 cache of the case's shape.
+"""Other libraries' MLA decode, called as their users call it, on the nearest thing to the case that they take.
 
 Planning that a peer can do ahead is done ahead, outside its time.
 """
@@ -7,13 +7,14 @@ import importlib
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 
 import torch
 
 import latentkv as lkv
+from latentkv.bench.cases import Case
 from latentkv.bench.inputs import Inputs, causal_mask
 
 # One call for each copy of the cache. Each returns the output, with the elements of `Inputs.out`.
@@ -29,6 +30,16 @@ class Peer:
     module: str
     variants: Callable[[ModuleType, Inputs], Variants]
     page_size: int | None = None  # the only one it takes
+    formats: tuple[str, ...] = ("bf16",)
+    sparse_formats: tuple[str, ...] = ()
+
+    def nearest_case(self, case: Case) -> Case | None:
+        """A dense cache that it can't read becomes a bf16 one."""
+        if case.topk and case.format not in self.sparse_formats:
+            return None
+        format = case.format if case.topk or case.format in self.formats else "bf16"
+        page_size = self.page_size or case.page_size
+        return replace(case, format=format, page_size=page_size, padded_scales=True, separate_rope=False)
 
     def installed(self) -> bool:
         return importlib.util.find_spec(self.module.partition(".")[0]) is not None
@@ -96,7 +107,52 @@ def _flash_mla(flash_mla: ModuleType, inputs: Inputs) -> Variants:
         )[0]
         return out
 
-    yield "dense", [partial(run, cache.data[:, :, None]) for cache in inputs.caches]
+    yield "bf16", [partial(run, cache.data[:, :, None]) for cache in inputs.caches]
+
+
+def _flash_mla_fp8(flash_mla: ModuleType, inputs: Inputs) -> Variants:
+    """Rounding the query to fp8 is left out of its time."""
+    case = inputs.case
+    plan = flash_mla.get_mla_metadata_dense_fp8(inputs.seq_lens, case.q_len * case.heads, 1)
+    q, scale = inputs.q.to(torch.float8_e4m3fn), inputs.caches[0].scale
+    arguments = (inputs.block_table, inputs.seq_lens, case.latent_dim, *plan, case.sm_scale, case.q_len > 1)
+    scales = (torch.ones_like(scale), scale)
+
+    def run(cache: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = flash_mla.flash_mla_with_kvcache_fp8(q, cache, *arguments, *scales)[0]
+        return out
+
+    yield "an fp8 cache and query", [partial(run, cache.data[:, :, None]) for cache in inputs.caches]
+
+
+def _flash_mla_sparse_decode(flash_mla: ModuleType, inputs: Inputs) -> Variants:
+    """Padding the query to 64 heads is left out of its time."""
+    case, plan = inputs.case, flash_mla.get_mla_metadata()[0]
+    q = torch.nn.functional.pad(inputs.q, (0, 0, 0, -case.heads % 64))
+    options = {"softmax_scale": case.sm_scale, "is_fp8_kvcache": True, "indices": inputs.indices}
+
+    def run(cache: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = flash_mla.flash_mla_with_kvcache(q, cache, None, None, case.latent_dim, plan, **options)[0]
+        return out[:, :, : case.heads]
+
+    yield "sparse decode", [partial(run, cache.data[:, :, None]) for cache in inputs.caches]
+
+
+def _flash_mla_sparse_prefill(flash_mla: ModuleType, inputs: Inputs) -> Variants:
+    assert inputs.indices is not None
+    case, q, indices = inputs.case, inputs.q.flatten(0, 1), inputs.indices.flatten(0, 1)[:, None]
+
+    def run(rows: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = flash_mla.flash_mla_sparse_fwd(q, rows, indices, case.sm_scale)[0]
+        return out
+
+    yield "sparse prefill", [partial(run, cache.data.view(-1, 1, case.width)) for cache in inputs.caches]
+
+
+def _vllm_flash_mla(flash_mla: ModuleType, inputs: Inputs) -> Variants:
+    dense = {"bf16": _flash_mla, "fp8": _flash_mla_fp8}
+    sparse = {"bf16": _flash_mla_sparse_prefill, "fp8_ds_mla": _flash_mla_sparse_decode}
+    return (sparse if inputs.case.topk else dense)[inputs.case.format](flash_mla, inputs)
 
 
 def _flashinfer(mla: ModuleType, inputs: Inputs) -> Variants:
@@ -118,7 +174,7 @@ def _flashinfer(mla: ModuleType, inputs: Inputs) -> Variants:
     )
     widths = [case.latent_dim, case.rope_dim]
     q = inputs.q.flatten(0, 1).split(widths, dim=-1)
-    yield "auto", [partial(wrapper.run, *q, *cache.data.split(widths, dim=-1)) for cache in inputs.caches]
+    yield "bf16", [partial(wrapper.run, *q, *cache.data.split(widths, dim=-1)) for cache in inputs.caches]
 
 
 def _flash_attention(flash: ModuleType, inputs: Inputs) -> Variants:
@@ -147,7 +203,44 @@ def _flash_attention(flash: ModuleType, inputs: Inputs) -> Variants:
         **shared,
     )
     parts = [cache.data[:, :, None].split(widths, dim=-1) for cache in inputs.caches]
-    yield "paged", [partial(attend, q_rope, rope, latent) for latent, rope in parts]
+    yield "bf16", [partial(attend, q_rope, rope, latent) for latent, rope in parts]
+
+
+def _vllm_flash_attention(flash: ModuleType, inputs: Inputs) -> Variants:
+    """As vLLM's back end calls it under graphs, with at most 32 splits."""
+    case = inputs.case
+    widths = [case.latent_dim, case.rope_dim]
+    q_latent, q_rope = inputs.q.flatten(0, 1).split(widths, dim=-1)
+    starts = torch.arange(case.batch + 1, dtype=torch.int32, device=q_rope.device) * case.q_len
+    shared = {
+        "max_seqlen_q": case.q_len,
+        "max_seqlen_k": max(case.lengths),
+        "cu_seqlens_q": starts,
+        "causal": True,
+        "num_splits": 32,
+    }
+    schedule = flash.get_scheduler_metadata(
+        batch_size=case.batch,
+        num_heads_q=case.heads,
+        num_heads_kv=1,
+        headdim=case.rope_dim,
+        headdim_v=case.latent_dim,
+        cache_seqlens=inputs.seq_lens,
+        page_size=case.page_size,
+        **shared,
+    )
+    attend = partial(
+        flash.flash_attn_varlen_func,
+        q_v=q_latent,
+        seqused_k=inputs.seq_lens,
+        block_table=inputs.block_table,
+        softmax_scale=case.sm_scale,
+        scheduler_metadata=schedule,
+        fa_version=3,
+        **shared,
+    )
+    parts = [cache.data[:, :, None].split(widths, dim=-1) for cache in inputs.caches]
+    yield "bf16", [partial(attend, q_rope, rope, latent) for latent, rope in parts]
 
 
 def _vllm_amx(ops: ModuleType, inputs: Inputs) -> Calls:
@@ -190,6 +283,16 @@ PEERS = (
     Peer("FlashMLA", ("cuda",), "flash_mla", _flash_mla, page_size=64),
     Peer("FlashInfer", ("cuda",), "flashinfer.mla", _flashinfer),
     Peer("FA3", ("cuda",), "flash_attn_interface", _flash_attention),
+    Peer(
+        "vLLM FlashMLA",
+        ("cuda",),
+        "vllm.v1.attention.ops.flashmla",
+        _vllm_flash_mla,
+        page_size=64,
+        formats=("bf16", "fp8"),
+        sparse_formats=("bf16", "fp8_ds_mla"),
+    ),
+    Peer("vLLM FA3", ("cuda",), "vllm.vllm_flash_attn", _vllm_flash_attention),
     Peer("vLLM", ("cpu",), "vllm._custom_ops", _vllm, page_size=16),
 )
 

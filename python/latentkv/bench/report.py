@@ -19,6 +19,9 @@ FORMAT_VERSION = 2
 # A case's status. The last two make the command fail.
 OK, UNSUPPORTED, SKIPPED, WRONG, FAILED = "ok", "unsupported", "skipped", "wrong", "failed"
 
+# How a run's times were taken.
+AFTER_A_KERNEL, BACK_TO_BACK, SINGLE_CALLS = "each call after another kernel", "calls back to back", "single calls"
+
 
 @dataclass
 class PeerResult:
@@ -54,6 +57,11 @@ class Result:
         theirs = self.peers.get(peer, PeerResult()).us
         return theirs / self.us if theirs and self.us else None
 
+    @property
+    def least_speedup(self) -> float | None:
+        """Over the fastest peer."""
+        return min(filter(None, map(self.speedup, self.peers)), default=None)
+
 
 @dataclass
 class Summary:
@@ -78,6 +86,7 @@ class Report:
     date: str
     versions: dict[str, str]
     cold_mib: int
+    method: str
     threads: int | None = None
     peak_gflops: dict[str, float] = field(default_factory=dict)
     suites: list[SuiteReport] = field(default_factory=list)
@@ -146,9 +155,10 @@ def _accept(run: dict[str, Any], where: str) -> None:
 
 
 def _upgrade(run: dict[str, Any], where: str) -> None:
-    """Version 1 has no `peak_us`, and has its summaries in `verdicts`, whose `outcome` tells why one has no value."""
+    """Version 1 has no `method` or `peak_us`. Its summaries are in `verdicts`, whose `outcome` explains a gap."""
     objects = list[dict[str, Any]]
     run["format_version"] = FORMAT_VERSION
+    run["method"] = SINGLE_CALLS if run.get("device") == "cpu" else BACK_TO_BACK
     run["suites"] = _decode(objects, run.get("suites"), f"{where}.suites")
     for index, suite in enumerate(run["suites"]):
         rows = _decode(objects, suite.get("verdicts"), f"{where}.suites[{index}].verdicts")

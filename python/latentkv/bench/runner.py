@@ -114,6 +114,7 @@ class Runner:
     def _decode(self, case: Case, result: Result) -> None:
         inputs = self._inputs(case)
         self._name_kernel(inputs, result)
+        self._clock.rest()
         result.us = self._clock.time_us(_decode_calls(inputs))
         self._judge_output(inputs, result)
         result.floor_us = self._floor.time_us(case.bytes_moved)
@@ -160,12 +161,13 @@ class Runner:
         result.mib = probe.peak_memory_mib() - before
 
     def _peers_for(self, case: Case) -> dict[str, PeerResult]:
-        if case.kind != "decode" or case.topk or case.batch_invariant or case.cuda_kernel or case.threads:
+        if case.kind != "decode" or case.batch_invariant or case.cuda_kernel or case.threads:
             return {}
         found = {}
         for peer in self._peers:
-            page_size = peer.page_size or case.page_size
-            theirs = replace(case, format="bf16", page_size=page_size, padded_scales=True, separate_rope=False)
+            theirs = peer.nearest_case(case)
+            if theirs is None:
+                continue
             if (peer, theirs) not in self._peer_results:
                 self._peer_results[peer, theirs] = self._run_peer(peer, theirs)
             found[peer.name] = self._peer_results[peer, theirs]
@@ -177,6 +179,7 @@ class Runner:
             module = importlib.import_module(peer.module)
             inputs = self._inputs(case)
             for variant, calls in peer.variants(module, inputs):
+                self._clock.rest()
                 us = self._clock.time_us(calls, give_up_us=2 * (best.us or math.inf))
                 if best.us is None or us < best.us:
                     inputs.out.fill_(math.nan)  # an earlier variant may have written it
@@ -188,6 +191,4 @@ class Runner:
         except Exception as error:  # another library may raise anything
             if best.us is None:
                 best.note = _summary(error)
-        with contextlib.suppress(RuntimeError):  # after a peer's fault on the device
-            torch.cuda.empty_cache()  # what a peer allocated inside a graph serves nothing else
         return best

@@ -110,6 +110,25 @@ def _wide() -> Iterator[Metric]:
             yield Metric(f"{format} rows={heads}x{q_len}, over bf16", [replace(bf16, format=format)], [bf16])
 
 
+def _peers() -> Iterator[Metric]:
+    shapes = [(1, 1024, 8, 1), (1, 8192, 16, 1), (1, 8192, 64, 1), (4, 8192, 128, 1), (1, 131072, 16, 4)]
+    shapes += [(7, 3000, 12, 1), (16, 4096, 20, 3)]
+    shapes += [(64, 8192, heads, q_len) for heads, q_len in ((32, 1), (64, 1), (128, 1), (128, 2))]
+    dense = [
+        _case(batch, length, format, heads=heads, q_len=q_len)
+        for format in ("bf16", "fp8")
+        for batch, length, heads, q_len in shapes
+    ]
+    sparse = [
+        _case(batch, 8192, format, heads=heads, q_len=q_len, topk=2048)
+        for format in ("bf16", "fp8_ds_mla")
+        for heads in (8, 64)
+        for batch, q_len in ((1, 1), (32, 1), (128, 1), (16, 256))
+    ]
+    for case in (*dense, *sparse):
+        yield Metric(f"{case.format} {case.name}, speed over the best", [case], quantity=attrgetter("least_speedup"))
+
+
 def _host() -> Iterator[Metric]:
     for format in HEADLINE_FORMATS:
         yield Metric(f"{format} eager call, us on the host", [_case(4, 1024, format, kind="host")])
@@ -192,6 +211,7 @@ SUITES: dict[str, dict[str, tuple[str, Callable[[], Iterator[Metric]]]]] = {
         "long": ("Long requests", _long),
         "linear": ("The largest calls against an eighth of their size", _linear),
         "wide": ("32 to 256 query rows", _wide),
+        "peers": ("Other shapes, dense and sparse, against the fastest peer", _peers),
         "host": ("Host time of an eager call", _host),
         "append": ("Writing new tokens", _append),
         "workspace": ("Workspace size at 128 heads x 4 tokens", _workspace),

@@ -35,7 +35,7 @@ def _notes(results: Sequence[Result], peers: Sequence[str]) -> list[str]:
         theirs: list[PeerResult] = [r.peers[peer] for r in results if peer in r.peers]
         variants = dict.fromkeys(t.note for t in theirs if t.us is not None)
         if variants:
-            notes.append(f"{peer}: its us on an unquantized cache, and our speed-up. Fastest by {'; '.join(variants)}.")
+            notes.append(f"{peer}: its us, and our speed-up. Fastest by {'; '.join(variants)}.")
         notes += [f"{peer} failed: {t.note}" for t in theirs if t.us is None]
     return list(dict.fromkeys(notes))
 
@@ -79,6 +79,8 @@ def heading(report: Report) -> list[str]:
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     threads = "" if report.threads is None else f", threads: {report.threads}"
     lines = [f"{report.card} ({report.device}{threads}); {versions}; commit {report.commit}; {report.date}"]
+    if report.device != "cpu":
+        lines.append(f"Timed in a graph, with {report.method}")
     if report.peak_gflops:
         peaks = ", ".join(f"{name} {rate:.0f}" for name, rate in report.peak_gflops.items())
         lines.append(f"Multiply-add peak, GFLOP/s: {peaks}")
