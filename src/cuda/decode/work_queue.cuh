@@ -217,14 +217,21 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, WorkQueue
   return {};
 }
 
+LKV_SHARED bool takes_plain_path(const Call& call) { return call.plain && call.schedule.jobs <= kSchedulerWarps * 32; }
+
+// The calls that a kernel is compiled for. The code for other schedules lengthens a call by a quarter of a microsecond
+// even where it doesn't run, so the usual decode step is worth a kernel without it.
+enum class Calls : uint8_t { kAny, kUsual };
+
+inline bool is_usual(const Call& call) { return takes_plain_path(call) && !call.problem.batch_invariant; }
+
 // The block's first kSchedulerWarps warps wait for the stream's previous kernel, then queue the block's first work
 // item. They all call prepared() before they first use the queue's barriers.
-template <int Warps, class Prepared>
+template <Calls For, int Warps, class Prepared>
 __device__ __forceinline__ void schedule_first_item(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
-  const Start start = call.plain && call.schedule.jobs <= kSchedulerWarps * 32
-                          ? schedule_plain_call(call, work, prepared)
-                          : schedule_any_call(call, work, prepared);
-  if (start.found) {
+  const Start start = For == Calls::kUsual || takes_plain_path(call) ? schedule_plain_call(call, work, prepared)
+                                                                     : schedule_any_call(call, work, prepared);
+  if (For == Calls::kAny && start.found) {
     TileScheduler scheduler =
         TileScheduler::of_block(call.schedule, static_cast<int>(blockIdx.x), start.total_cost, start.range_cost);
     scheduler.start(call.problem, call.schedule, start.index, start.job, start.origin);
@@ -236,13 +243,13 @@ __device__ __forceinline__ void schedule_first_item(const Call& call, WorkQueue<
 
 // Every thread calls this first. The first kSchedulerWarps warps wait for the stream's previous kernel and queue the
 // block's first work item. Meanwhile one thread calls prepare(), which sets up the queue and all other barriers.
-template <int Warps, class Prepare, class... More>
+template <Calls For = Calls::kAny, int Warps, class Prepare, class... More>
 __device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& work, int warp, Prepare prepare,
                                          const More&... more_arguments) {
   constexpr int kPreparedThreads = 32 * (kSchedulerWarps + 1);
   ptx::pdl_launch_dependents();
   if (warp < kSchedulerWarps) {
-    schedule_first_item(call, work, [] { ptx::barrier_sync_unaligned(kPreparedBarrier, kPreparedThreads); });
+    schedule_first_item<For>(call, work, [] { ptx::barrier_sync_unaligned(kPreparedBarrier, kPreparedThreads); });
     return;
   }
   if (warp == Warps - 1) {

@@ -52,12 +52,12 @@ __device__ __forceinline__ void run_combine_tasks(const Call& call, CombineQueue
 
 // With PDL, this kernel starts while its predecessor in the stream still runs. So all setup that reads no input comes
 // before pdl_wait(), where it costs no time.
-template <class T>
+template <class T, Calls For>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ RowCopy copy) {
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
-  const auto run_prologue = [&] { prologue(call, shared.work, warp, [&] { prepare<T>(shared); }, copy); };
+  const auto run_prologue = [&] { prologue<For>(call, shared.work, warp, [&] { prepare<T>(shared); }, copy); };
 
   if (warp >= kConsumerWarps) {
     change_registers<kLaunchRegisters, kProducerRegisters>();
@@ -88,10 +88,10 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   run_combine_tasks<T>(call, shared.work.combines, warp >= kHalfWarps);
 }
 
-template <class T>
+template <class T, Calls For = Calls::kAny>
 void launch_with(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(typename T::Shared)};
-  cuda::launch<decode<T>>(shape, device, stream, call, row_copy<T>(call.problem));
+  cuda::launch<decode<T, For>>(shape, device, stream, call, row_copy<T>(call.problem));
 }
 
 // The kernel table has already refused the shapes that have no instantiation here.
@@ -103,6 +103,7 @@ void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   if constexpr (takes_32_rows(format_row(Id))) {
     if (call.schedule.block_rows == 32) return launch_with<Traits<Id, 32, 512>>(call, device, stream);
   }
+  if (is_usual(call)) return launch_with<Traits<Id, 16, 512>, Calls::kUsual>(call, device, stream);
   launch_with<Traits<Id, 16, 512>>(call, device, stream);
 }
 

@@ -84,6 +84,10 @@ struct Traits : FormatTraits<Id> {
   static constexpr int kRopeTerms = kQuantized && std::is_same_v<Rope, Bf16Codes> ? 2 : 1;
   // fp16 weights can underflow. See residual.cuh.
   static constexpr bool kResiduals = Latent::kOperand == Element::kF16;
+  // Block scales take each token's largest operand to the top of fp16's range. A weight that underflows can then matter
+  // only if the token that set the row max is mostly zeros, which is rare. So with e8m0 scales, where the kernel has no
+  // instruction to spare, the checks for underflow only start once such a token may have set it.
+  static constexpr bool kChecksOnDemand = Cache::kMxScales;
   // Rows of 16-bit codes all start in the same bank. To avoid conflicts, some lanes load two vectors in the opposite
   // order, and swap them back in registers.
   static constexpr bool kStaggers = Latent::kBits == 16;

@@ -77,8 +77,11 @@ class ScoreConsumer {
       mask(summary, tile, token, scores.sums);
     }
 
+    // threadIdx is slow to read, and the next tile waits meanwhile. But with 256 columns it saves a register.
+    const bool stores_row_maxes = T::kLatent == 512 ? token_ == 0 : threadIdx.x % kGroupThreads < 4;
     softmax.write_weights(
-        scores, previous, is_first, [&] { return may_be_mostly_zeros(item, tokens, scores); }, handoff);
+        scores, previous, is_first, stores_row_maxes, [&] { return may_be_mostly_zeros(item, tokens, scores); },
+        handoff);
     if (is_last) softmax.write_totals(handoff);
     if (T::kExpands) signal(shared_.stage_empty[stage_.index]);  // first, so that stages are freed in order
     signal(shared_.handoff_full[handoff_.index]);

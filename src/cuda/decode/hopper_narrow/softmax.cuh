@@ -43,29 +43,24 @@ class Softmax {
   struct Previous {
     Rows row_maxes;
     bool checks_underflow;
-    int early_lane;  // read while the last wgmma runs, not where the next tile waits for this one
 
     __device__ Previous(const Handoff& handoff, int warp)
-        : checks_underflow(!kChecksOnDemand ||
-                           ptx::load_shared<Loss>(ptx::shared_address(&handoff.losses[warp])) != kUnchecked),
-          early_lane(kShortensChain ? static_cast<int>(pinned(lane_index())) : 0) {
+        : checks_underflow(!T::kChecksOnDemand ||
+                           ptx::load_shared<Loss>(ptx::shared_address(&handoff.losses[warp])) != kUnchecked) {
       load_rows(row_maxes, handoff.row_maxes);
     }
-
-    [[nodiscard]] __device__ int lane() const { return kShortensChain ? early_lane : lane_index(); }
   };
 
   // Turns a tile's scores into weights, and writes them and the row maxima to the handoff. `previous` is ignored for
-  // the first tile of a work item. may_be_mostly_zeros() tells whether the operands of one of the thread's tokens may
-  // be far smaller than its magnitude suggests.
+  // the first tile of a work item. One quad of the warpgroup `stores_row_maxes`. may_be_mostly_zeros() tells whether
+  // the operands of one of the thread's tokens may be far smaller than its magnitude suggests.
   template <class MayBeMostlyZeros>
-  __device__ void write_weights(Scores<T>& scores, const Previous& previous, bool is_first,
+  __device__ void write_weights(Scores<T>& scores, const Previous& previous, bool is_first, bool stores_row_maxes,
                                 MayBeMostlyZeros may_be_mostly_zeros, Handoff& handoff) {
     Weights weights;
     bool fits = false;
     bool overflowed = false;
     bool checks_underflow = previous.checks_underflow;
-    Loss loss = kUnchecked;
     if (!is_first) {
       rescale_to(previous.row_maxes);
       if constexpr (kLazyRescale) {
@@ -73,26 +68,21 @@ class Softmax {
         fits = !ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, overflows(weights));
       }
     }
-    // The next tile waits for this one's handoff, so the usual tile gets past the rare work with one branch.
-    if (!kShortensChain || __any_sync(kAllLanes, !fits | checks_underflow)) {
-      if (!fits) {
-        const bool needs_checks = update_row_max(scores, kChecksOnDemand && may_be_mostly_zeros());
-        if (kChecksOnDemand) checks_underflow = needs_checks || (checks_underflow && !is_first);
-        find_weights(scores, weights);
-        overflowed = T::kBlockScales && checks_underflow && clear_overflows(weights);
-      }
-      if constexpr (T::kResiduals) {
-        if (checks_underflow) loss = write_residuals(weights, overflowed, handoff);
-      }
+    if (!fits) {
+      const bool needs_checks = update_row_max(scores, T::kChecksOnDemand && may_be_mostly_zeros());
+      if (T::kChecksOnDemand) checks_underflow = needs_checks || (checks_underflow && !is_first);
+      find_weights(scores, weights);
+      overflowed = T::kBlockScales && checks_underflow && clear_overflows(weights);
     }
-    if (T::kResiduals && previous.lane() == 0) ptx::store_shared(ptx::shared_address(&handoff.losses[warp_]), loss);
+    if constexpr (T::kResiduals) {
+      const Loss loss = checks_underflow ? write_residuals(weights, overflowed, handoff) : kUnchecked;
+      if (lane_index() == 0) ptx::store_shared(ptx::shared_address(&handoff.losses[warp_]), loss);
+    }
 #pragma unroll
     for (int i = 0; i < T::kRows / 16; ++i) {
-      ptx::stmatrix_transposed(ptx::shared_address(&handoff.weights[warp_][i][previous.lane()]), weights.pairs[i]);
+      ptx::stmatrix_transposed(ptx::shared_address(&handoff.weights[warp_][i][lane_index()]), weights.pairs[i]);
     }
-    if (kShortensChain ? 32 * warp_ + previous.lane() < 4 : threadIdx.x % kGroupThreads < 4) {
-      store_rows(handoff.row_maxes, row_maxes_, kShortensChain ? previous.lane() : quad_lane());
-    }
+    if (stores_row_maxes) store_rows(handoff.row_maxes, row_maxes_);
 #pragma unroll
     for (int r = 0; r < T::kScoreRows; ++r) totals_[r] += weights.totals[r];
   }
@@ -114,12 +104,6 @@ class Softmax {
   static constexpr bool kLazyRescale = kOperand == Element::kF16;
   static constexpr float kLogMaxWeight = kLazyRescale ? 10 : 0;  // in powers of two
 
-  // Block scales take each token's largest operand to the top of fp16's range. A weight that underflows can then matter
-  // only if the token that set the row max is mostly zeros, which is rare. So with e8m0 scales, where the kernel has no
-  // instruction to spare, the checks for underflow only start once such a token may have set it.
-  static constexpr bool kChecksOnDemand = T::kMxScales;
-  // Its pace is set by the chain from one tile's handoff to the next. Making that short takes registers.
-  static constexpr bool kShortensChain = kChecksOnDemand && T::kScoreRegisters >= 128;
   // From this size on, float32 has too few bits to add the log of a token's magnitude to a score.
   static constexpr float kHugeScore = 0x1p22F;
 
@@ -220,8 +204,8 @@ class Softmax {
     }
 #pragma unroll
     for (float& peak : peaks) peak = max_over_lanes(peak, 4, 32);
-    if (quad_index() == 0) store_rows(shared_.peaks[warp_], peaks, quad_lane());
-    if constexpr (kChecksOnDemand) {
+    if (quad_index() == 0) store_rows(shared_.peaks[warp_], peaks);
+    if constexpr (T::kChecksOnDemand) {
 #pragma unroll
       for (const float peak : peaks) needs_checks |= fabsf(peak) >= kHugeScore / 2 && peak != -INFINITY;
       needs_checks = ptx::barrier_any(kGroupBarrier + group_, kGroupThreads, needs_checks);

@@ -170,11 +170,11 @@ __device__ __forceinline__ void load_rows(Value (&mine)[Count], const Value* all
 }
 
 template <int Count>
-__device__ __forceinline__ void store_rows(float* all, const float (&mine)[Count], int lane_in_quad) {
+__device__ __forceinline__ void store_rows(float* all, const float (&mine)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; i += 4) {
     const SharedTile<RowVectors> vectors(&all[place_of_score_row(i, 0)]);
-    vectors.store(float4{mine[i], mine[i + 1], mine[i + 2], mine[i + 3]}, lane_in_quad);
+    vectors.store(float4{mine[i], mine[i + 1], mine[i + 2], mine[i + 3]}, quad_lane());
   }
 }
 

@@ -36,7 +36,7 @@ class ValueConsumer {
       const int end = uniform(queued.item.end_tile);
       Output output;
       int left = end - uniform(queued.item.first_tile);
-      while (add_usual_tiles(queued.item, left, output)) handle_unusual_tile(queued.item, left, output);
+      while (add_usual_tiles(queued.item, left, output)) add_lossy_tile(queued.item, left, output);
       epilogue(queued, output);
     });
   }
@@ -50,6 +50,9 @@ class ValueConsumer {
   static constexpr bool kFetchesAhead = T::kRows == 16;  // 32 rows leave no registers for prefetching
   static constexpr int kOwnRows = T::kRows / 8;          // a thread has row quad_index(), and every eighth after it
 
+  // Checks on demand start only with a work item's first tile, or with one that raises a row max. Until then, no other
+  // tile's losses need be read.
+  static constexpr bool kSkipsLosses = T::kChecksOnDemand && kFetchesAhead;
   static constexpr uint32_t kOverflows = kOverflow * 0x01010101U;  // of a handoff's losses, read as one word
   static constexpr uint32_t kLosses = kOverflows | kUnderflow * 0x01010101U;
 
@@ -59,6 +62,7 @@ class ValueConsumer {
     float row_max = NAN;                // comparisons with NaN fail, so the first tile skips the rescale
     float total = 0;
     uint32_t relevant_losses = kLosses;  // narrowed to overflows once underflows are known to be negligible
+    bool expects_losses = true;          // with kSkipsLosses: whether the score warps may be checking
   };
 
   // The operands of one step of 16 tokens. A lane has eight columns of four tokens.
@@ -79,21 +83,26 @@ class ValueConsumer {
     return __shfl_sync(kAllLanes, value, r, 4);
   }
 
-  // The main loop, which counts down the tiles that are `left`. Returns whether it stopped before an unusual tile. The
-  // code for those lies outside the loop, since each jump over it would cost the usual tile 1% in MXFP4.
+  // The main loop, which counts down the tiles that are `left`. Returns whether it stopped before a lossy tile.
   __device__ bool add_usual_tiles(const WorkItem& item, int& left, Output& output) {
     for (; left > 0; next_tile(left)) {
       const Handoff& handoff = shared_.handoffs[handoff_.index];
       wait(shared_.handoff_full[handoff_.index], handoff_.phase);
       const auto row_max = row_.load<float>(handoff.row_maxes);
-      const uint32_t losses = kFetchesAhead ? load_losses(handoff) : 0;
+      uint32_t losses = kFetchesAhead && !kSkipsLosses ? load_losses(handoff) : 0;
       Fetched fetched[kGroupWarps];
       if (kFetchesAhead) fetch(handoff, handoff.weights, 0, fetched[0]);
-      if (__any_sync(kAllLanes, (row_max > output.row_max) | ((losses & output.relevant_losses) != 0))) {
-        if (kFetchesAhead && T::kResiduals) return true;
-        rescale(ptx::ex2(output.row_max - row_max), output);
+      const bool may_be_lossy = kSkipsLosses ? output.expects_losses : (losses & output.relevant_losses) != 0;
+      if (__any_sync(kAllLanes, (row_max > output.row_max) | may_be_lossy)) {
+        if (__any_sync(kAllLanes, row_max > output.row_max)) rescale(ptx::ex2(output.row_max - row_max), output);
+        output.row_max = row_max;
+        if constexpr (kSkipsLosses) {
+          losses = load_losses(handoff);
+          output.expects_losses = losses != kUnchecked;
+        }
+        if (kFetchesAhead && is_lossy(losses, output)) return true;
       }
-      output.row_max = row_max;
+      if (!kSkipsLosses) output.row_max = row_max;
       add_totals(handoff, left, output);
       if constexpr (kFetchesAhead) {
 #pragma unroll
@@ -110,13 +119,8 @@ class ValueConsumer {
     return false;
   }
 
-  // A tile that only raises a row max is a usual one after the rescale, and is left to the main loop.
-  __device__ void handle_unusual_tile(const WorkItem& item, int& left, Output& output) {
+  __device__ void add_lossy_tile(const WorkItem& item, int& left, Output& output) {
     const Handoff& handoff = shared_.handoffs[handoff_.index];
-    const auto row_max = row_.load<float>(handoff.row_maxes);
-    if (__any_sync(kAllLanes, row_max > output.row_max)) rescale(ptx::ex2(output.row_max - row_max), output);
-    output.row_max = row_max;
-    if (!is_lossy(load_losses(handoff), output)) return;
     add_totals(handoff, left, output);
     add_step_by_step(item, handoff, output);
     next_tile(left);
