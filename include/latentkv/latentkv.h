@@ -36,10 +36,10 @@ enum {
   LKV_UINT8 = 7,
   LKV_INT32 = 8,
   LKV_INT64 = 9,
+  LKV_FLOAT8_E4M3_FNUZ = 12, /* the fp8 of AMD's MI300 */
   /* No argument takes the rest. They let a binding pass on what it was given, so that the refusal can name it. */
   LKV_FLOAT64 = 10,
   LKV_FLOAT8_E5M2 = 11,
-  LKV_FLOAT8_E4M3_FNUZ = 12,
   LKV_BOOL = 13,
   LKV_INT8 = 14,
   LKV_INT16 = 15,
@@ -57,7 +57,8 @@ enum {
   LKV_FORMAT_FP8 = 4,
   LKV_FORMAT_MXFP4 = 5,
   LKV_FORMAT_MXFP4_ROPE16 = 6,
-  LKV_FORMAT_FP8_DS_MLA = 7
+  LKV_FORMAT_FP8_DS_MLA = 7,
+  LKV_FORMAT_FP8_FNUZ = 8 /* as fp8, in e4m3fnuz. CPU and AMD only */
 };
 
 enum { LKV_DEVICE_CPU = 0, LKV_DEVICE_CUDA = 1 };
@@ -215,6 +216,9 @@ LKV_API lkv_status lkv_append(const lkv_append_args* args);
 /* Writes into `scale`, one float32, an fp8 scale for kv that leaves room for larger values; docs/formats.md has the
  * rule. Append with LKV_NO_SATURATION, so that a value past that room is not clipped. */
 LKV_API lkv_status lkv_fp8_scale(const lkv_tensor* kv, const lkv_tensor* scale, void* stream);
+
+/* The same for fp8_fnuz. */
+LKV_API lkv_status lkv_fp8_fnuz_scale(const lkv_tensor* kv, const lkv_tensor* scale, void* stream);
 
 /* `out` is float32 [pages, page_size, R + P]. */
 LKV_API lkv_status lkv_dequantize(const lkv_cache* cache, const lkv_tensor* out, void* stream);

@@ -155,6 +155,10 @@ inline void fp8_scale(const lkv_tensor& kv, const lkv_tensor& scale, void* strea
   check(lkv_fp8_scale(&kv, &scale, stream));
 }
 
+inline void fp8_fnuz_scale(const lkv_tensor& kv, const lkv_tensor& scale, void* stream = nullptr) {
+  check(lkv_fp8_fnuz_scale(&kv, &scale, stream));
+}
+
 inline void dequantize(const Cache& cache, const lkv_tensor& out, void* stream = nullptr) {
   check(lkv_dequantize(&cache.fields(), &out, stream));
 }

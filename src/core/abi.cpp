@@ -92,6 +92,11 @@ void decode(const lkv_decode_args& args) {
   if (!is_empty(problem)) backend.decode(problem, {args.workspace, args.workspace_bytes}, queue);
 }
 
+void choose_scale(Codec codec, const lkv_tensor* kv, const lkv_tensor* scale, void* stream) {
+  const auto [rows, device] = check_fp8_scale(checked_pointer("kv", kv), checked_pointer("scale", scale));
+  backend_for(device).fp8_scale(rows, codec, static_cast<float*>(scale->data), {device.index, stream});
+}
+
 }  // namespace
 }  // namespace lkv
 
@@ -213,10 +218,11 @@ lkv_status lkv_append(const lkv_append_args* args) {
 }
 
 lkv_status lkv_fp8_scale(const lkv_tensor* kv, const lkv_tensor* scale, void* stream) {
-  return guarded([&] {
-    const auto [rows, device] = check_fp8_scale(checked_pointer("kv", kv), checked_pointer("scale", scale));
-    backend_for(device).fp8_scale(rows, static_cast<float*>(scale->data), {device.index, stream});
-  });
+  return guarded([&] { choose_scale(Codec::kE4m3, kv, scale, stream); });
+}
+
+lkv_status lkv_fp8_fnuz_scale(const lkv_tensor* kv, const lkv_tensor* scale, void* stream) {
+  return guarded([&] { choose_scale(Codec::kFnuz, kv, scale, stream); });
 }
 
 lkv_status lkv_dequantize(const lkv_cache* cache, const lkv_tensor* out, void* stream) {

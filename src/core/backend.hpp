@@ -44,7 +44,7 @@ class Backend {
   // The core has compared a given workspace with workspace_size. On the CPU it has also checked the index values.
   virtual void decode(const Problem& problem, Workspace workspace, Queue queue) const = 0;
   virtual void append(const AppendJob& job, Queue queue) const = 0;
-  virtual void fp8_scale(const SourceRows& rows, float* scale, Queue queue) const = 0;
+  virtual void fp8_scale(const SourceRows& rows, Codec codec, float* scale, Queue queue) const = 0;
   virtual void dequantize(const DequantizeJob& job, Queue queue) const = 0;
   virtual void merge(const MergeJob& job, Queue queue) const = 0;
 

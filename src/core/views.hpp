@@ -10,11 +10,21 @@
 namespace lkv {
 
 // The element type of a query, an output, or rows to append.
-enum class Scalar : uint8_t { kBf16 = LKV_BFLOAT16, kFp16 = LKV_FLOAT16, kFp32 = LKV_FLOAT32, kE4m3 = LKV_FLOAT8_E4M3 };
+enum class Scalar : uint8_t {
+  kBf16 = LKV_BFLOAT16,
+  kFp16 = LKV_FLOAT16,
+  kFp32 = LKV_FLOAT32,
+  kE4m3 = LKV_FLOAT8_E4M3,
+  kFnuz = LKV_FLOAT8_E4M3_FNUZ,
+};
+
+LKV_SHARED constexpr bool is_fp8(Scalar type) {
+  return type == Scalar::kE4m3 || (kMayMeetFnuz && type == Scalar::kFnuz);
+}
 
 LKV_SHARED constexpr int bytes_of(Scalar type) {
   if (type == Scalar::kFp32) return 4;
-  return type == Scalar::kE4m3 ? 1 : 2;
+  return is_fp8(type) ? 1 : 2;
 }
 
 // For a codec of 8 bits or more.

@@ -41,8 +41,8 @@ class CpuBackend final : public Backend {
     cpu::decode(problem, chosen_set());
   }
   void append(const AppendJob& job, Queue /*queue*/) const override { cpu::append(job, row_routines()); }
-  void fp8_scale(const SourceRows& rows, float* scale, Queue /*queue*/) const override {
-    *scale = cpu::fp8_scale(rows, row_routines());
+  void fp8_scale(const SourceRows& rows, Codec codec, float* scale, Queue /*queue*/) const override {
+    *scale = cpu::fp8_scale(rows, codec, row_routines());
   }
   void dequantize(const DequantizeJob& job, Queue /*queue*/) const override { cpu::dequantize(job, row_routines()); }
   void merge(const MergeJob& job, Queue /*queue*/) const override { cpu::merge(job, row_routines()); }

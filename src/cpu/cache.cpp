@@ -28,13 +28,14 @@ uint32_t row_peak(const SourceRows& rows, int64_t index, const RowRoutines& rout
 
 std::optional<UnfitRow> first_unfit_row(const AppendJob& job) {
   const RowRoutines& routines = chosen_set().routines->rows;
+  const Codec codec = format_row(job.cache.format).latent.codec;
   std::mutex mutex;
   std::optional<UnfitRow> first;
   for_row_ranges(job.rows.count, job.rows.latent_dim + job.rows.rope_dim, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       if (job.slots && job.slots[i] < 0) continue;
       const uint32_t peak = row_peak(job.rows, i, routines, kLeastNanBits);
-      if (fp8_scale_fits(peak, job.cache.tensor_scale.get())) continue;
+      if (tensor_scale_fits(codec, peak, job.cache.tensor_scale.get())) continue;
       const std::scoped_lock lock(mutex);
       if (!first || i < first->index) first = {i, bits_as<float>(peak)};
       return;
@@ -56,7 +57,7 @@ void append(const AppendJob& job, const RowRoutines& routines) {
   });
 }
 
-float fp8_scale(const SourceRows& rows, const RowRoutines& routines) {
+float fp8_scale(const SourceRows& rows, Codec codec, const RowRoutines& routines) {
   std::mutex mutex;
   uint32_t highest_peak = 0;
   uint32_t lowest_peak = kInfinityBits;
@@ -72,7 +73,7 @@ float fp8_scale(const SourceRows& rows, const RowRoutines& routines) {
     highest_peak = max(highest_peak, highest);
     lowest_peak = min(lowest_peak, lowest);
   });
-  return fp8_tensor_scale(highest_peak, lowest_peak);
+  return tensor_scale_for(codec, highest_peak, lowest_peak);
 }
 
 void dequantize(const DequantizeJob& job, const RowRoutines& routines) {

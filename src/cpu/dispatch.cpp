@@ -77,7 +77,7 @@ struct KernelEntry {
 bool is_exact_in_bf16(Segment segment) {
   return segment.coding == Coding::kPlain
              ? segment.codec == Codec::kBf16
-             : segment.coding == Coding::kTensorE4m3 || segment.coding == Coding::kE8m0BlockE2m1;
+             : segment.scale == ScaleKind::kPerTensor || segment.coding == Coding::kE8m0BlockE2m1;
 }
 
 const char* bf16_obstacle(const Problem& problem) {

@@ -9,7 +9,7 @@ namespace lkv::cpu {
 
 void decode(const Problem& problem, const InstructionSet& set);
 void append(const AppendJob& job, const RowRoutines& routines);
-float fp8_scale(const SourceRows& rows, const RowRoutines& routines);
+float fp8_scale(const SourceRows& rows, Codec codec, const RowRoutines& routines);
 void dequantize(const DequantizeJob& job, const RowRoutines& routines);
 void merge(const MergeJob& job, const RowRoutines& routines);
 

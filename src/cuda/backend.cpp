@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/decode/decode.hpp"
+#include "cuda/dequant/dispatch.hpp"
 #include "cuda/device.hpp"
 #include "cuda/ops/ops.hpp"
 #include "cuda/workspace/allocation.hpp"
@@ -53,16 +54,19 @@ class CudaBackend final : public Backend {
   }
 
   void append(const AppendJob& job, Queue queue) const override {
+    refuse_fnuz("the cache", format_row(job.cache.format).latent.codec);
     const DeviceGuard guard(queue.device);
     launch_append(job, guard.device(), stream_of(queue));
   }
 
-  void fp8_scale(const SourceRows& rows, float* scale, Queue queue) const override {
+  void fp8_scale(const SourceRows& rows, Codec codec, float* scale, Queue queue) const override {
+    refuse_fnuz("the format", codec);
     const DeviceGuard guard(queue.device);
     launch_fp8_scale(rows, scale, guard.device(), stream_of(queue));
   }
 
   void dequantize(const DequantizeJob& job, Queue queue) const override {
+    refuse_fnuz("the cache", format_row(job.cache.format).latent.codec);
     const DeviceGuard guard(queue.device);
     launch_dequantize(job, guard.device(), stream_of(queue));
   }

@@ -26,6 +26,12 @@ struct OctetWriter {
     store_packet(codes + place.column, packet, place.count);
   }
 
+  __device__ __forceinline__ void fnuz(const Octet& scaled) const {
+    if (place.count <= 0) return;
+    const Packet<2> packet = scaled.pack<8>([](float x, float y) { return to_fnuz(x) | uint32_t{to_fnuz(y)} << 8; });
+    store_packet(codes + place.column, packet, place.count);
+  }
+
   __device__ __forceinline__ void float_block_e4m3(const Octet& octet) const {
     const float scale =
         ds_mla_scale(largest_of<Wave, kDsBlock>(octet, [](float x) { return finite_magnitude_bits(x); }));
@@ -55,7 +61,10 @@ __device__ __forceinline__ void append(const AppendJob& job, Segments segments) 
     // The shuffle keeps this load beside the other two. Left alone, it would start only once the slot has come.
     float tensor_scale = Wave::shuffle(cache.tensor_scale.get(), 0);
     if (slot < 0 || slot >= cache.slots()) return;
-    if (job.must_fit && !fp8_scale_fits(row_peak<Wave>(job.rows, row, kLeastNanBits), tensor_scale)) tensor_scale = NAN;
+    if (job.must_fit &&
+        !tensor_scale_fits(segments.latent.codec, row_peak<Wave>(job.rows, row, kLeastNanBits), tensor_scale)) {
+      tensor_scale = NAN;
+    }
     const int64_t page = slot / cache.page_size;
     const int64_t offset = slot % cache.page_size;
     const OctetWriter<Wave> write{place, place.row_in(cache.latent, cache.rope, page, offset),
@@ -72,6 +81,8 @@ __device__ __forceinline__ void append(const AppendJob& job, Segments segments) 
         return write.float_block_e4m3(octet);
       case Coding::kE8m0BlockE2m1:
         return write.e8m0_block_e2m1(octet, cache.latent_dim);
+      case Coding::kTensorFnuz:
+        if constexpr (kMayMeetFnuz) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
     }
   });
 }

@@ -28,6 +28,12 @@ __device__ __forceinline__ Octet read_octet(const CacheView& cache, Segment segm
       const uint8_t scale = scales[place.mx_block(cache.latent_dim)];
       return Octet::of([&](int i) { return from_mxfp4(code_at(codes, i), scale); });
     }
+    case Coding::kTensorFnuz:
+      if constexpr (kMayMeetFnuz) {
+        const Packet<2> codes = load_packet<2>(values + place.column, place.count);
+        const float scale = cache.tensor_scale.get();
+        return Octet::of([&](int i) { return from_fp8_fnuz(code_at(codes, i), scale); });
+      }
   }
   __builtin_unreachable();
 }

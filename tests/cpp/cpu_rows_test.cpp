@@ -125,9 +125,9 @@ TEST_P(CpuRows, Fp8ScalePassesOverInfinitiesAndNan) {
   set_threads(2);
   Source source(Scalar::kFp32);
   put(Scalar::kFp32, source.bytes.data(), int64_t{kRows} * kWidth - 1, -448 * 0x1p119F);
-  EXPECT_EQ(fp8_scale(source.rows, routines()), 0x1p119F);
+  EXPECT_EQ(fp8_scale(source.rows, Codec::kE4m3, routines()), 0x1p119F);
   source.rows.count = 0;
-  EXPECT_EQ(fp8_scale(source.rows, routines()), 1);
+  EXPECT_EQ(fp8_scale(source.rows, Codec::kE4m3, routines()), 1);
 }
 
 TEST_P(CpuRows, MergeWeighsPartsAndSkipsEmptyOnes) {

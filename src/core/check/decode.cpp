@@ -6,7 +6,7 @@
 namespace lkv {
 namespace {
 
-constexpr DtypeSet kQueryTypes{LKV_BFLOAT16, LKV_FLOAT16, LKV_FLOAT32, LKV_FLOAT8_E4M3};
+constexpr DtypeSet kQueryTypes{LKV_BFLOAT16, LKV_FLOAT16, LKV_FLOAT32, LKV_FLOAT8_E4M3, LKV_FLOAT8_E4M3_FNUZ};
 
 void refuse_both(const Argument& one, const Argument& other) {
   if (one && other) fail(LKV_ERROR_VALUE, one.name(), " and ", other.name(), " are both given; at most one may be");
@@ -59,7 +59,7 @@ class DecodeCheck {
       fail(LKV_ERROR_TYPE, "q has dtype ", dtype_name(q_.dtype()), "; a 16-bit query must have the cache's dtype, ",
            dtype_name(cache_.data.dtype()));
     }
-    const bool is_fp8 = q_.dtype() == LKV_FLOAT8_E4M3;
+    const bool is_fp8 = q_.element_bytes() == 1;
     const bool is_scaled = q_scale_ || args_.q_scale_value != 0;
     if (is_fp8 && !is_scaled) fail(LKV_ERROR_VALUE, "q_scale is missing; an fp8 q needs one");
     if (is_scaled && !is_fp8) {

@@ -155,8 +155,10 @@ void check_values(const AppendJob& job) {
   }
   if (const auto unfit = job.must_fit ? cpu::first_unfit_row(job) : std::nullopt) {
     const float scale = std::abs(job.cache.tensor_scale.get());
+    const bool is_fnuz = format_row(job.cache.format).latent.codec == Codec::kFnuz;
     fail(LKV_ERROR_VALUE, "row ", unfit->index, " of kv has a largest magnitude of ", unfit->peak,
-         "; under the fp8 scale ", scale, " it must be 0, or ", scale * kE4m3LeastNormal, " to ", scale * kE4m3Max,
+         "; under the fp8 scale ", scale, " it must be 0, or ", scale * (is_fnuz ? kFnuzLeastNormal : kE4m3LeastNormal),
+         " to ", scale * (is_fnuz ? kFnuzMax : kE4m3Max),
          ". Give the cache a scale of your own, which saturates, or use a format with block scales");
   }
 }

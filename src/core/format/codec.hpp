@@ -14,6 +14,8 @@ constexpr int kDsBlock = 128;   // values that share one of fp8_ds_mla's float s
 
 constexpr float kE4m3Max = 448;
 constexpr float kE4m3LeastNormal = 0x1p-6F;
+constexpr float kFnuzMax = 240;  // fnuz is e4m3fnuz: its bias is 8, and what would be -0 is its one NaN
+constexpr float kFnuzLeastNormal = 0x1p-7F;
 constexpr float kE2m1Max = 6;
 
 constexpr uint32_t kInfinityBits = 0x7F800000;
@@ -21,7 +23,15 @@ constexpr uint32_t kLeastNanBits = kInfinityBits + 1;
 constexpr uint32_t kNanBits = 0x7FC00000;
 constexpr uint16_t kNan16 = 0x7FFF;  // in bf16 and in fp16
 constexpr uint8_t kE4m3Nan = 0x7F;
+constexpr uint8_t kFnuzNan = 0x80;
 constexpr uint8_t kE8m0Nan = 0xFF;
+
+// CUDA calls refuse e4m3fnuz before any launch, so NVIDIA's kernels carry no code for it.
+#ifdef __CUDA_ARCH__
+constexpr bool kMayMeetFnuz = false;
+#else
+constexpr bool kMayMeetFnuz = true;
+#endif
 
 // Magnitudes order as their bits do, with NaN above infinity, so an integer maximum finds a block's largest value and
 // any NaN in it.
@@ -37,9 +47,9 @@ LKV_SHARED uint32_t finite_magnitude_bits(float value, uint32_t limit = kInfinit
 LKV_SHARED float power_of_two(int exponent) { return bits_as<float>(static_cast<uint32_t>(exponent + 127) << 23); }
 
 // A float of 1 + ExponentBits + MantissaBits bits, apart from its infinities and NaN.
-template <int ExponentBits, int MantissaBits>
+template <int ExponentBits, int MantissaBits, int Bias = (1 << (ExponentBits - 1)) - 1>
 struct Minifloat {
-  static constexpr int kBias = (1 << (ExponentBits - 1)) - 1;
+  static constexpr int kBias = Bias;
   static constexpr int kSignBit = ExponentBits + MantissaBits;
   static constexpr int kDropped = 23 - MantissaBits;
   static constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
@@ -95,6 +105,18 @@ LKV_SHARED uint8_t to_e4m3(float value) {
   return static_cast<uint8_t>(magnitude_bits(value) > kInfinityBits ? kE4m3Nan : code);
 }
 
+LKV_SHARED float from_fnuz(uint8_t code) {
+  const auto bits = bits_as<uint32_t>(Minifloat<4, 3, 8>::decode(code));
+  return bits_as<float>(code == kFnuzNan ? uint32_t{kNanBits} : bits);
+}
+
+// Saturates, infinities included. A zero loses its sign, which would make it NaN.
+LKV_SHARED uint8_t to_fnuz(float value) {
+  const uint32_t code = Minifloat<4, 3, 8>::encode(value, magnitude_bits(kFnuzMax));
+  const uint32_t number = code == kFnuzNan ? 0 : code;
+  return static_cast<uint8_t>(magnitude_bits(value) > kInfinityBits ? kFnuzNan : number);
+}
+
 // Reads the low four bits.
 LKV_SHARED float from_e2m1(uint8_t code) { return Minifloat<2, 1>::decode(code & 0xFU); }
 
@@ -143,6 +165,17 @@ LKV_SHARED bool fp8_scale_fits(uint32_t peak, float scale) {
   return peak == 0 || (scaled >= kE4m3LeastNormal && scaled <= kLargestUnclipped);
 }
 
+// A code is worth half as much in fnuz, so twice the scale gives the same codes, with the same room and precision.
+LKV_SHARED float fnuz_tensor_scale(uint32_t highest_peak, uint32_t lowest_peak) {
+  return 2 * fp8_tensor_scale(highest_peak, lowest_peak);
+}
+
+LKV_SHARED bool fnuz_scale_fits(uint32_t peak, float scale) {
+  constexpr float kLeastClipped = 248;  // it would round to 256
+  const auto scaled = bits_as<float>(magnitude_bits(bits_as<float>(peak) / scale));
+  return peak == 0 || (scaled >= kFnuzLeastNormal && scaled < kLeastClipped);
+}
+
 // The scale of an fp8_ds_mla block, from the largest finite_magnitude_bits in it: the least power of two, from 2^-126
 // up, that takes that value to 448 or below.
 LKV_SHARED float ds_mla_scale(uint32_t largest) {
@@ -154,5 +187,9 @@ LKV_SHARED float ds_mla_scale(uint32_t largest) {
 LKV_SHARED uint8_t to_fp8(float value, float scale) { return to_e4m3(value / scale); }
 
 LKV_SHARED float from_fp8(uint8_t code, float scale) { return from_e4m3(code) * scale; }
+
+LKV_SHARED uint8_t to_fp8_fnuz(float value, float scale) { return to_fnuz(value / scale); }
+
+LKV_SHARED float from_fp8_fnuz(uint8_t code, float scale) { return from_fnuz(code) * scale; }
 
 }  // namespace lkv

@@ -18,6 +18,7 @@ enum class Format : uint8_t {
   kMxfp4 = LKV_FORMAT_MXFP4,
   kMxfp4Rope16 = LKV_FORMAT_MXFP4_ROPE16,
   kFp8DsMla = LKV_FORMAT_FP8_DS_MLA,
+  kFp8Fnuz = LKV_FORMAT_FP8_FNUZ,
 };
 
 // How one value is stored. Its number is the dtype of a tensor that holds such codes.
@@ -27,7 +28,18 @@ enum class Codec : uint8_t {
   kFp32 = LKV_FLOAT32,
   kE4m3 = LKV_FLOAT8_E4M3,
   kE2m1 = LKV_FLOAT4_E2M1X2,
+  kFnuz = LKV_FLOAT8_E4M3_FNUZ,
 };
+
+// The rules of a tensor scale, for either codec that takes one.
+LKV_SHARED float tensor_scale_for(Codec codec, uint32_t highest_peak, uint32_t lowest_peak) {
+  return codec == Codec::kFnuz ? fnuz_tensor_scale(highest_peak, lowest_peak)
+                               : fp8_tensor_scale(highest_peak, lowest_peak);
+}
+
+LKV_SHARED bool tensor_scale_fits(Codec codec, uint32_t peak, float scale) {
+  return kMayMeetFnuz && codec == Codec::kFnuz ? fnuz_scale_fits(peak, scale) : fp8_scale_fits(peak, scale);
+}
 
 // What a code is multiplied by, and where that lies.
 enum class ScaleKind : uint8_t {
@@ -38,7 +50,7 @@ enum class ScaleKind : uint8_t {
 };
 
 // The pairs of a codec and a scale kind that have a reader and a writer. Back ends switch on this, without a default.
-enum class Coding : uint8_t { kPlain, kTensorE4m3, kFloatBlockE4m3, kE8m0BlockE2m1 };
+enum class Coding : uint8_t { kPlain, kTensorE4m3, kFloatBlockE4m3, kE8m0BlockE2m1, kTensorFnuz };
 
 // The latent or the rope part of a row.
 struct Segment {
@@ -54,6 +66,8 @@ struct Segment {
       coding = Coding::kFloatBlockE4m3;
     } else if (codec == Codec::kE2m1 && scale == ScaleKind::kE8m0Blocks) {
       coding = Coding::kE8m0BlockE2m1;
+    } else if (codec == Codec::kFnuz && scale == ScaleKind::kPerTensor) {
+      coding = Coding::kTensorFnuz;
     } else if (bits() < 16 || scale != ScaleKind::kNone) {
       __builtin_abort();  // not a constant expression, so a pair without a Coding fails to compile
     }
@@ -67,6 +81,7 @@ struct Segment {
       case Codec::kFp16:
         return 16;
       case Codec::kE4m3:
+      case Codec::kFnuz:
         return 8;
       case Codec::kE2m1:
         return 4;
@@ -127,6 +142,7 @@ inline constexpr auto kFormats = [] {
       {Format::kMxfp4, "mxfp4", {kE2m1, kE8m0Blocks}, {kE2m1, kE8m0Blocks}},
       {Format::kMxfp4Rope16, "mxfp4_rope16", {kE2m1, kE8m0Blocks}, {kBf16}, RopePlace::kOwnTensor},
       {Format::kFp8DsMla, "fp8_ds_mla", {kE4m3, kFloatBlocks}, {kBf16}, RopePlace::kInRow, false},
+      {Format::kFp8Fnuz, "fp8_fnuz", {kFnuz, kPerTensor}, {kFnuz, kPerTensor}},
   });
 }();
 

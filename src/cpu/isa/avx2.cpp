@@ -42,12 +42,13 @@ struct Avx2 {
     return block;
   }
 
-  LKV_SHARED static auto read_e4m3(const uint8_t* codes) {
+  template <Scalar Type>
+  LKV_SHARED static auto read_fp8(const uint8_t* codes) {
     using Words = uint16_t __attribute__((vector_size(32)));
     Block<Avx2> block;
     LKV_UNROLLED for (int64_t i = 0; i < 2; ++i) {
       const auto widened = bits_as<Words>(_mm256_cvtepi8_epi16(load<__m128i>(codes + 16 * i)));
-      const auto halves = bits_as<__m256i>(e4m3_as_fp16(widened));
+      const auto halves = bits_as<__m256i>(fp8_as_fp16<Type>(widened));
       block.vectors[2 * i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
       block.vectors[2 * i + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
     }

@@ -38,8 +38,9 @@ struct Avx512Base {
     return Block<Isa>{{_mm512_cvtph_ps(load<__m256i>(codes)), _mm512_cvtph_ps(load<__m256i>(codes + 32))}};
   }
 
-  LKV_SHARED static auto read_e4m3(const uint8_t* codes) {
-    const auto halves = bits_as<__m512i>(e4m3_as_fp16(bits_as<Words>(_mm512_cvtepi8_epi16(load<__m256i>(codes)))));
+  template <Scalar Type>
+  LKV_SHARED static auto read_fp8(const uint8_t* codes) {
+    const auto halves = bits_as<__m512i>(fp8_as_fp16<Type>(bits_as<Words>(_mm512_cvtepi8_epi16(load<__m256i>(codes)))));
     return Block<Isa>{
         {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))}};
   }

@@ -45,18 +45,19 @@ struct Bf16Base : Avx512Base<Isa> {
   }
 };
 
-// The bytes of e4m3 magnitudes as bf16, short by kE4m3Shortfall.
-struct alignas(kCacheLine) E4m3Table {
+// The bytes of fp8 magnitudes as bf16, short by shortfall_of their type. That leaves the two types one code apart.
+struct alignas(kCacheLine) Fp8Table {
   uint8_t low[128];
   uint8_t high[128];
 };
 
-inline constexpr E4m3Table kE4m3Table = [] {
-  E4m3Table table{};
+template <Codec Kind>
+inline constexpr Fp8Table kFp8Table = [] {
+  Fp8Table table{};
   for (int code = 0; code < 128; ++code) {
     const int steps = code < 8 ? code : (8 + code % 8) << (code / 8 - 1);  // of 2^-9
-    const float value = static_cast<float>(steps) / 512 / kE4m3Shortfall;
-    const uint32_t bits = code == kE4m3Nan ? kNanBits : __builtin_bit_cast(uint32_t, value);
+    const float value = static_cast<float>(steps) / 512 / shortfall_of(Scalar::kE4m3);
+    const uint32_t bits = Kind == Codec::kE4m3 && code == kE4m3Nan ? kNanBits : __builtin_bit_cast(uint32_t, value);
     table.low[code] = static_cast<uint8_t>(bits >> 16);
     table.high[code] = static_cast<uint8_t>(bits >> 24);
   }
@@ -68,15 +69,18 @@ template <Codec Kind, int Blocks>
 LKV_SHARED void read_as_bf16(const uint8_t* part, const uint8_t* scales, int64_t block, __m512i (&values)[Blocks]) {
   if constexpr (Kind == Codec::kBf16) {
     LKV_UNROLLED for (int i = 0; i < Blocks; ++i) values[i] = load<__m512i>(part + (block + i) * 2 * kBlock);
-  } else if constexpr (Kind == Codec::kE4m3) {
+  } else if constexpr (Kind == Codec::kE4m3 || Kind == Codec::kFnuz) {
     const uint8_t* source = part + block * kBlock;
     const __m512i bytes = Blocks == 2 ? load<__m512i>(source) : _mm512_broadcast_i64x4(load<__m256i>(source));
     const __m512i codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), bytes);  // for unpacking
     const auto look_up = [&](const uint8_t* table) {
-      return _mm512_permutex2var_epi8(load<__m512i>(table), codes, load<__m512i>(table + 64));
+      const __m512i found = _mm512_permutex2var_epi8(load<__m512i>(table), codes, load<__m512i>(table + 64));
+      if constexpr (Kind == Codec::kE4m3) return found;
+      const __mmask64 is_nan = _mm512_cmpeq_epi8_mask(codes, _mm512_set1_epi8(static_cast<char>(kFnuzNan)));
+      return _mm512_mask_set1_epi8(found, is_nan, -1);
     };
-    const __m512i low = look_up(kE4m3Table.low);
-    const __m512i high = look_up(kE4m3Table.high) | (codes & _mm512_set1_epi8(-128));
+    const __m512i low = look_up(kFp8Table<Kind>.low);
+    const __m512i high = look_up(kFp8Table<Kind>.high) | (codes & _mm512_set1_epi8(-128));
     values[0] = _mm512_unpacklo_epi8(low, high);
     if constexpr (Blocks == 2) values[1] = _mm512_unpackhi_epi8(low, high);
   } else {
@@ -117,6 +121,7 @@ struct Span {
       };
       if (codes == Codec::kBf16) return with_codes.template operator()<Codec::kBf16>();
       if (codes == Codec::kE4m3) return with_codes.template operator()<Codec::kE4m3>();
+      if (codes == Codec::kFnuz) return with_codes.template operator()<Codec::kFnuz>();
       if (codes == Codec::kE2m1) return with_codes.template operator()<Codec::kE2m1>();
       __builtin_trap();  // the kernel table keeps other codecs away
     });

@@ -44,11 +44,12 @@ struct Neon {
     return block;
   }
 
-  LKV_SHARED static auto read_e4m3(const uint8_t* codes) {
+  template <Scalar Type>
+  LKV_SHARED static auto read_fp8(const uint8_t* codes) {
     Block<Neon> block;
     LKV_UNROLLED for (int64_t i = 0; i < 4; ++i) {
       const uint16x8_t widened = vreinterpretq_u16_s16(vmovl_s8(load<int8x8_t>(codes + 8 * i)));
-      widen_fp16(e4m3_as_fp16(widened), block.vectors + 2 * i);
+      widen_fp16(fp8_as_fp16<Type>(widened), block.vectors + 2 * i);
     }
     return block;
   }

@@ -5,16 +5,20 @@
 
 namespace lkv::cpu {
 
-// Block readers give e4m3 values divided by this. It is what moving their bits into an fp16 gives, and decode can make
+// Block readers give fp8 values divided by this. It is what moving their bits into an fp16 gives, and decode can make
 // up for it once, outside its loops.
-constexpr float kE4m3Shortfall = 256;
+LKV_SHARED constexpr float shortfall_of(Scalar fp8) { return fp8 == Scalar::kFnuz ? 128 : 256; }
 
 // Takes sign-extended codes in 16-bit lanes. The shift leaves a copy of the sign in the exponent's top bit, which must
-// be set for NaN alone: only that code carries into the bit when it is incremented.
-template <class Words>
-LKV_SHARED Words e4m3_as_fp16(Words codes) {
+// be set for NaN alone. In e4m3, only that code carries into the bit when it is incremented.
+template <Scalar Type, class Words>
+LKV_SHARED Words fp8_as_fp16(Words codes) {
   const Words shifted = codes << 7;
-  return shifted ^ ((shifted + 0x80) & 0x4000);
+  if constexpr (Type == Scalar::kFnuz) {
+    return (shifted & 0xBFFF) | bits_as<Words>(shifted == 0xC000);
+  } else {
+    return shifted ^ ((shifted + 0x80) & 0x4000);
+  }
 }
 
 // The block readers, by the scalar codecs, for sets that have no better way.
@@ -33,8 +37,11 @@ struct ScalarBlocks {
   LKV_SHARED static auto read_fp16(const uint8_t* codes) {
     return block_of([&](int i) { return from_fp16(load<uint16_t>(codes + 2 * i)); });
   }
-  LKV_SHARED static auto read_e4m3(const uint8_t* codes) {
-    return block_of([&](int i) { return from_e4m3(codes[i]) / kE4m3Shortfall; });
+  template <Scalar Type>
+  LKV_SHARED static auto read_fp8(const uint8_t* codes) {
+    return block_of([&](int i) {
+      return (Type == Scalar::kFnuz ? from_fnuz(codes[i]) : from_e4m3(codes[i])) / shortfall_of(Type);
+    });
   }
   LKV_SHARED static auto read_mxfp4(const uint8_t* pairs, uint8_t scale) {
     uint8_t codes[kBlock];
@@ -58,7 +65,9 @@ LKV_SHARED void read_blocks(Scalar type, const uint8_t* source, int64_t blocks, 
     case Scalar::kFp16:
       return each(2, [](const uint8_t* block) { return Isa::read_fp16(block); });
     case Scalar::kE4m3:
-      return each(1, [](const uint8_t* block) { return Isa::read_e4m3(block); });
+      return each(1, [](const uint8_t* block) { return Isa::template read_fp8<Scalar::kE4m3>(block); });
+    case Scalar::kFnuz:
+      return each(1, [](const uint8_t* block) { return Isa::template read_fp8<Scalar::kFnuz>(block); });
     case Scalar::kFp32:
       return each(4, [](const uint8_t* block) {
         Block<Isa> values;
@@ -70,13 +79,14 @@ LKV_SHARED void read_blocks(Scalar type, const uint8_t* source, int64_t blocks, 
   }
 }
 
-// Values under a tensor scale come without it, and short by kE4m3Shortfall.
+// Values under a tensor scale come without it, and short by shortfall_of their type.
 template <class Isa>
 LKV_SHARED void read_segment(Segment segment, const uint8_t* codes, const uint8_t* scales, int64_t blocks,
                              float* target, int64_t stride) {
   switch (segment.coding) {
     case Coding::kPlain:
     case Coding::kTensorE4m3:
+    case Coding::kTensorFnuz:
       return read_blocks<Isa>(scalar_of(segment.codec), codes, blocks, target, stride);
     case Coding::kE8m0BlockE2m1:
       for (int64_t i = 0; i < blocks; ++i)
@@ -85,7 +95,8 @@ LKV_SHARED void read_segment(Segment segment, const uint8_t* codes, const uint8_
     case Coding::kFloatBlockE4m3:
       for (int64_t i = 0; i < blocks; ++i) {
         const auto scale = load<float>(scales + i / (kDsBlock / kBlock) * sizeof(float));
-        Isa::read_e4m3(codes + i * kBlock).times(kE4m3Shortfall).times(scale).store_to(target + i * stride);
+        const auto values = Isa::template read_fp8<Scalar::kE4m3>(codes + i * kBlock);
+        values.times(shortfall_of(Scalar::kE4m3)).times(scale).store_to(target + i * stride);
       }
       return;
   }
@@ -104,10 +115,12 @@ LKV_SHARED void read_unscaled_row(const CacheView& cache, CacheRow row, float* t
 template <class Isa>
 void read_row(const CacheView& cache, CacheRow row, float* values) {
   read_unscaled_row<Isa>(cache, row, values, kBlock);
-  if (!format_row(cache.format).has_tensor_scale()) return;
+  const FormatRow& format = format_row(cache.format);
+  if (!format.has_tensor_scale()) return;
+  const float shortfall = shortfall_of(scalar_of(format.latent.codec));
   const float scale = cache.tensor_scale.get();
   const int32_t width = cache.latent_dim + cache.rope_dim;
-  for (int32_t i = 0; i < width; ++i) values[i] = values[i] * kE4m3Shortfall * scale;
+  for (int32_t i = 0; i < width; ++i) values[i] = values[i] * shortfall * scale;
 }
 
 }  // namespace lkv::cpu

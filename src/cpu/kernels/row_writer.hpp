@@ -73,12 +73,18 @@ class RowWriter {
     for (int64_t i = 0; i < count; ++i) codes[i] = to_fp8(values[i], scale);
   }
 
+  LKV_SHARED static void encode_fnuz(const float* values, int64_t count, float scale, uint8_t* __restrict codes) {
+    for (int64_t i = 0; i < count; ++i) codes[i] = to_fp8_fnuz(values[i], scale);
+  }
+
   static void write_segment(const CacheView& cache, Segment segment, Source source, uint8_t* codes, uint8_t* scales) {
     switch (segment.coding) {
       case Coding::kPlain:
         return write_plain(source, scalar_of(segment.codec), codes);
       case Coding::kTensorE4m3:
         return write_fp8(source, cache.tensor_scale.get(), codes);
+      case Coding::kTensorFnuz:
+        return write_fnuz(source, cache.tensor_scale.get(), codes);
       case Coding::kFloatBlockE4m3:
         return write_block_fp8(source, codes, scales);
       case Coding::kE8m0BlockE2m1:
@@ -100,6 +106,11 @@ class RowWriter {
   static void write_fp8(Source source, float scale, uint8_t* codes) {
     for_spans(source,
               [&](const float* span, int64_t first, int64_t size) { encode_fp8(span, size, scale, codes + first); });
+  }
+
+  static void write_fnuz(Source source, float scale, uint8_t* codes) {
+    for_spans(source,
+              [&](const float* span, int64_t first, int64_t size) { encode_fnuz(span, size, scale, codes + first); });
   }
 
   static void write_block_fp8(Source source, uint8_t* codes, uint8_t* scales) {

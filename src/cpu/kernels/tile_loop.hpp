@@ -97,7 +97,8 @@ class TileLoop {
   void begin(const Task& task) {
     const Problem& problem = *task.problem;
     const RowTile& row_tile = *task.row_tile;
-    const double query_scale = problem.q_type == Scalar::kE4m3 ? double{kE4m3Shortfall} * problem.q_scale.get() : 1;
+    const double query_scale =
+        is_fp8(problem.q_type) ? double{shortfall_of(problem.q_type)} * problem.q_scale.get() : 1;
     const double scale = problem.sm_scale * query_scale * cache_scale();
     for (int group = 0; group < groups_; ++group) {
       read_queries(problem, row_tile, group);
@@ -139,7 +140,9 @@ class TileLoop {
 
   // What a tile's values are short of the cache's.
   [[nodiscard]] double cache_scale() const {
-    return format_row(cache_.format).has_tensor_scale() ? double{kE4m3Shortfall} * cache_.tensor_scale.get() : 1;
+    const FormatRow& format = format_row(cache_.format);
+    if (!format.has_tensor_scale()) return 1;
+    return double{shortfall_of(scalar_of(format.latent.codec))} * cache_.tensor_scale.get();
   }
 
   void scale_row(float* values, float factor) const {

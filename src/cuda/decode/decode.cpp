@@ -20,6 +20,8 @@ namespace {
 void require_supported(const Problem& problem, const DeviceInfo& device) {
   const CacheView& cache = problem.cache;
   const FormatRow& format = format_row(cache.format);
+  refuse_fnuz("the cache", format.latent.codec);
+  refuse_fnuz("q", static_cast<Codec>(problem.q_type));
   if (!has_kernels(format) || problem.q_type == Scalar::kFp32) {
     fail(LKV_ERROR_UNSUPPORTED, "q or the cache is float32, which only the CPU takes; CUDA takes bfloat16 and float16");
   }

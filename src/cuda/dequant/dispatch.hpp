@@ -8,7 +8,14 @@
 
 namespace lkv::cuda {
 
-constexpr bool has_kernels(const FormatRow& format) { return format.latent.codec != Codec::kFp32; }
+constexpr bool has_kernels(const FormatRow& format) {
+  return format.latent.codec != Codec::kFp32 && format.latent.codec != Codec::kFnuz;
+}
+
+inline void refuse_fnuz(const char* holder, Codec codec) {
+  if (codec != Codec::kFnuz) return;
+  fail(LKV_ERROR_UNSUPPORTED, holder, " is in e4m3fnuz, which only the CPU and AMD GPUs take; NVIDIA's fp8 is e4m3fn");
+}
 
 // Calls use(std::integral_constant<Format, format>). A format whose kernels aren't instantiated fails to link.
 template <size_t Index = 0, class Use>
