@@ -61,7 +61,7 @@ enum {
   LKV_FORMAT_FP8_FNUZ = 8 /* as fp8, in e4m3fnuz. CPU and AMD only */
 };
 
-enum { LKV_DEVICE_CPU = 0, LKV_DEVICE_CUDA = 1 };
+enum { LKV_DEVICE_CPU = 0, LKV_DEVICE_CUDA = 1, LKV_DEVICE_HIP = 2 };
 
 typedef struct lkv_device {
   int32_t type;
@@ -116,8 +116,8 @@ typedef struct lkv_format_info {
 enum {
   LKV_NOT_CAUSAL = 1,      /* every query token sees the whole request */
   LKV_BATCH_INVARIANT = 2, /* a request's bits depend on that request alone */
-  LKV_VALIDATE = 4,        /* CUDA: wait for the stream, and refuse bad values as the CPU does */
-  LKV_NO_SATURATION = 8    /* append: a row that fp8's scale would clip or flush is refused, or on CUDA becomes NaN */
+  LKV_VALIDATE = 4,        /* on a GPU: wait for the stream, and refuse bad values as the CPU does */
+  LKV_NO_SATURATION = 8    /* append: a row that fp8's scale would clip or flush is refused, or on a GPU becomes NaN */
 };
 
 /* One decode call. Address the cache with block_table and seq_lens; with kv_indptr, and optionally kv_indices and
@@ -140,7 +140,7 @@ typedef struct lkv_decode_args {
   lkv_tensor sink;        /* float32 [heads]: one more score, whose value is zero */
   void* workspace;        /* prepared by lkv_workspace_init; NULL: the library lends one */
   size_t workspace_bytes;
-  void* stream;        /* a cudaStream_t */
+  void* stream;        /* a cudaStream_t or hipStream_t */
   int64_t max_q_len;   /* the longest query in qo_indptr, to choose a kernel by; 0: unknown */
   float sm_scale;      /* taken as given: it has no default */
   float q_scale_value; /* for an fp8 q without a `q_scale` tensor */

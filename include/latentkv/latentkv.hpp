@@ -30,6 +30,7 @@ inline void check(lkv_status status) {
 
 inline constexpr lkv_device kCpu{LKV_DEVICE_CPU, 0};
 constexpr lkv_device cuda(int32_t index = 0) { return {LKV_DEVICE_CUDA, index}; }
+constexpr lkv_device hip(int32_t index = 0) { return {LKV_DEVICE_HIP, index}; }
 
 // A view of packed memory. Set its `strides` afterwards for any other layout.
 inline lkv_tensor tensor(const void* data, lkv_dtype dtype, std::initializer_list<int64_t> shape,

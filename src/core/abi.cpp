@@ -42,6 +42,9 @@ const Backend* backend_of(const DeviceKind& kind) {
 #ifdef LATENTKV_WITH_CUDA
   if (kind.type == LKV_DEVICE_CUDA) return &cuda::backend();
 #endif
+#ifdef LATENTKV_WITH_HIP
+  if (kind.type == LKV_DEVICE_HIP) return &hip::backend();
+#endif
   return nullptr;
 }
 

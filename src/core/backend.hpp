@@ -78,4 +78,8 @@ namespace cuda {
 const Backend& backend();  // only where LATENTKV_WITH_CUDA is defined
 }
 
+namespace hip {
+const Backend& backend();  // only where LATENTKV_WITH_HIP is defined
+}
+
 }  // namespace lkv

@@ -22,6 +22,7 @@ struct DeviceKind {
 inline constexpr auto kDeviceKinds = std::to_array<DeviceKind>({
     {LKV_DEVICE_CPU, "cpu", "the CPU", false},
     {LKV_DEVICE_CUDA, "cuda", "CUDA", true},
+    {LKV_DEVICE_HIP, "hip", "HIP", true},
 });
 
 inline bool is_known(lkv_device device) {
@@ -29,7 +30,7 @@ inline bool is_known(lkv_device device) {
          (device.index >= 0 || !kDeviceKinds[device.type].is_gpu);
 }
 
-// The kind whose back end and rules a call on this known device gets. Only the emulator makes it another than its own.
+// The kind whose back end and rules a call on this known device gets. Only test builds make it another than its own.
 const DeviceKind& serving_kind(lkv_device device);
 
 inline std::string device_name(lkv_device device) {

@@ -6,14 +6,14 @@
 // Always inlined: the CPU back end compiles these under several instruction sets, and a shared out-of-line copy could
 // come from a set that the machine lacks.
 #define LKV_HOST inline __attribute__((always_inline))
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define LKV_SHARED __host__ __device__ __forceinline__
 #else
 #define LKV_SHARED LKV_HOST
 #endif
 
 // For a loop that seldom runs: unrolled, it would only lengthen a kernel's cold start.
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define LKV_KEEP_ROLLED _Pragma("unroll 1")
 #else
 #define LKV_KEEP_ROLLED

@@ -50,7 +50,7 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
 
 void check_device(const Name& name, lkv_device device) {
   if (is_known(device)) return;
-  fail(LKV_ERROR_VALUE, name, " is on ", device_name(device), "; it must be on the CPU or a CUDA device");
+  fail(LKV_ERROR_VALUE, name, " is on ", device_name(device), "; it must be on the CPU, or a CUDA or HIP device");
 }
 
 void Argument::read(const lkv_tensor& tensor, DtypeSet allowed, LastAxis last_axis) {
