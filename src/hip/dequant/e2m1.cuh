@@ -1,0 +1,64 @@
+// e2m1 codes times their block's e8m0 scale, as bf16. That is exact within float32's normal range.
+#pragma once
+
+#include "hip/dequant/nan_marks.cuh"
+#include "hip/isa/convert.cuh"
+
+namespace lkv::hip {
+
+#ifdef __gfx950__
+
+class E2m1Block {
+ public:
+  // No source confirms what the instruction does with a scale of 255.
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) { nans.note_e8m0(scale); }
+
+  [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
+    return {bf16_pair_from_e2m1<0>(codes, scale_), bf16_pair_from_e2m1<1>(codes, scale_),
+            bf16_pair_from_e2m1<2>(codes, scale_), bf16_pair_from_e2m1<3>(codes, scale_)};
+  }
+
+ private:
+  float scale_;
+};
+
+#else
+
+// The block's eight magnitudes are worked out once, as a table of low bytes and one of high bytes.
+class E2m1Block {
+ public:
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) {
+    nans.note_e8m0(scale);
+    const auto factor = bits_as<float>(max(scale << 23, 1U << 22));
+    const Packet magnitudes = {truncated_bf16_pair(0, 0.5F * factor), truncated_bf16_pair(factor, 1.5F * factor),
+                               truncated_bf16_pair(2 * factor, 3 * factor),
+                               truncated_bf16_pair(4 * factor, 6 * factor)};
+    low_bytes_ = {pick_bytes(magnitudes.x, magnitudes.y, 0x06040200),
+                  pick_bytes(magnitudes.z, magnitudes.w, 0x06040200)};
+    high_bytes_ = {pick_bytes(magnitudes.x, magnitudes.y, 0x07050301),
+                   pick_bytes(magnitudes.z, magnitudes.w, 0x07050301)};
+  }
+
+  [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
+    Packet packet;
+    packet.lo = look_up(pick_bytes(codes, codes >> 4, 0x05010400));
+    packet.hi = look_up(pick_bytes(codes, codes >> 4, 0x07030602));
+    return packet;
+  }
+
+ private:
+  // Each byte has a code in its low nibble.
+  [[nodiscard]] __device__ Words<2> look_up(uint32_t codes) const {
+    const uint32_t magnitudes = codes & 0x07070707U;
+    const uint32_t low = pick_bytes(low_bytes_.x, low_bytes_.y, magnitudes);
+    const uint32_t high = pick_bytes(high_bytes_.x, high_bytes_.y, magnitudes) | (codes << 4 & 0x80808080U);
+    return {pick_bytes(low, high, 0x05010400), pick_bytes(low, high, 0x07030602)};
+  }
+
+  Words<2> low_bytes_;
+  Words<2> high_bytes_;
+};
+
+#endif
+
+}  // namespace lkv::hip

@@ -1,0 +1,41 @@
+// Groups of registers, and what steers the compiler's use of them.
+#pragma once
+
+#include "core/format/table.hpp"
+#include "hip/isa/target.hpp"
+#include "hip/wave.cuh"
+
+namespace lkv::hip {
+
+#if defined(__gfx950__)
+constexpr Target kTarget = Target::kGfx950;
+#elif defined(__gfx942__)
+constexpr Target kTarget = Target::kGfx942;
+#endif
+constexpr bool kIsGfx950 = kTarget == Target::kGfx950;
+
+template <int Count>
+using Words = Vector<uint32_t, Count>;
+using Floats4 = Vector<float, 4>;
+
+// Eight 16-bit values of neighbouring columns.
+using Packet = Words<4>;
+
+__device__ __forceinline__ bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+
+// The compiler moves no instruction across this, so loads stay as far ahead of their uses as they are written.
+__device__ __forceinline__ void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// A use that costs no instruction. It gives a batch of loads one wait, where each would otherwise get its own.
+template <class Value>
+__device__ __forceinline__ void wait_for(const Value& last_loaded) {
+  asm volatile("" : : "v"(last_loaded));
+}
+
+// For a pointer whose origin the compiler can't see. It would otherwise use a flat load, which also waits as LDS does.
+template <class Value>
+__device__ __forceinline__ Value load_global(const uint8_t* address) {
+  return *(const __attribute__((address_space(1))) Value*)address;  // only this cast changes an address space
+}
+
+}  // namespace lkv::hip
