@@ -5,7 +5,6 @@
 
 #include "core/schedule/combine_tasks.hpp"
 #include "gpu/call.hpp"
-#include "hip/isa/target.hpp"
 
 namespace lkv::hip {
 
@@ -16,9 +15,15 @@ constexpr int kBlockThreads = 64 * kBlockWaves;
 // The query rows of one wave: a side of the matrix cores' tile.
 constexpr int kWaveRows = 16;
 
-// The tokens that a wave loads at a time, and those that it multiplies at a time. gfx942's LDS has room for 32 rows.
-LKV_SHARED constexpr int wave_tokens(Target target) { return target == Target::kGfx950 ? 32 : 8; }
-LKV_SHARED constexpr int step_tokens(Target target) { return target == Target::kGfx950 ? 32 : 16; }
+// An fp16 query over a quantized cache is split into two bf16 terms, each of which takes a row of the tile.
+LKV_SHARED int32_t rows_of_a_wave(bool splits_query) { return splits_query ? kWaveRows / 2 : kWaveRows; }
+
+struct RoundShape {
+  int wave_tokens;  // that a wave loads at a time
+  int step_tokens;  // that it multiplies at a time
+};
+constexpr RoundShape kGfx950Round{32, 32};
+constexpr RoundShape kGfx942Round{8, 16};  // its LDS has no room for 16 rows a wave
 
 // In place of counters, a workspace begins with each block's combine tasks.
 constexpr int kMaxBlocks = gpu::kCounterBytes / sizeof(CombineTasks);
@@ -27,10 +32,9 @@ struct DecodeArguments {
   gpu::Call call;
   // The waves of a team take different query rows over the same tokens, and different teams different tokens.
   int32_t team_waves = 1;
-  // An fp16 query over a quantized cache is the sum of two bf16 terms, so a wave then has half as many rows.
   bool splits_query = false;
 
-  [[nodiscard]] LKV_SHARED int32_t wave_rows() const { return splits_query ? kWaveRows / 2 : kWaveRows; }
+  [[nodiscard]] LKV_SHARED int32_t wave_rows() const { return rows_of_a_wave(splits_query); }
   [[nodiscard]] LKV_SHARED CombineTasks* combine_tasks() const {
     return reinterpret_cast<CombineTasks*>(call.counters);
   }

@@ -6,7 +6,7 @@
 namespace lkv::hip {
 
 // Each block merges the slices of the decode kernel's block of the same number.
-LKV_KERNEL(kBlockThreads) combine(const DecodeArguments arguments) {
+LKV_KERNEL(kBlockThreads) lkv_combine(const DecodeArguments arguments) {
   const gpu::Call& call = arguments.call;
   const CombineTasks& tasks = arguments.combine_tasks()[block_index()];
   LKV_KEEP_ROLLED

@@ -3,12 +3,12 @@
 
 namespace lkv::hip {
 
-LKV_KERNEL(kBlockThreads) decode_bf16(const DecodeArguments arguments) { decode<Format::kBf16>(arguments); }
-LKV_KERNEL(kBlockThreads) decode_fp16(const DecodeArguments arguments) { decode<Format::kFp16>(arguments); }
-LKV_KERNEL(kBlockThreads) decode_fp8(const DecodeArguments arguments) { decode<Format::kFp8>(arguments); }
-LKV_KERNEL(kBlockThreads) decode_fp8_fnuz(const DecodeArguments arguments) { decode<Format::kFp8Fnuz>(arguments); }
-LKV_KERNEL(kBlockThreads) decode_fp8_ds_mla(const DecodeArguments arguments) { decode<Format::kFp8DsMla>(arguments); }
-LKV_KERNEL(kBlockThreads) decode_mxfp4(const DecodeArguments arguments) { decode<Format::kMxfp4>(arguments); }
-LKV_KERNEL(kBlockThreads) decode_mxfp4_rope16(const DecodeArguments arguments) { decode<Format::kMxfp4Rope16>(arguments); }
+LKV_KERNEL(kBlockThreads) lkv_decode_bf16(DecodeArguments) { decode<Format::kBf16>(); }
+LKV_KERNEL(kBlockThreads) lkv_decode_fp16(DecodeArguments) { decode<Format::kFp16>(); }
+LKV_KERNEL(kBlockThreads) lkv_decode_fp8(DecodeArguments) { decode<Format::kFp8>(); }
+LKV_KERNEL(kBlockThreads) lkv_decode_fp8_fnuz(DecodeArguments) { decode<Format::kFp8Fnuz>(); }
+LKV_KERNEL(kBlockThreads) lkv_decode_fp8_ds_mla(DecodeArguments) { decode<Format::kFp8DsMla>(); }
+LKV_KERNEL(kBlockThreads) lkv_decode_mxfp4(DecodeArguments) { decode<Format::kMxfp4>(); }
+LKV_KERNEL(kBlockThreads) lkv_decode_mxfp4_rope16(DecodeArguments) { decode<Format::kMxfp4Rope16>(); }
 
 }  // namespace lkv::hip

@@ -48,7 +48,8 @@ class Destination {
   }
 
   __device__ void write_packet(int row, int packet, const gpu::Columns& values) const {
-    if (slot_ != nullptr) return gpu::write_partial<Wave>(slot_, layout_, row * layout_.row_packets + packet, values, 1);
+    if (slot_ != nullptr)
+      return gpu::write_partial<Wave>(slot_, layout_, row * layout_.row_packets + packet, values, 1);
     gpu::write_output<Wave>(call_.problem.out_type, query_row(row).in(call_.problem.out), packet, values, 1);
   }
 

@@ -19,8 +19,8 @@ struct ItemTokens {
       : first(uniform(item.first_tile) * kTileTokens),
         wave_has_rows(role.member * arguments.wave_rows() < uniform(item.rows)),
         row(arguments.call, item.job,
-            item.first_row + min(role.member * arguments.wave_rows() + (mfma_index() & (arguments.wave_rows() - 1)),
-                                 item.rows - 1)),
+            item.first_row +
+                min(role.member * arguments.wave_rows() + (mfma_index() & (arguments.wave_rows() - 1)), item.rows - 1)),
         seen(row.seen(arguments.call.problem, item.job)) {
     const auto entry = bits_as<int2>(item.job.first_entry);
     job.first_entry = bits_as<int64_t>(int2{uniform(entry.x), uniform(entry.y)});
@@ -45,7 +45,8 @@ __device__ __forceinline__ void attend_step(const DecodeArguments& arguments, co
 }
 
 template <class T>
-__device__ __forceinline__ void attend_item(const DecodeArguments& arguments, SharedStorage& shared) {
+__device__ __forceinline__ void attend_item(SharedStorage& shared) {
+  const auto& arguments = fresh_arguments<DecodeArguments>();
   const Call& call = arguments.call;
   const Role role(arguments);
   const ItemTokens tokens(arguments, role, shared.schedule.item());
@@ -80,19 +81,21 @@ __device__ __forceinline__ void attend_item(const DecodeArguments& arguments, Sh
       attend_step(arguments, tokens, query, Step<T>(shared, round, token), first + token, accumulator);
     }
   }
-  write_results(arguments, role, accumulator, shared);
+  write_results(fresh_arguments<DecodeArguments>(), role, accumulator, shared);
 }
 
 template <Format Id>
-__device__ __forceinline__ void decode(const DecodeArguments& arguments) {
+__device__ __forceinline__ void decode() {
   // LDS takes no type with a constructor.
   alignas(SharedStorage) __shared__ static uint8_t bytes[sizeof(SharedStorage)];
   auto& shared = reinterpret_cast<SharedStorage&>(bytes);
   BlockSchedule& schedule = shared.schedule;
-  for (schedule.start(arguments.call); uniform(schedule.item().rows) > 0; schedule.advance(arguments.call)) {
-    attend_item<Traits<Id>>(arguments, shared);
+  schedule.start(fresh_arguments<DecodeArguments>().call);
+  while (uniform(schedule.item().rows) > 0) {
+    attend_item<Traits<Id>>(shared);
+    schedule.advance(fresh_arguments<DecodeArguments>().call);
   }
-  schedule.hand_over(arguments.combine_tasks());
+  schedule.hand_over(fresh_arguments<DecodeArguments>().combine_tasks());
 }
 
 }  // namespace lkv::hip

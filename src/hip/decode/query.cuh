@@ -3,6 +3,7 @@
 
 #include "gpu/addressing.cuh"
 #include "hip/decode/traits.cuh"
+#include "hip/dequant/fp16.cuh"
 
 namespace lkv::hip {
 
@@ -25,12 +26,14 @@ class Query {
       unit = problem.q_type == Scalar::kE4m3 ? unit_of(Codec::kE4m3) : unit_of(Codec::kFnuz);
     } else {
       load(problem, row, fragments_);
-      if (T::kQuantized && arguments.splits_query) keep_one_term();
+      if (T::kQuantized && arguments.splits_query) {
+        change_pairs([](uint32_t pair) { return bf16_term(pair, mfma_index() >= kTermLanes); });
+      }
     }
     factor_ = problem.sm_scale * gpu::kLog2E * (problem.q_scale.get() * unit) * T::tensor_scale(problem.cache);
   }
 
-  [[nodiscard]] __device__ Packet operator[](int fragment) const { return fragments_[fragment]; }
+  [[nodiscard]] __device__ const Packet* fragments() const { return fragments_; }
 
   // From a product to a score in base 2.
   [[nodiscard]] __device__ float factor() const { return factor_; }
@@ -76,18 +79,6 @@ class Query {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) fragments_[i] = widen_fp8<Stored>(codes[i], nans);
     nans.apply(fragments_[0]);
-  }
-
-  // An fp16 value's first eight bits are a bf16, and so are its last three.
-  __device__ void keep_one_term() {
-    using Halves = Vector<_Float16, 2>;
-    const bool is_second = mfma_index() >= kTermLanes;
-    change_pairs([&](uint32_t pair) {
-      const uint32_t first = pair & 0xFFF8FFF8U;
-      const auto second = bits_as<uint32_t>(bits_as<Halves>(pair) - bits_as<Halves>(first));
-      const float2 values = Wave::floats_from_f16x2(is_second ? second : first);
-      return truncated_bf16_pair(values.x, values.y);
-    });
   }
 
   template <class Change>

@@ -49,14 +49,14 @@ class KeyPanel {
     }
   }
 
-  template <class T>
-  __device__ void multiply(const Query<T>& query, int panel, Floats4 (&sums)[kStepTiles]) const {
+  template <Codec Operand>
+  __device__ void multiply(const Packet* query, int panel, Floats4 (&sums)[kStepTiles]) const {
     wait_for(keys_[count(panel) - 1][kStepTiles - 1]);
 #pragma unroll
     for (int i = 0; i < count(panel); ++i) {
 #pragma unroll
       for (int tile = 0; tile < kStepTiles; ++tile) {
-        sums[tile] = mfma<T::kOperand>(keys_[i][tile], query[panel * kLatent + i], sums[tile]);
+        sums[tile] = mfma<Operand>(keys_[i][tile], query[panel * kLatent + i], sums[tile]);
       }
     }
   }
@@ -79,7 +79,7 @@ __device__ __forceinline__ StepFloats multiply_keys(const Step<T>& step, const Q
     keep_order();
     if (panel < kPanels) keys[(panel + 1) % 2].load(step.rows, panel + 1);
     keep_order();
-    keys[panel % 2].multiply(query, panel, sums);
+    keys[panel % 2].multiply<T::kOperand>(query.fragments(), panel, sums);
     if (T::kFloatScales && panel < kPanels) {
       scaled += bits_as<StepFloats>(sums) * step.float_scales[panel];
 #pragma unroll

@@ -163,4 +163,10 @@ __device__ __forceinline__ StepOperand rounded_operand(StepFloats values) {
   return operand;
 }
 
+template <Codec Operand>
+__device__ __forceinline__ void add_product(const ValuePanel& values, StepOperand weights, PanelSums& sums) {
+#pragma unroll
+  for (int tile = 0; tile < kPanelTiles; ++tile) sums[tile] = mfma<Operand>(values[tile], weights, sums[tile]);
+}
+
 }  // namespace lkv::hip

@@ -22,9 +22,10 @@ constexpr int kPanelPackets = kPanelColumns / kPacketColumns;
 constexpr int kPanels = kLatentColumns / kPanelColumns;
 
 // In a round, each wave loads its tokens into LDS, and then works through its team's in steps.
-constexpr int kWaveTokens = wave_tokens(kTarget);
+constexpr RoundShape kRound = kIsGfx950 ? kGfx950Round : kGfx942Round;
+constexpr int kWaveTokens = kRound.wave_tokens;
 constexpr int kRoundTokens = kBlockWaves * kWaveTokens;
-constexpr int kStepTokens = step_tokens(kTarget);
+constexpr int kStepTokens = kRound.step_tokens;
 constexpr int kStepTiles = kStepTokens / kMfmaSide;
 
 // Neighbouring lanes load neighbouring bytes of one row, and each takes part in this many rows.

@@ -80,16 +80,13 @@ class Accumulator {
     keep_order();
   }
 
-  __device__ static void add_product(const ValuePanel& values, StepOperand weights, PanelSums& sums) {
-#pragma unroll
-    for (int tile = 0; tile < kPanelTiles; ++tile) sums[tile] = mfma<T::kOperand>(values[tile], weights, sums[tile]);
-  }
-
   // The output is divided by the sum of the rounded weights, which cancels most of their error.
   __device__ void add_bf16_values(const Step<T>& step, StepFloats weights, const ValuePanel& first) {
     constexpr uint32_t kOnes = 0x3F803F80;
     const StepOperand rounded = rounded_operand<Codec::kBf16>(weights);
-    for_each_panel(step, first, [&](int panel, const ValuePanel& values) { add_product(values, rounded, sums_[panel]); });
+    for_each_panel(step, first, [&](int panel, const ValuePanel& values) {
+      add_product<T::kOperand>(values, rounded, sums_[panel]);
+    });
     rounded_sums_ = mfma<Codec::kBf16>(StepOperand(kOnes), rounded, rounded_sums_);
   }
 
@@ -104,38 +101,40 @@ class Accumulator {
         rest[2 * i] -= taken.x;
         rest[2 * i + 1] -= taken.y;
       }
-      add_product(values, rounded, sums_[panel]);
-      add_product(values, rounded_operand<Codec::kBf16>(rest), sums_[panel]);
+      add_product<T::kOperand>(values, rounded, sums_[panel]);
+      add_product<T::kOperand>(values, rounded_operand<Codec::kBf16>(rest), sums_[panel]);
     });
   }
 
-  // Returns the weights that are normal in fp16, and leaves the lighter ones.
-  __device__ static StepOperand take_fp16_band(StepFloats& weights) {
+  // fp16 has too little range for the weights, since a light token's values may be far larger than a heavy one's. So
+  // weights that it can't hold take a second product in bf16. Most steps have none.
+  __device__ void add_fp16_values(const Step<T>& step, StepFloats weights, const ValuePanel& first) {
     constexpr float kLeastNormal = 0x1p-14F;
-    const StepFloats band = weights < kLeastNormal ? StepFloats(0) : weights;
-    weights = weights < kLeastNormal ? weights : StepFloats(0);
-    return rounded_operand<Codec::kFp16>(band);
+    weights *= kFp16WeightLift;
+    const StepFloats light = weights < kLeastNormal ? weights : StepFloats(0);
+    const StepOperand heavy = rounded_operand<Codec::kFp16>(weights - light);
+    for_each_panel(step, first, [&](int panel, const ValuePanel& values) {
+      add_product<Codec::kFp16>(values, heavy, sums_[panel]);
+    });
+    if (any_lane(__builtin_reduce_max(light) > 0)) [[unlikely]]
+      add_in_bf16_terms(step, rounded_operand<Codec::kBf16>(light));
   }
 
-  // fp16 has too little range for the weights, since a light token's values may be far larger than a heavy one's. So
-  // the product is repeated for each further factor of 2^29 that they span. Most steps have no such weight.
-  __device__ void add_fp16_values(const Step<T>& step, StepFloats weights, const ValuePanel& first) {
-    constexpr float kBandRatio = 0x1p29F;
-    weights *= kFp16WeightLift;
-    const StepOperand heavy = take_fp16_band(weights);
-    for_each_panel(step, first, [&](int panel, const ValuePanel& values) { add_product(values, heavy, sums_[panel]); });
-    for (float unit = 1 / kBandRatio; __builtin_expect(any_lane(__builtin_reduce_max(weights) > 0), false);
-         unit /= kBandRatio) {
-      weights *= kBandRatio;
-      const StepOperand light = take_fp16_band(weights);
-      ValuePanel again;
-      again.load(step.rows, 0);
-      for_each_panel(step, again, [&](int panel, const ValuePanel& values) {
-        PanelSums product = {};
-        add_product(values, light, product);
+  __device__ void add_in_bf16_terms(const Step<T>& step, StepOperand weights) {
+    sync_wave();  // or the compiler would keep all of the first product's values for this one
 #pragma unroll
-        for (int tile = 0; tile < kPanelTiles; ++tile) sums_[panel][tile] += product[tile] * unit;
-      });
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ValuePanel values;
+      values.load(step.rows, panel);
+#pragma unroll
+      for (int tile = 0; tile < kPanelTiles; ++tile) {
+        StepOperand terms[2];
+#pragma unroll
+        for (int i = 0; i < kLaneTokens; ++i) terms[i % 2][i / 2] = bf16_term(values[tile][i / 2], i % 2 == 1);
+        Floats4& sum = sums_[panel][tile];
+        sum = mfma<Codec::kBf16>(terms[0], weights, mfma<Codec::kBf16>(terms[1], weights, sum));
+        keep_order();
+      }
     }
   }
 

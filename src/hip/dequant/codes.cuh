@@ -31,7 +31,8 @@ struct Codes {
       for (int i = 0; i < Packets; ++i) packets[i] = block.widen(words[i]);
     } else if constexpr (Stored.codec == Codec::kE4m3 || Stored.codec == Codec::kFnuz) {
 #pragma unroll
-      for (int i = 0; i < Packets; ++i) packets[i] = widen_fp8<Stored.codec>({words[2 * i], words[2 * i + 1]}, nans);
+      for (int i = 0; i < Packets; ++i)
+        packets[i] = widen_fp8<Stored.codec>(Words<2>{words[2 * i], words[2 * i + 1]}, nans);
     } else {
       static_assert(Stored.coding == Coding::kPlain && Stored.bits() == 16, "this coding has no reader");
 #pragma unroll

@@ -2,17 +2,15 @@
 #pragma once
 
 #include "core/format/table.hpp"
-#include "hip/isa/target.hpp"
 #include "hip/wave.cuh"
 
 namespace lkv::hip {
 
 #if defined(__gfx950__)
-constexpr Target kTarget = Target::kGfx950;
+constexpr bool kIsGfx950 = true;
 #elif defined(__gfx942__)
-constexpr Target kTarget = Target::kGfx942;
+constexpr bool kIsGfx950 = false;
 #endif
-constexpr bool kIsGfx950 = kTarget == Target::kGfx950;
 
 template <int Count>
 using Words = Vector<uint32_t, Count>;
@@ -36,6 +34,15 @@ __device__ __forceinline__ void wait_for(const Value& last_loaded) {
 template <class Value>
 __device__ __forceinline__ Value load_global(const uint8_t* address) {
   return *(const __attribute__((address_space(1))) Value*)address;  // only this cast changes an address space
+}
+
+// The kernel's one parameter, to be read anew. Otherwise the compiler loads every field at the kernel's start, and has
+// too few scalar registers to keep them.
+template <class Arguments>
+__device__ __forceinline__ const Arguments& fresh_arguments() {
+  auto* address = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(address));
+  return *(const Arguments*)address;
 }
 
 }  // namespace lkv::hip

@@ -1,0 +1,18 @@
+// The decode kernels, as the back end sees them.
+#pragma once
+
+#include <cstddef>
+
+#include "core/backend.hpp"
+#include "hip/runtime/device.hpp"
+
+namespace lkv::hip {
+
+// These two look at shapes alone. The size includes kCounterBytes.
+KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device);
+size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device);
+
+// `device` is the current one. Without a workspace, the call takes the library's own.
+void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, Stream stream);
+
+}  // namespace lkv::hip
