@@ -49,6 +49,12 @@ set(CMAKE_BUILD_RPATH $ORIGIN) # so that a copy of the folder loads its own libr
 if(LATENTKV_EMULATOR)
   set(LATENTKV_CUDA OFF) # the emulator takes its place
 endif()
+if(LATENTKV_EXECUTOR)
+  set(LATENTKV_HIP ON)
+endif()
+if(LATENTKV_HIP AND NOT LATENTKV_HIP_COMPILER)
+  message(FATAL_ERROR "The AMD back end needs clang++-22 and lld 22 on PATH, or LATENTKV_HIP_COMPILER.")
+endif()
 if(LATENTKV_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF) # each kernel names its own
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
@@ -74,6 +80,13 @@ if(LATENTKV_HIP)
   add_subdirectory(src/hip)
 elseif(NOT LATENTKV_HIP_COMPILER)
   message(NOTICE "The AMD back end is left out: it needs clang++-22 and lld 22 on PATH, or LATENTKV_HIP_COMPILER.")
+endif()
+if(LATENTKV_EXECUTOR)
+  add_subdirectory(tests/executor)
+  target_compile_definitions(latentkv_core PRIVATE LATENTKV_WITH_EXECUTOR)
+  # No symbol of the stand-in is linked. The back end finds it loaded, as it would a framework's runtime.
+  target_link_libraries(latentkv_hip_runtime PUBLIC amdhip64)
+  target_link_options(latentkv_hip_runtime INTERFACE LINKER:--no-as-needed)
 endif()
 
 # Linking this gives a target all of the library's objects, hidden symbols included.

@@ -1,18 +1,11 @@
 // `merge`, of a caller's partial results. A block takes a row at a time, and a lane an octet of it.
 #pragma once
 
+#include "gpu/merge_arguments.hpp"
 #include "gpu/partial.cuh"
 #include "gpu/rows.cuh"
 
 namespace lkv::gpu {
-
-struct MergeShape {
-  int64_t parts;
-  int64_t rows;
-  int64_t tokens;
-  int64_t heads;
-  int32_t width;
-};
 
 struct RowIndex {
   int64_t request;

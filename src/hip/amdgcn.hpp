@@ -54,6 +54,12 @@ __device__ __forceinline__ const HiddenArguments* hidden_arguments() {
   return (const HiddenArguments*)__builtin_amdgcn_implicitarg_ptr();  // only this cast changes an address space
 }
 
+// A kernel's argument where it lies. Taking the address of the parameter itself would copy it to scratch memory.
+template <class Argument>
+__device__ __forceinline__ const Argument& argument_in_place() {
+  return *(const Argument*)__builtin_amdgcn_kernarg_segment_ptr();
+}
+
 // Orders the block's accesses to LDS. It doesn't wait for loads that go straight to LDS, or for global stores.
 __device__ __forceinline__ void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");

@@ -12,6 +12,12 @@ if(LATENTKV_CUDA)
   target_link_options(latentkv_probe PRIVATE LINKER:--exclude-libs,ALL) # keeps our CUDA runtime apart from PyTorch's
 endif()
 
+if(LATENTKV_HIP)
+  target_sources(latentkv_probe PRIVATE hip_launch.cpp)
+  target_link_libraries(latentkv_probe PRIVATE latentkv_hip_runtime)
+  embed_code_objects(latentkv_probe hip_read.hip)
+endif()
+
 if(SKBUILD)
   install(TARGETS latentkv_probe DESTINATION lib)
 endif()

@@ -12,12 +12,14 @@ extern "C" {
 /* Each read kernel comes in several variants, since none is the fastest at every size. */
 int lkv_probe_cpu_read_variants(void);
 int lkv_probe_cuda_read_variants(void);
+int lkv_probe_hip_read_variants(void);
 
 /* Reads whole cache lines of `data`, and returns a checksum: the exclusive or of their 64-bit words. */
 uint64_t lkv_probe_cpu_read(int variant, const void* data, size_t bytes, int threads);
 
-/* Queues a read of `data`, aligned to 16 bytes. Returns null, or the name of the launch's error. */
+/* These queue a read of `data`, aligned to 16 bytes. They return null, or the launch's error. */
 const char* lkv_probe_cuda_read(int variant, const void* data, size_t bytes, int multiprocessors, void* stream);
+const char* lkv_probe_hip_read(int variant, const void* data, size_t bytes, int compute_units, void* stream);
 
 /* Runs `rounds` rounds of independent multiply-adds on each thread, and returns how many floating-point operations that
  * was: 0 where this CPU lacks the instruction set. */

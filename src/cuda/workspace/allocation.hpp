@@ -1,9 +1,7 @@
-// The memory of the library's own workspaces, and the background work that gives it back.
+// The memory of the library's own workspaces.
 #pragma once
 
-#include <chrono>
 #include <cstddef>
-#include <functional>
 
 #include "cuda/device.hpp"
 
@@ -34,9 +32,5 @@ void zero_counters(void* workspace, size_t bytes, cudaStream_t stream);
 
 // A stream of the current device that none of the caller's work waits for, or is captured on.
 cudaStream_t private_stream(const DeviceInfo& device);
-
-// Runs `chore` on another thread, under a RelaxedCapture, unless the process has begun to exit. It makes no CUDA call
-// itself, so CUDA's own callbacks may use it.
-void run_in_background(std::chrono::milliseconds delay, std::function<void()> chore);
 
 }  // namespace lkv::cuda

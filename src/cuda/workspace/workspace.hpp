@@ -2,20 +2,16 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 
 #include "cuda/device.hpp"
+#include "gpu/lending/user.hpp"
 #include "gpu/workspace.hpp"
 
 namespace lkv::cuda {
 
 using gpu::kCounterBytes;
-
-// No call needs more.
-constexpr size_t kMaxWorkspaceBytes = size_t{256} << 20;
-
-// Puts a call's kernels on its stream.
-using WorkspaceUser = std::function<void(void* workspace)>;
+using gpu::kMaxWorkspaceBytes;
+using gpu::WorkspaceUser;
 
 // Lends `use` a workspace that nothing which may overlap its kernels has. `bytes` includes the counters. `device` is
 // the current one.

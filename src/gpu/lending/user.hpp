@@ -1,4 +1,5 @@
-// This folder lends the library's own workspaces to calls that bring none. It is host code with no vendor in it.
+// This folder lends the library's own workspaces to calls that bring none. It is host code with no vendor in it: a back
+// end gives its templates a struct of types and static functions, which each file lists.
 #pragma once
 
 #include <cstddef>

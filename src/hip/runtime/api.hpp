@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 namespace lkv::hip {
 
@@ -40,12 +41,24 @@ class Runtime {
     }
   };
 
-  [[nodiscard]] Symbol find(const char* name) const;
+  struct Library {
+    void* handle;
+    bool was_loaded;  // by someone else
+  };
 
-  void* library_;
+  static Library open();
+  [[nodiscard]] Symbol find(const char* name) const;
+  [[nodiscard]] int version() const;
+
+  Library library_ = open();
 
  public:
-  explicit Runtime(void* library) : library_(library) {}
+  Runtime();
+
+  [[nodiscard]] std::string release() const;  // as in "7.1"
+
+  // Fails if a framework has brought its own copy since this one was opened by name.
+  void require_no_rival() const;
 
 #define LKV_HIP_FUNCTION(result, name, ...) result (*const name)(__VA_ARGS__) = find(#name)
   LKV_HIP_FUNCTION(const char*, hipGetErrorString, Status);

@@ -5,9 +5,12 @@
 #include <mutex>
 
 #include "core/error.hpp"
+#include "gpu/lending/background.hpp"
 
 namespace lkv::hip {
 namespace {
+
+using Background = gpu::Background<RelaxedCapture>;
 
 // hipDeviceProp_t would name the target, but its layout differs between releases.
 DeviceInfo read_device(int index) {
@@ -31,12 +34,17 @@ DeviceInfo read_device(int index) {
 std::vector<DeviceInfo> list_devices() {
   int count = 0;
   check(runtime().hipGetDeviceCount(&count), "list the devices");
+  Background::start();
   std::vector<DeviceInfo> devices(std::min(count, kMaxDevices));
   for (int index = 0; index < std::ssize(devices); ++index) devices[index] = read_device(index);
   return devices;
 }
 
 }  // namespace
+
+std::string describe_target(Target target) {
+  return target_name(target) != nullptr ? target_name(target) : text("gfx", static_cast<int>(target), 'x');
+}
 
 const std::vector<DeviceInfo>& devices() {
   static const std::vector<DeviceInfo> all = list_devices();
@@ -50,14 +58,20 @@ const DeviceInfo& device_info(int32_t index) {
   }
   const DeviceInfo& device = all[index];
   if (target_name(device.target) == nullptr) {
-    fail(LKV_ERROR_UNSUPPORTED, "hip:", index, " (", device.name, ") is a gfx", static_cast<int>(device.target),
-         "x; latentkv has kernels for gfx950 (MI350X, MI355X) and gfx942 (MI300X, MI325X)");
+    fail(LKV_ERROR_UNSUPPORTED, "hip:", index, " (", device.name, ") is a ", describe_target(device.target),
+         "; latentkv has kernels for gfx950 (MI350X, MI355X) and gfx942 (MI300X, MI325X)");
   }
   return device;
 }
 
+int32_t current_device() {
+  int index = 0;
+  check(runtime().hipGetDevice(&index), "find the current device");
+  return index;
+}
+
 DeviceGuard::DeviceGuard(int32_t index) : device_(device_info(index)) {
-  check(runtime().hipGetDevice(&previous_), "find the current device");
+  runtime().require_no_rival();
   if (previous_ != index) check(runtime().hipSetDevice(index), "select the device");
 }
 
@@ -74,10 +88,23 @@ Stream private_stream(const DeviceInfo& device) {
   return stream;
 }
 
+void FreeInBackground::operator()(void* memory) const noexcept {
+  try {
+    Background::run({}, [memory] { check(runtime().hipFree(memory), "free memory"); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): with no thread to be had, the memory stays
+  }
+}
+
 DeviceMemory allocate(size_t bytes) {
   void* memory = nullptr;
   check(runtime().hipMalloc(&memory, bytes), text("allocate ", bytes, " bytes").c_str());
-  return {memory, runtime().hipFree};
+  return DeviceMemory(memory);
+}
+
+bool is_capturing(Stream stream) {
+  CaptureStatus status{};
+  check(runtime().hipStreamIsCapturing(stream, &status), "ask whether the stream is capturing");
+  return status != CaptureStatus::kNone;
 }
 
 void synchronize(Stream stream) { check(runtime().hipStreamSynchronize(stream), "wait for the stream"); }

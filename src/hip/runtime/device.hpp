@@ -22,6 +22,9 @@ constexpr const char* target_name(Target target) {
   return target == Target::kGfx942 ? "gfx942" : nullptr;
 }
 
+// Its name, or for one without kernels, its family's: "gfx90x".
+std::string describe_target(Target target);
+
 struct DeviceInfo {
   int32_t index = 0;
   Target target = Target::kGfx950;
@@ -35,6 +38,8 @@ struct DeviceInfo {
 const std::vector<DeviceInfo>& devices();
 const DeviceInfo& device_info(int32_t index);
 
+int32_t current_device();
+
 // Makes a device current, and afterwards leaves the thread as it was.
 class DeviceGuard {
  public:
@@ -47,7 +52,7 @@ class DeviceGuard {
 
  private:
   const DeviceInfo& device_;
-  int previous_ = 0;
+  int32_t previous_ = current_device();
 };
 
 // While it lives, this thread may allocate and wait even though a graph is being captured.
@@ -66,10 +71,16 @@ class RelaxedCapture {
 // A stream of the current device that none of the caller's work waits for, or is captured on.
 Stream private_stream(const DeviceInfo& device);
 
-// Memory of the current device. Both ends of its life need a RelaxedCapture, and freeing waits for the whole device.
-using DeviceMemory = std::unique_ptr<void, Status (*)(void*)>;
+// hipFree waits for all of the device's work, so another thread calls it.
+struct FreeInBackground {
+  void operator()(void* memory) const noexcept;
+};
+using DeviceMemory = std::unique_ptr<void, FreeInBackground>;
+
+// On the current device. It needs a RelaxedCapture.
 DeviceMemory allocate(size_t bytes);
 
+bool is_capturing(Stream stream);
 void synchronize(Stream stream);
 
 // These follow the stream's earlier work, and wait.
