@@ -69,9 +69,7 @@ __device__ __forceinline__ void attend_item(SharedStorage& shared) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       loader.store(i, role, shared);
-      keep_order();
       loader.load(i, next);
-      keep_order();
     }
     role.sync_team();
 

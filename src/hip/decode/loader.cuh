@@ -73,15 +73,17 @@ class RowLoader {
     const auto* latent = reinterpret_cast<const uint8_t*>(addresses.latent[i]) + row_lane() * LatentCodes::kBytes;
     const auto* rope = reinterpret_cast<const uint8_t*>(addresses.rope[i]);
     const auto* scales = reinterpret_cast<const uint8_t*>(addresses.scales[i]);
+    keep_order();
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const uint32_t half = run < kRuns / 2 ? 0 : second_half_;
       const int within = run % (kRuns / 2) * kRowLanes;
-      row.latent[run].load(latent + T::kLatent.code_bytes(half) + within * LatentCodes::kBytes,
+      row.latent[run].load(latent + half / kPacketColumns * LatentCodes::kPacketBytes + within * LatentCodes::kBytes,
                            scales + row_lane() + half / kMxBlock + within);
     }
-    row.rope.load(rope + T::kRope.code_bytes(rope_column_), scales + rope_block_);
+    row.rope.load(rope + rope_column_ / kPacketColumns * T::RopeCodes::kPacketBytes, scales + rope_block_);
     if constexpr (T::kFloatScales) row.float_scale = load_global<float>(scales + row_lane() % kPanels * sizeof(float));
+    keep_order();
   }
 
   // Widens the lane's row `i` into LDS.
@@ -102,7 +104,7 @@ class RowLoader {
     scatter(packets, target.rope);
     if constexpr (T::kFloatScales) {
       auto* scales = reinterpret_cast<float*>(&shared.float_scales.of(token));
-      if (row_lane() < kPanels) scales[row_lane()] = row.float_scale * unit_of(T::kLatent.codec);
+      if (row_lane() < kPanels) scales[row_lane()] = row.float_scale * T::kUnit;
     }
   }
 

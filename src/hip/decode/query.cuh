@@ -30,6 +30,8 @@ class Query {
         change_pairs([](uint32_t pair) { return bf16_term(pair, mfma_index() >= kTermLanes); });
       }
     }
+#pragma unroll
+    for (Packet& fragment : fragments_) keep_in_agprs(fragment);
     factor_ = problem.sm_scale * gpu::kLog2E * (problem.q_scale.get() * unit) * T::tensor_scale(problem.cache);
   }
 

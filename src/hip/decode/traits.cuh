@@ -46,6 +46,8 @@ struct Traits {
   static constexpr Segment kLatent = format_row(Id).latent;
   static constexpr Segment kRope = format_row(Id).rope;
   static constexpr bool kQuantized = format_row(Id).is_quantized();
+  static constexpr float kUnit = unit_of(kLatent.codec);
+  static constexpr bool kTensorScale = kLatent.scale == ScaleKind::kPerTensor;
   static constexpr bool kFloatScales = kLatent.scale == ScaleKind::kFloatBlocks;
   static constexpr bool kBlockScales = kFloatScales || kLatent.scale == ScaleKind::kE8m0Blocks;
   static constexpr Codec kOperand = kLatent.codec == Codec::kFp16 ? Codec::kFp16 : Codec::kBf16;
@@ -59,7 +61,7 @@ struct Traits {
 
   // What all widened values must still be multiplied by.
   __device__ static float tensor_scale(const CacheView& cache) {
-    return kLatent.scale == ScaleKind::kPerTensor ? cache.tensor_scale.get() * unit_of(kLatent.codec) : 1;
+    return kTensorScale ? cache.tensor_scale.get() * kUnit : 1;
   }
 };
 

@@ -139,9 +139,9 @@ class Accumulator {
   }
 
   PanelSums sums_[kPanels] = {};
-  float reference_ = gpu::kNoScore;
-  Vector<float, 2> exact_sums_ = {};  // over the lane's own tokens
   Floats4 rounded_sums_ = {};         // all four are the row's
+  Vector<float, 2> exact_sums_ = {};  // over the lane's own tokens
+  float reference_ = gpu::kNoScore;
 };
 
 }  // namespace lkv::hip

@@ -9,9 +9,9 @@ namespace lkv::hip {
 // `Packets` times eight codes of a segment. They lie within one block of its scales.
 template <Segment Stored, int Packets>
 struct Codes {
-  static constexpr int kPacketWords = Stored.bits() / 4;
-  static constexpr int kWords = Packets * kPacketWords;
-  static constexpr int kBytes = 4 * kWords;
+  static constexpr int kPacketBytes = Stored.code_bytes(8);
+  static constexpr int kBytes = Packets * kPacketBytes;
+  static constexpr int kWords = kBytes / 4;
   static constexpr bool kHasE8m0 = Stored.scale == ScaleKind::kE8m0Blocks;
 
   Words<kWords> words;

@@ -11,7 +11,7 @@ namespace lkv::hip {
 class E2m1Block {
  public:
   // No source confirms what the instruction does with a scale of 255.
-  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) { nans.note_e8m0(scale); }
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) { nans.note_scale(scale << 23); }
 
   [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
     return {bf16_pair_from_e2m1<0>(codes, scale_), bf16_pair_from_e2m1<1>(codes, scale_),
@@ -28,7 +28,7 @@ class E2m1Block {
 class E2m1Block {
  public:
   __device__ E2m1Block(uint32_t scale, NanMarks& nans) {
-    nans.note_e8m0(scale);
+    nans.note_scale(scale << 23);
     const auto factor = bits_as<float>(max(scale << 23, 1U << 22));
     const Packet magnitudes = {truncated_bf16_pair(0, 0.5F * factor), truncated_bf16_pair(factor, 1.5F * factor),
                                truncated_bf16_pair(2 * factor, 3 * factor),

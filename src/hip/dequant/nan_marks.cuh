@@ -11,10 +11,11 @@ class NanMarks {
  public:
   // Bit 7 of any byte marks a NaN.
   __device__ void note_top_bits(uint32_t bytes) { top_bits_ |= bytes; }
-  __device__ void note_e8m0(uint32_t scale) { largest_scale_ = max(largest_scale_, scale); }
+  // An e8m0 scale in a float's exponent field, where its NaN is infinity.
+  __device__ void note_scale(uint32_t bits) { largest_scale_ = max(largest_scale_, bits); }
 
   __device__ void apply(Packet& packet) const {
-    if ((top_bits_ & 0x80808080U) != 0 || largest_scale_ == kE8m0Nan) packet.x = ~0U;
+    if ((top_bits_ & 0x80808080U) != 0 || largest_scale_ == kInfinityBits) packet.x = ~0U;
   }
 
  private:

@@ -30,6 +30,13 @@ __device__ __forceinline__ void wait_for(const Value& last_loaded) {
   asm volatile("" : : "v"(last_loaded));
 }
 
+// Moves a value to the half of the registers that only loads and the matrix cores can use, which leaves the other half
+// to arithmetic.
+template <class Value>
+__device__ __forceinline__ void keep_in_agprs(Value& value) {
+  asm volatile("" : "+a"(value));
+}
+
 // For a pointer whose origin the compiler can't see. It would otherwise use a flat load, which also waits as LDS does.
 template <class Value>
 __device__ __forceinline__ Value load_global(const uint8_t* address) {
