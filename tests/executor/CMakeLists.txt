@@ -21,3 +21,12 @@ set_target_properties(amdhip64 PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRE
 
 add_executable(latentkv_unknown_instructions unknown_instructions.cpp)
 target_link_libraries(latentkv_unknown_instructions PRIVATE latentkv_executor latentkv_options)
+
+find_package(GTest QUIET)
+if(LATENTKV_TESTS AND GTest_FOUND)
+  add_executable(latentkv_executor_tests tests/faults_test.cpp tests/instructions_test.cpp tests/runtime_test.cpp)
+  embed_code_objects(latentkv_executor_tests tests/faults.hip tests/instructions.hip)
+  target_link_libraries(latentkv_executor_tests PRIVATE amdhip64 latentkv_options GTest::gtest_main)
+  target_compile_options(latentkv_executor_tests PRIVATE -O0) # they take far longer to compile than to run
+  add_test(NAME latentkv_executor_tests COMMAND latentkv_executor_tests --gtest_brief=1)
+endif()

@@ -74,13 +74,22 @@ u32 issue(Wave& wave, u32 read_per_lane, u32 written_per_lane) {
   return ticket;
 }
 
+u32 issue_load(Wave& wave, const Places& places, u32 bytes) {
+  for_each_lane(wave.counts != nullptr ? wave.exec() : 0, [&](int lane) {
+    if (places.lanes[lane] == nullptr) return;
+    wave.counts->add_line_read(places.lanes[lane]);
+    wave.counts->add_line_read(places.lanes[lane] + bytes - 1);
+  });
+  return issue(wave, bytes, 0);
+}
+
 // The lanes' bytes go side by side, from M0 plus the instruction's offset on.
 void load_to_lds(Wave& wave, const Instruction& instruction) {
   const u32 bytes = instruction.opcode->bytes;
   const Places places = find_places(wave, instruction, 0);
   u32 addresses[kLanes];
   for (u32 lane = 0; lane < kLanes; ++lane) addresses[lane] = wave.s[kM0] + instruction.get(kOffset) + lane * bytes;
-  u8* lds = wave.lds->write(wave, {addresses, wave.exec(), bytes, kVectorMemoryQueue, issue(wave, bytes, 0)});
+  u8* lds = wave.lds->write(wave, {addresses, wave.exec(), bytes, kVectorMemoryQueue, issue_load(wave, places, bytes)});
   for_each_lane(wave.exec(),
                 [&](int lane) { std::memcpy(lds + addresses[lane], bytes_or_zeros(places.lanes[lane]), bytes); });
 }
@@ -91,7 +100,7 @@ void load(Wave& wave, const Instruction& instruction) {
   const Places places = find_places(wave, instruction, 1);
   const int reg = instruction.operands[0].first;
   for_each_lane(wave.exec(), [&](int lane) { load_lane(wave, opcode, reg, lane, bytes_or_zeros(places.lanes[lane])); });
-  wave.fill_later(instruction.operands[0], kVectorMemoryQueue, issue(wave, opcode.bytes, 0));
+  wave.fill_later(instruction.operands[0], kVectorMemoryQueue, issue_load(wave, places, opcode.bytes));
 }
 
 template <int ValueOperand>

@@ -58,20 +58,23 @@ void Counts::add_lds_access(Target target, const Instruction& instruction, const
 }
 
 std::string Counts::json(const Kernel& kernel) const {
-  std::map<std::string, u64> conflicts, by_mnemonic, by_address;
+  std::map<std::string, u64> conflicts, by_mnemonic;
   u64 conflict_cycles = 0;
   for (size_t i = 0; i < instructions.size(); ++i) {
     by_mnemonic[std::string(program[i].mnemonic())] += instructions[i].executed;
-    by_address[std::to_string(program[i].address)] = instructions[i].executed_by_first_wave;
+
     if (instructions[i].lds_conflict_cycles != 0) conflicts[program[i].text] += instructions[i].lds_conflict_cycles;
     conflict_cycles += instructions[i].lds_conflict_cycles;
   }
+  std::string addresses;
+  for (const u64 address : path) addresses += format("%s%lu", addresses.empty() ? "" : ", ", address);
   return format(R"({"kernel": "%s", "blocks": %lu, "threads": %lu, )", kernel.name.c_str(), blocks, threads) +
          format(R"("global_bytes_read": %lu, "global_bytes_written": %lu, )", global_bytes_read, global_bytes_written) +
          format(R"("peak_bytes_in_flight": %lu, )", peak_bytes_in_flight) +
+         format(R"("die_bytes_read": %lu, )", die_lines.size() * kLineBytes) +
          format(R"("lds_cycles": %lu, "lds_conflict_cycles": %lu, )", lds_cycles, conflict_cycles) +
          R"("conflicts": )" + json_object(conflicts) + R"(, "instructions": )" + json_object(by_mnemonic) +
-         R"(, "executed": )" + json_object(by_address) + "}";
+         R"(, "path": [)" + addresses + "]}";
 }
 
 }  // namespace lkv::executor

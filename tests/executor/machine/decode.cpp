@@ -89,6 +89,7 @@ bool parse_constant(string_view word, Operand& operand) {
 
 std::optional<Operand> parse_operand(string_view word) {
   Operand operand;
+  unwrap(word, "lit(", ")");
   if (word == "off" || parse_constant(word, operand)) return operand;
   operand.neg = unwrap(word, "-") || unwrap(word, "neg(", ")");
   operand.abs = unwrap(word, "|", "|");

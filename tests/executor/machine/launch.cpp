@@ -108,6 +108,7 @@ class Run {
   void run_block() {
     static Wave waves[kMaxWaves];
     lds_.start_block();
+    if (counts_ != nullptr) counts_->block = block_;
     for (int i = 0; i < wave_count_; ++i) start_wave(waves[i], i);
     for (bool waiting = true; waiting;) {
       waiting = false;
@@ -158,7 +159,7 @@ class Run {
       next->opcode->run(wave, *next);
       if (!launch_.wrong_mnemonic.empty() && next->text.starts_with(launch_.wrong_mnemonic))
         misplace_result(wave, *next);
-      if (counts_ != nullptr) counts_->add_execution(*next, block_ == 0 && wave.index == 0);
+      if (counts_ != nullptr) counts_->add_execution(*next, wave.index);
       next = wave.jump == 0 ? next + 1 : instruction_at(wave.jump);
       wave.jump = 0;
     }

@@ -68,7 +68,7 @@ const char* hipGetErrorString(hipError_t error) { return error == hipSuccess ? "
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 
 hipError_t hipRuntimeGetVersion(int* version) {
-  return api_call([&] { *version = 70100000; });
+  return api_call([&] { *version = number_in("LATENTKV_EXECUTOR_VERSION", 70100000); });
 }
 
 hipError_t hipGetDeviceCount(int* count) {
