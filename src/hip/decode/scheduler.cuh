@@ -35,7 +35,7 @@ class BlockSchedule {
   }
 
   // A prefix sum over the jobs' costs finds the one in which the block's stream-K range starts.
-  __device__ void start(const gpu::Call& call) {
+  __device__ __forceinline__ void start(const gpu::Call& call) {
     const Problem& problem = call.problem;
     const Schedule& schedule = call.schedule;
     const int each = ceil_div(schedule.jobs, kBlockThreads);
@@ -77,7 +77,7 @@ class BlockSchedule {
   }
 
   // Comes after a barrier with all who read the work item.
-  __device__ void advance(const gpu::Call& call) {
+  __device__ __forceinline__ void advance(const gpu::Call& call) {
     if (thread_index() == 0) {
       tasks_.note(call.problem, call.schedule, scheduler_);
       if (scheduler_.item.last) {
