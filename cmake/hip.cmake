@@ -10,13 +10,27 @@ set(LATENTKV_HIP_FLAGS
 # can reach them, leave alone the branches that all lanes take together, and let invariants be worked out again.
 list(APPEND LATENTKV_HIP_FLAGS -mllvm=-amdgpu-mfma-vgpr-form -mllvm=-structurizecfg-skip-uniform-regions
      -mllvm=-sink-insts-to-avoid-spills)
-if(LATENTKV_STRICT)
-  list(APPEND LATENTKV_HIP_FLAGS -Werror) # a kernel has a frame only if it spills
-endif()
+
+# A clang may lack the newest target, or the linker that finishes a code object.
+function(builds_code_objects result compiler)
+  list(GET LATENTKV_HIP_TARGETS 0 newest)
+  execute_process(COMMAND ${compiler} ${LATENTKV_HIP_FLAGS} --offload-arch=${newest} -c /dev/null
+                          -o ${PROJECT_BINARY_DIR}/CMakeFiles/empty.co RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(failed)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+function(find_hip_compiler)
+  find_program(LATENTKV_HIP_COMPILER clang++-22 VALIDATOR builds_code_objects DOC "clang 22, for the AMD kernels")
+endfunction()
 
 # Gives `library` the code_objects() of src/hip/runtime/code_objects.hpp, for .hip files under the current folder. Each
 # is left in the build folder too, as <source>.<target>.co.
 function(embed_code_objects library)
+  if(LATENTKV_STRICT)
+    list(APPEND LATENTKV_HIP_FLAGS -Werror) # a kernel has a frame only if it spills
+  endif()
   foreach(source IN LISTS ARGN)
     cmake_path(ABSOLUTE_PATH source)
     cmake_path(RELATIVE_PATH source OUTPUT_VARIABLE name)

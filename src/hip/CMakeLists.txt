@@ -2,11 +2,6 @@ file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.hip)
 list(REMOVE_ITEM host_sources ${runtime_sources})
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/decode/decode.hpp AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/check/check.hpp)
-  target_compile_definitions(latentkv_core PRIVATE LATENTKV_WITH_HIP)
-else()
-  list(FILTER host_sources EXCLUDE REGEX backend.cpp)
-endif()
 
 # The benchmark's probe launches its kernel through this too.
 add_library(latentkv_hip_runtime OBJECT ${runtime_sources})

@@ -9,3 +9,7 @@ add_executable(latentkv_tests ${sources})
 target_link_libraries(latentkv_tests PRIVATE latentkv_objects GTest::gtest_main)
 set_source_files_properties(wave_test.cpp PROPERTIES COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas")
 add_test(NAME latentkv_tests COMMAND latentkv_tests --gtest_brief=1)
+
+if(LATENTKV_EXECUTOR)
+  add_subdirectory(hip)
+endif()

@@ -99,6 +99,7 @@ TEST_F(AbiDecode, Scales) {
 
 TEST_F(AbiDecode, Devices) {
   EXPECT_TRUE(refuses("seq_lens is on cuda:1 but cache.data is on cpu", [&] { args.seq_lens.device = {1, 1}; }));
+  EXPECT_TRUE(refuses("q is on hip:0 but cache.data is on cpu", [&] { args.q.device = latentkv::hip(); }));
   EXPECT_TRUE(refuses("q is on a device of unknown type 7", [&] { args.q.device.type = 7; }));
 }
 

@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(latentkv_fuzz LANGUAGES CXX)
 
 set(LATENTKV_CUDA OFF)
+set(LATENTKV_HIP OFF)
 set(LATENTKV_SANITIZE ON)
 add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link)
 add_subdirectory(../.. library EXCLUDE_FROM_ALL)

@@ -103,7 +103,7 @@ class Target {
     static const std::vector<std::string_view> kNames{
         "args",     "block_table", "cache", "count",    "flags",   "indices",   "kv",
         "lse",      "max_q_len",   "out",   "q ",       "q_",      "qo_indptr", "scale",
-        "seq_lens", "sink",        "slots", "sm_scale", "visible", "workspace", "the call is on cuda"};
+        "seq_lens", "sink",        "slots", "sm_scale", "visible", "workspace", "the call is on "};
     return std::any_of(kNames.begin(), kNames.end(), [&](std::string_view name) { return message.starts_with(name); });
   }
 
@@ -139,7 +139,7 @@ class Target {
         tensor.ndim = static_cast<int32_t>(draw_number(input_));
         break;
       case kDevice:
-        tensor.device = {static_cast<int32_t>(draw(input_, -1, 2)), static_cast<int32_t>(draw(input_, -1, 1))};
+        tensor.device = {static_cast<int32_t>(draw(input_, -1, 3)), static_cast<int32_t>(draw(input_, -1, 1))};
         break;
       case kRemove:
         tensor = {};

@@ -13,34 +13,21 @@
 #include "cuda/decode/portable/portable.hpp"
 #include "cuda/dequant/dispatch.hpp"
 #include "cuda/workspace/workspace.hpp"
+#include "gpu/shapes.hpp"
 
 namespace lkv::cuda {
 namespace {
 
+using gpu::query_rows;
+
 void require_supported(const Problem& problem, const DeviceInfo& device) {
-  const CacheView& cache = problem.cache;
-  const FormatRow& format = format_row(cache.format);
-  refuse_fnuz("the cache", format.latent.codec);
+  refuse_fnuz("the cache", format_row(problem.cache.format).latent.codec);
   refuse_fnuz("q", static_cast<Codec>(problem.q_type));
-  if (!has_kernels(format) || problem.q_type == Scalar::kFp32) {
-    fail(LKV_ERROR_UNSUPPORTED, "q or the cache is float32, which only the CPU takes; CUDA takes bfloat16 and float16");
-  }
-  const bool full = cache.latent_dim == 512 && (cache.rope_dim == 64 || cache.rope_dim == 0);
-  const bool small = cache.latent_dim == 256 && (cache.rope_dim == 64 || cache.rope_dim == 32);
-  if (!full && !(small && takes_256_columns(format))) {
-    fail(LKV_ERROR_UNSUPPORTED, "the cache's rows are ", cache.latent_dim, " + ", cache.rope_dim, "; in ", format.name,
-         " CUDA takes 512 + 64", takes_256_columns(format) ? ", 512 + 0, 256 + 64 and 256 + 32" : " and 512 + 0");
-  }
+  gpu::require_supported(problem, "CUDA");
   if (device.capability < portable::kLeastCapability) {
     fail(LKV_ERROR_UNSUPPORTED, device.name, " has compute capability ", device.capability / 10, '.',
          device.capability % 10, "; decoding needs 8.0 (Ampere) or later");
   }
-}
-
-// The rows of one job. Under batch invariance a neighbour's query length must not matter.
-int64_t query_rows(const Problem& problem) {
-  const bool one_token = problem.sparse || problem.batch_invariant;
-  return int64_t{problem.heads} * (one_token ? 1 : problem.q_len);
 }
 
 struct Kernel {

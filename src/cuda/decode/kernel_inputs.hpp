@@ -3,6 +3,7 @@
 
 #include "cuda/device.hpp"
 #include "gpu/call.hpp"
+#include "gpu/shapes.hpp"
 
 namespace lkv::cuda {
 
@@ -10,8 +11,6 @@ using gpu::Call;
 using gpu::kCounterStride;
 using gpu::kPacketColumns;
 using gpu::PartialLayout;
-
-// A row's float scales are read as one vector of four, which is 512 columns.
-constexpr bool takes_256_columns(const FormatRow& format) { return format.latent.scale != ScaleKind::kFloatBlocks; }
+using gpu::takes_256_columns;
 
 }  // namespace lkv::cuda
