@@ -8,8 +8,9 @@ target_include_directories(latentkv_executor PUBLIC .)
 target_link_libraries(latentkv_executor PRIVATE latentkv_options)
 target_compile_definitions(latentkv_executor PRIVATE LATENTKV_OBJDUMP="${LATENTKV_OBJDUMP}")
 # A product and a sum must round as the instruction says, so the compiler may not fuse them.
-target_compile_options(latentkv_executor PRIVATE -O2 -march=native -mprefer-vector-width=512 -fopenmp-simd
-                                                 -ffp-contract=off -fno-trapping-math -fno-math-errno)
+target_compile_options(latentkv_executor PRIVATE -O2 -march=native -mprefer-vector-width=512 -ffp-contract=off
+                                                 -fno-trapping-math -fno-math-errno)
+set_source_files_properties(isa/matrix.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast) # its products are exact
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
 add_library(amdhip64 SHARED ${runtime_sources})

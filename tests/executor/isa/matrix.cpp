@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kSide = 16, kGroups = kLanes / kSide, kResultRegisters = 4;
 
+using HalfRow [[gnu::vector_size(kSide / 2 * sizeof(double)), gnu::may_alias]] = double;
+
 float from_bf16(u32 bits) { return std::bit_cast<float>(bits << 16); }
 
 // Without _Float16, whose conversions don't vectorize.
@@ -39,16 +41,22 @@ void multiply(Wave& wave, const Instruction& instruction) {
   widen_operand<Widen, K>(wave, instruction.operands[2], b);
 
   alignas(64) double products[kResultRegisters][kLanes];
-  for (int group = 0; group < kGroups; ++group) {
-    double sums[kResultRegisters][kSide] = {};
+  for (int lane = 0; lane < kLanes; lane += kSide) {
+    const double* rows = a + lane / kSide * kResultRegisters;
+    HalfRow left[kResultRegisters] = {}, right[kResultRegisters] = {};
     for (int k = 0; k < K; ++k) {
+      const auto* columns = reinterpret_cast<const HalfRow*>(b + k * kSide);
 #pragma GCC unroll 4
-      for (int j = 0; j < kResultRegisters; ++j)
-#pragma omp simd
-        for (int i = 0; i < kSide; ++i)
-          sums[j][i] = __builtin_fma(a[k * kSide + 4 * group + j], b[k * kSide + i], sums[j][i]);
+      for (int j = 0; j < kResultRegisters; ++j) {
+        left[j] += rows[k * kSide + j] * columns[0];
+        right[j] += rows[k * kSide + j] * columns[1];
+      }
     }
-    for (int j = 0; j < kResultRegisters; ++j) std::memcpy(&products[j][group * kSide], sums[j], sizeof sums[j]);
+#pragma GCC unroll 4
+    for (int j = 0; j < kResultRegisters; ++j) {
+      auto* sums = reinterpret_cast<HalfRow*>(&products[j][lane]);
+      sums[0] = left[j], sums[1] = right[j];
+    }
   }
 
   alignas(64) float result[kResultRegisters][kLanes];
