@@ -10,6 +10,8 @@ set(LATENTKV_HIP_FLAGS
 # can reach them, leave alone the branches that all lanes take together, and let invariants be worked out again.
 list(APPEND LATENTKV_HIP_FLAGS -mllvm=-amdgpu-mfma-vgpr-form -mllvm=-structurizecfg-skip-uniform-regions
      -mllvm=-sink-insts-to-avoid-spills)
+# Whether a misaligned access works is up to the driver, so the compiler may make none.
+list(APPEND LATENTKV_HIP_FLAGS -Xclang=-target-feature -Xclang=-unaligned-access-mode)
 
 # A clang may lack the newest target, or the linker that finishes a code object.
 function(builds_code_objects result compiler)
