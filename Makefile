@@ -1,5 +1,5 @@
 # Each target does its own set-up in .venv. It needs Python 3.10 or later and a C++20 compiler; with nvcc on PATH, the
-# CUDA back end is built too. ARGS goes to `latentkv bench` or pytest, and CMAKE_ARGS to CMake.
+# CUDA back end is built too, and with clang++-22 the AMD one. ARGS goes to `latentkv bench` or pytest, and CMAKE_ARGS to CMake.
 PYTHON ?= python3
 VENV ?= .venv
 WHEELS ?= dist
@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 UNBUILT := --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
-C_SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+C_SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\|hip\)')
 
 .PHONY: bench test test-vllm lint format build wheel clean
 .PRECIOUS: $(VENV)/has-%
@@ -37,7 +37,8 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(CONFIGURE) -B build/lint -DLATENTKV_CUDA=OFF -DLATENTKV_EMULATOR=$(if $(filter x86_64,$(shell uname -m)),ON,OFF)
+	$(CONFIGURE) -B build/lint -DLATENTKV_CUDA=OFF -DLATENTKV_EMULATOR=$(if $(filter x86_64,$(shell uname -m)),ON,OFF) \
+	  -DLATENTKV_EXECUTOR=$(if $(shell command -v clang++-22),ON,OFF)
 	bash .ci/tidy build/lint
 
 format: $(VENV)/has-lint

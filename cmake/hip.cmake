@@ -6,6 +6,8 @@ set(LATENTKV_HIP_FLAGS
     -x hip -std=c++20 -O3 --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -fuse-cuid=none
     -mcode-object-version=5 -Wall -Wextra -Wframe-larger-than=0 -I${PROJECT_SOURCE_DIR}/include
     -I${PROJECT_SOURCE_DIR}/src -include ${PROJECT_SOURCE_DIR}/src/hip/amdgcn.hpp)
+# The compiler then makes no misaligned access of its own, so the executor may report each one as a fault.
+list(APPEND LATENTKV_HIP_FLAGS -Xclang=-target-feature -Xclang=-unaligned-access-mode)
 # The decode kernels fill nearly all 512 registers, and spill without any one of these. They keep sums where arithmetic
 # can reach them, leave alone the branches that all lanes take together, and let invariants be worked out again.
 list(APPEND LATENTKV_HIP_FLAGS -mllvm=-amdgpu-mfma-vgpr-form -mllvm=-structurizecfg-skip-uniform-regions

@@ -14,3 +14,10 @@ target_compile_options(latentkv_hip_loader_tests PRIVATE -O0)
 target_compile_definitions(latentkv_hip_loader_tests PRIVATE LATENTKV_STAND_IN="$<TARGET_FILE:amdhip64>")
 add_dependencies(latentkv_hip_loader_tests amdhip64)
 add_test(NAME latentkv_hip_loader_tests COMMAND latentkv_hip_loader_tests --gtest_brief=1)
+
+# The executor refuses an instruction only when a wave comes to it, and no test takes every branch.
+add_test(NAME latentkv_executor_knows_every_instruction
+         COMMAND latentkv_unknown_instructions $<TARGET_PROPERTY:latentkv_hip,CODE_OBJECTS> COMMAND_EXPAND_LISTS)
+
+add_custom_target(latentkv_amd_tests DEPENDS latentkv_hip_tests latentkv_hip_loader_tests latentkv_executor_tests
+                                             latentkv_unknown_instructions)

@@ -80,7 +80,7 @@ TEST_P(HipRows, AppendWritesTheCpusBytes) {
   for (int64_t i = 0; i < kRows; ++i) slots[i] = i % 17 == 5 ? -1 : i * 3 % kRows;
   // The last is wider than a block's waves take at once.
   for (const auto& [type, latent_dim, rope_dim] :
-       {std::tuple{Scalar::kBf16, 512, 64}, {Scalar::kFp16, 512, 0}, {Scalar::kFp32, 2176, 32}}) {
+       {std::tuple{Scalar::kBf16, 512, 64}, {Scalar::kFp16, 512, 32}, {Scalar::kFp32, 2560, 32}}) {
     const Bytes rows = hard_rows(latent_dim + rope_dim, type);
     const auto written_by = [&, type = type, latent_dim = latent_dim, rope_dim = rope_dim](const Backend& backend) {
       OwnCache cache(GetParam(), latent_dim, rope_dim);
