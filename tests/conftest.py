@@ -1,7 +1,7 @@
-"""One suite for both devices.
+"""One suite for every device. As in PyTorch, "cuda" is the GPU of either vendor.
 
 pytest -k cuda          only the GPU's tests
-pytest -m small         few tokens: for the emulator (LATENTKV_EMULATE=1) and compute-sanitizer
+pytest -m small         few tokens: for the sanitizers, and for LATENTKV_EMULATE=1, gfx950 or gfx942
 pytest -m extended      other widths, mixed formats, sparse attention, sinks and batch invariance
 pytest -m heavy         load, and ten times the usual size; left out unless asked for
 pytest --one-in=5       every fifth of the selected tests: another fifth at each commit, or the one that --turn names
@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import latentkv as lkv
-from harness.spec import EMULATED
+from harness.spec import EMULATED, GPU, skip_fnuz_on_nvidia
 
 pytest_plugins = ["harness.sampling"]
 
@@ -25,7 +25,7 @@ MARKERS = {
     "extended": "other widths, mixed formats, sparse attention, sinks and batch invariance",
     "heavy": "load, and ten times the usual size; runs only when -m names it",
 }
-NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 class FailuresAtOnce:
@@ -68,8 +68,9 @@ def devices_for(test):
         cpus = [pytest.param(("cpu", {"LATENTKV_CPU_ISA": name}), id=f"cpu_{name}") for name in sets]
     if "LATENTKV_CUDA_KERNEL" not in os.environ:
         portable = {"LATENTKV_CUDA_KERNEL": "portable"}
-        gpus.append(pytest.param(("cuda", portable), id="cuda_portable", marks=[NEEDS_CUDA, pytest.mark.extended]))
-        if EMULATED:
+        if GPU == "cuda":
+            gpus.append(pytest.param(("cuda", portable), id="cuda_portable", marks=[NEEDS_CUDA, pytest.mark.extended]))
+        if EMULATED == "cuda":
             cpus.append(pytest.param(("cpu", portable), id="cpu_portable", marks=pytest.mark.extended))
     return cpus + gpus
 
@@ -85,9 +86,11 @@ def device(request, monkeypatch):
     name, environment = request.param
     for variable, value in environment.items():
         monkeypatch.setenv(variable, value)
+    skip_fnuz_on_nvidia(name, request.node.callspec.params.get("format"))
     return name
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_CUDA)])
 def cuda(request):
+    skip_fnuz_on_nvidia(request.param, request.node.callspec.params.get("format"))
     return request.param

@@ -7,7 +7,7 @@ from harness.cases import Case
 from harness.spec import (
     Spec,
     named,
-    runs_cuda_code,
+    runs_gpu_code,
 )
 
 pytestmark = [pytest.mark.small, pytest.mark.every_kernel]
@@ -47,7 +47,7 @@ kernels = named(
 def assert_refused(case, name):
     case.poison_outputs()
     with pytest.raises(ValueError, match=name):
-        case.launch(validate=runs_cuda_code(case.device))
+        case.launch(validate=runs_gpu_code(case.device))
     assert (case.out.buffer == 0xFF).all(), "the refused call wrote its output"
 
 
@@ -60,7 +60,7 @@ def test_bad_value(device, fault, changes):
     good = tensor.clone()
     tensor[place] = case.pool.pages if value is PAST_THE_CACHE else value
     assert_refused(case, name)
-    if runs_cuda_code(device):
+    if runs_gpu_code(device):
         # Zeros, so that a row left unwritten doesn't pass for NaN.
         case.out.tensor.zero_()
         case.lse.tensor.zero_()
@@ -83,7 +83,7 @@ def test_falling_qo_indptr(device, qo_indptr, changes):
     case = Case(Spec(lengths=LENGTHS, q_len=(1, 2, 1), **changes), device)
     good, case.arguments["qo_indptr"] = case.arguments["qo_indptr"], case.indices(qo_indptr)
     assert_refused(case, "qo_indptr")
-    if runs_cuda_code(device):
+    if runs_gpu_code(device):
         case.launch()
         case.check_guards()
     case.arguments["qo_indptr"] = good

@@ -8,7 +8,7 @@ from harness import formats
 from harness.checker import assert_same_bits
 from harness.inputs import draw_inputs
 from harness.memory import Pool
-from harness.spec import FORMATS, Spec, every_format, named, runs_cuda_code
+from harness.spec import FORMATS, FP8_TYPES, Spec, every_format, named, runs_gpu_code
 
 pytestmark = pytest.mark.every_kernel
 with_fp32 = pytest.mark.parametrize("format", [*FORMATS, "fp32"])
@@ -31,7 +31,7 @@ def rows_for(spec, count, device):
 
 def pool_for(spec, device, slots=200):
     spec.skip_unless_valid_on(device)
-    if spec.format == "fp8_ds_mla" and spec.latent_dim == 256 and runs_cuda_code(device):
+    if spec.format == "fp8_ds_mla" and spec.latent_dim == 256 and runs_gpu_code(device):
         pytest.skip("such rows are no multiple of 16 bytes")
     return Pool(spec.but(power_of_two_scales=True), -(-slots // spec.page_size), device, scale=0.0731)
 
@@ -96,8 +96,8 @@ def test_a_slot_written_twice_spares_its_neighbours(device, format):
     rows, slots = rows_for(pool.spec, 64, device), torch.full((64,), 7, device=device)
     lkv.append(pool.cache, rows, slots)
     assert pool.values_at(slots[:1]).isfinite().all()
-    pool.write(slots[:1], dict.fromkeys(pool.planes, 255))
-    assert (pool.snapshot() == 0xFF).all()
+    pool.write(slots[:1], dict.fromkeys(pool.planes, formats.nan_byte(format)))
+    assert (pool.snapshot() == formats.nan_byte(format)).all()
 
 
 @pytest.mark.small
@@ -106,12 +106,12 @@ def test_a_slot_written_twice_spares_its_neighbours(device, format):
 def test_a_slot_past_the_end(device, format, bad):
     pool = pool_for(Spec(format), device)
     rows, slots = rows_for(pool.spec, 3, device), torch.tensor([255, bad, 0], device=device)
-    if runs_cuda_code(device):
+    if runs_gpu_code(device):
         assert_append_writes(pool, rows, slots, rows, [0, 2])
         return
     with pytest.raises(ValueError, match=rf"slots.*{bad}"):
         lkv.append(pool.cache, rows, slots)
-    assert (pool.snapshot() == 0xFF).all()
+    assert (pool.snapshot() == formats.nan_byte(format)).all()
 
 
 @with_fp32
@@ -124,6 +124,7 @@ def test_quantize(device, format, shape, source):
     cache = lkv.quantize(rows.view(*shape, 576), format)
     assert (cache.format, cache.data.device.type) == (format, device)
     scale = 16 * formats.fp8_scale_of(rows.float()) if len(rows) else 1.0
+    scale *= 2 if format == "fp8_fnuz" else 1
     planes = formats.encode(rows.float(), format, scale=scale)
     for name, plane in planes.items():
         assert_same_bits(formats.as_bytes(getattr(cache, name)).view(plane.shape), plane, name)
@@ -162,6 +163,6 @@ def test_a_cache_gives_back_what_it_wraps(device, format):
     assert all(getattr(cache, name) is tensors.get(name) for name in ("data", "scale", "rope"))
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp16", "fp32", "fp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["bf16", "fp16", "fp32", *FP8_TYPES, "mxfp4"])
 def test_the_format_is_inferred_from_the_dtype(device, format):
     assert lkv.Cache(**pool_for(Spec(format), device).tensors()).format == format

@@ -11,7 +11,7 @@ from harness.cases import Case
 from harness.checker import assert_same_bits
 from harness.memory import Pool
 from harness.sparse import SparseCase
-from harness.spec import Spec, runs_cuda_code
+from harness.spec import GPU, Spec, runs_gpu_code
 
 
 @contextlib.contextmanager
@@ -177,7 +177,7 @@ def test_sm_scale_has_no_default(device):
 @pytest.mark.parametrize("name", ["q", "block_table", "seq_lens", "out", "lse"])
 def test_a_tensor_on_another_device_is_not_moved(cuda, name):
     case = Case(Spec(), cuda)
-    assert_decode_refused(case, {name: arguments_of(case)[name].cpu()}, ValueError, name, "cpu", "cuda")
+    assert_decode_refused(case, {name: arguments_of(case)[name].cpu()}, ValueError, name, "cpu", GPU)
 
 
 def test_a_workspace_on_another_device(cuda):
@@ -206,14 +206,14 @@ def misaligned(tensor, how):
 @pytest.mark.small
 @pytest.mark.parametrize("how", ["address", "stride"])
 @pytest.mark.parametrize("name", ["q", "out", "cache"])
-def test_only_cuda_needs_alignment(device, name, how):
+def test_only_a_gpu_needs_alignment(device, name, how):
     case = Case(Spec(), device)
     tensor = misaligned(case.pool.cache.data if name == "cache" else arguments_of(case)[name], how)
 
     def call():
         return case.call(**{name: lkv.Cache(tensor) if name == "cache" else tensor})
 
-    if not runs_cuda_code(device):
+    if not runs_gpu_code(device):
         case.check(call())
         return
     with refused(ValueError, name, "16"):
@@ -221,8 +221,10 @@ def test_only_cuda_needs_alignment(device, name, how):
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp32"])
-def test_no_kernel_takes_fp32_on_cuda(cuda, format):
-    case = Case(Spec("fp8"), cuda)
+def test_no_kernel_takes_fp32_on_a_gpu(device, format):
+    if not runs_gpu_code(device):
+        pytest.skip("the CPU does")
+    case = Case(Spec("fp8"), device)
     cache = lkv.Cache(case.pool.cache.data.float()) if format == "fp32" else case.pool.cache
     with refused(NotImplementedError, "float32", "CPU"):
         case.call(q=case.q.float(), cache=cache)
@@ -263,6 +265,7 @@ CACHES = {
     "wrong_dtype": (lambda new: lkv.Cache(new(BF16, 2, 8, 576), "fp8", 1.0), TypeError, "data", "bfloat16", "e4m3"),
     "e5m2": (lambda new: lkv.Cache(new(torch.float8_e5m2, 2, 8, 576), "fp8", 1.0), TypeError, "data", "e5m2"),
     "fnuz": (lambda new: lkv.Cache(new(torch.float8_e4m3fnuz, 2, 8, 576), "fp8", 1.0), TypeError, "data", "fnuz"),
+    "fn_as_fnuz": (lambda new: lkv.Cache(new(E4M3, 2, 8, 576), "fp8_fnuz", 1.0), TypeError, "e4m3fn;", "e4m3fnuz"),
     "no_memory": (lambda new: lkv.Cache(new(BF16, 2, 8, 576).to("meta")), ValueError, "cache.data is on meta"),
     "one_axis": (lambda new: lkv.Cache(new(BF16, 576)), ValueError, "data", "[576]", "page_size"),
     "two_kv_heads": (lambda new: lkv.Cache(new(BF16, 2, 8, 2, 576)), ValueError, "data", "[2, 8, 2, 576]"),

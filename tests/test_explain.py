@@ -10,7 +10,7 @@ import torch
 
 import latentkv as lkv
 from harness.cases import Case
-from harness.spec import EMULATED, Spec, every_format, runs_cuda_code
+from harness.spec import EMULATED, FP8_TYPES, Spec, backend_of, every_format, runs_gpu_code
 
 
 @every_format
@@ -49,7 +49,7 @@ def test_a_workspace_size_never_falls_as_a_shape_grows(device, format, batch_inv
         "heads": (1, 8, 16, 17, 32, 48, 64, 65, 128),
         "pages": (1, 40, 3000),
     }
-    cache = lkv.Cache.empty(1, 64, format, device=device, scale=1.0 if format == "fp8" else None)
+    cache = lkv.Cache.empty(1, 64, format, device=device, scale=1.0 if format in FP8_TYPES else None)
     row = torch.empty(576, dtype=torch.float16 if format == "fp16" else torch.bfloat16, device=device)
     entries = torch.empty(3000, dtype=torch.int32, device=device)
 
@@ -74,7 +74,7 @@ def test_a_batch_invariant_workspace_grows_with_the_heads_within_its_bound(devic
     for heads in (15, 16, 17, 32, 33):
         spec = Spec(lengths=(70, 9), heads=heads, q_len=(2, 1), spare_entries=300, batch_invariant=True)
         sizes.append(Case(spec, device).workspace_size())
-        if runs_cuda_code(device):
+        if runs_gpu_code(device):
             assert sizes[-1] <= 64 * 1024 + (3 * heads + 2 * 64) * 32 * 1.1 * 1024
     assert sizes == sorted(sizes)
 
@@ -92,7 +92,7 @@ def test_the_cpus_workspace_is_independent_of_the_lengths():
 
 
 def test_the_instruction_set_can_be_forced(monkeypatch):
-    if runs_cuda_code("cpu"):
+    if runs_gpu_code("cpu"):
         pytest.skip("the emulator takes the CPU's calls")
     case = Case(Spec(), "cpu")
     for name in lkv.system_info()["cpu"]["available"]:
@@ -106,7 +106,7 @@ def test_the_instruction_set_can_be_forced(monkeypatch):
 @pytest.mark.small
 @pytest.mark.extended
 def test_the_portable_kernel_can_be_forced(device, monkeypatch):
-    if not runs_cuda_code(device):
+    if backend_of(device) != "cuda":
         pytest.skip("the variable is for CUDA")
     case = Case(Spec(), device)
     case.call()
@@ -119,7 +119,7 @@ def test_the_portable_kernel_can_be_forced(device, monkeypatch):
 
 
 @pytest.mark.small
-@pytest.mark.skipif(not EMULATED, reason="only the emulator can pose as another card")
+@pytest.mark.skipif(EMULATED != "cuda", reason="only the emulator can pose as another card")
 @pytest.mark.parametrize(("capability", "answer"), [(75, "capability 7.5; decoding needs 8.0"), (86, "portable")])
 def test_other_cards_take_the_portable_kernel_or_are_refused(capability, answer):
     program = """

@@ -15,7 +15,7 @@ from harness.cases import Case, verify
 from harness.checker import assert_same_bits, check_result
 from harness.inputs import draw_inputs
 from harness.memory import Pool, filled_workspace
-from harness.spec import Spec, every_format, named, narrow_and_wide, one_format_of_each_size, runs_cuda_code
+from harness.spec import Spec, every_format, named, narrow_and_wide, one_format_of_each_size, runs_gpu_code
 
 pytestmark = pytest.mark.every_kernel
 
@@ -246,6 +246,6 @@ cache = lkv.quantize(np.full((8, 576), 3, np.float32), "mxfp4")
 out = lkv.decode(np.zeros((1, 2, 576), np.float32), cache, sm_scale=1.0, kv_indptr=np.array([0, 8]))
 assert isinstance(out, np.ndarray) and out.shape == (1, 2, 512) and (out == 3).all(), out
 """
-    if runs_cuda_code("cpu"):
+    if runs_gpu_code("cpu"):
         pytest.skip("fp32 is for the CPU")
     subprocess.run([sys.executable, "-c", program], check=True)

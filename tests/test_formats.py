@@ -11,10 +11,12 @@ import latentkv as lkv
 from harness import formats
 from harness.cases import Case
 from harness.checker import assert_same_bits
-from harness.spec import Spec, narrow_and_wide
+from harness.spec import FP8_TYPES, Spec, narrow_and_wide
 
 pytestmark = pytest.mark.every_kernel
 INF, NAN = math.inf, math.nan
+FP8_DTYPES = {"fp8": ml_dtypes.float8_e4m3fn, "fp8_fnuz": ml_dtypes.float8_e4m3fnuz}
+both_fp8s = pytest.mark.parametrize("format", FP8_TYPES)
 
 
 def assert_same_values(got, want):
@@ -55,12 +57,13 @@ def all_mxfp4_pairs():
     return (codes[0::2] | codes[1::2] << 4).repeat(len(scales), 18), scales
 
 
+@both_fp8s
 @pytest.mark.parametrize("scale", [1.0, 0.37, 2.0**-130, 2.0**125])
-def test_every_fp8_code(device, scale):
+def test_every_fp8_code(device, format, scale):
     codes = as_rows(torch.arange(256, dtype=torch.uint8))
     with np.errstate(over="ignore"):
-        expected = codes.numpy().view(ml_dtypes.float8_e4m3fn).astype(np.float32) * np.float32(scale)
-    assert_same_values(lkv.dequantize(lkv.Cache(codes.to(device), "fp8", scale)), expected)
+        expected = codes.numpy().view(FP8_DTYPES[format]).astype(np.float32) * np.float32(scale)
+    assert_same_values(lkv.dequantize(lkv.Cache(codes.to(device), format, scale)), expected)
 
 
 def test_every_mxfp4_code_and_scale(device):
@@ -94,9 +97,11 @@ def attend_to_each_row_alone(format, planes, heads, device):
 
 
 @narrow_and_wide
-def test_decode_reads_every_finite_fp8_code(device, heads):
-    codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
-    attend_to_each_row_alone("fp8", {"data": codes.repeat(14)[: 6 * 576].view(6, 576)}, heads, device)
+@both_fp8s
+def test_decode_reads_every_finite_fp8_code(device, format, heads):
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes = codes[formats.decode({"data": codes}, format).isfinite()]
+    attend_to_each_row_alone(format, {"data": codes.repeat(14)[: 6 * 576].view(6, 576)}, heads, device)
 
 
 @narrow_and_wide
@@ -108,7 +113,8 @@ def test_decode_reads_every_mxfp4_code_from_2_to_the_minus_40_to_2_to_the_40(dev
 @narrow_and_wide
 @pytest.mark.parametrize("column", [0, 511, 575])
 @pytest.mark.parametrize(
-    ("format", "plane", "code"), [("fp8", "data", 0x7F), ("fp8", "data", 0xFF), ("mxfp4", "scale", 0xFF)]
+    ("format", "plane", "code"),
+    [("fp8", "data", 0x7F), ("fp8", "data", 0xFF), ("fp8_fnuz", "data", 0x80), ("mxfp4", "scale", 0xFF)],
 )
 def test_decode_reads_a_single_nan_code_as_nan(device, format, plane, code, column, heads):
     case = Case(Spec(format, (70, 70), heads=heads), device)
@@ -146,11 +152,13 @@ def test_decode_reads_fp8_ds_mla_scales_of_every_length_side_by_side(device, pag
     case.verify()
 
 
+@both_fp8s
 @pytest.mark.parametrize("scale", [1.0, 0.37])
-def test_fp8_rounds_to_nearest_even(device, scale):
-    rows = as_rows(around_ties(formats.E4M3[:127]) * scale)
-    expected = cast((rows / torch.tensor(scale)).clamp(-448, 448), ml_dtypes.float8_e4m3fn)
-    assert_same_bits(bytes_of(lkv.quantize(rows.to(device), "fp8", scale).data), expected.flatten())
+def test_fp8_rounds_to_nearest_even(device, format, scale):
+    grid = formats.E4M3[:127] if format == "fp8" else formats.FNUZ[:128]
+    rows = as_rows(around_ties(grid) * scale)
+    expected = cast((rows / torch.tensor(scale)).clamp(-grid[-1], grid[-1]), FP8_DTYPES[format])
+    assert_same_bits(bytes_of(lkv.quantize(rows.to(device), format, scale).data), expected.flatten())
 
 
 def test_fp8_corner_cases(device):
@@ -247,6 +255,7 @@ PINNED = {
         + "003800be" * 32
     },
     "fp8": {"data": "38c0444c" * 32 + "40c84c54" * 32 + "48d0545c" * 32 + "50d85c64" * 32 + "30bc" * 32},
+    "fp8_fnuz": {"data": "40c84c54" * 32 + "48d0545c" * 32 + "50d85c64" * 32 + "58e0646c" * 32 + "38c4" * 32},
     "mxfp4": {"data": "c275" * 128 + "f4" * 32, "scale": "7f7f7f7f808080808181818182828282" + "7d7d"},
     "mxfp4_rope16": {"data": "c275" * 128, "scale": "7f7f7f7f808080808181818182828282", "rope": "003fc0bf" * 32},
     "fp8_ds_mla": {"data": "68f0747c" * 128 + "0000803c0000003d0000803d0000003e" + "003fc0bf" * 32},
@@ -257,7 +266,7 @@ PINNED = {
 def test_pinned_bytes(device, format):
     latent = torch.tensor([1.0, -2, 3, 6]).repeat(128) * torch.tensor([1, 2, 4, 8]).repeat_interleave(128)
     row = torch.cat([latent, torch.tensor([0.5, -1.5]).repeat(32)])[None]
-    cache = lkv.quantize(row.to(device), format, 1.0 if format == "fp8" else None)
+    cache = lkv.quantize(row.to(device), format, 1.0 if format in FP8_TYPES else None)
     written = {name: getattr(cache, name) for name in PINNED[format]}
     for writer, planes in [("library", written), ("tests", formats.encode(row, format))]:
         assert {name: bytes_of(plane).numpy().tobytes().hex() for name, plane in planes.items()} == PINNED[format], (

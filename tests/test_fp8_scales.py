@@ -8,7 +8,7 @@ import torch
 import latentkv as lkv
 from harness.cases import Case
 from harness.checker import assert_same_bits
-from harness.spec import Spec, narrow_and_wide, runs_cuda_code
+from harness.spec import Spec, narrow_and_wide, runs_gpu_code
 
 pytestmark = pytest.mark.small
 
@@ -63,9 +63,9 @@ def test_a_row_that_does_not_fit(device, make, peak):
     cache, slots = make(device), torch.tensor([0, -1, 2, 1, 3], device=device)
     rows, before = rows_of(device, 448, peak, peak, -(2**-6), 0), lkv.dequantize(cache)
     with pytest.raises(ValueError, match=r"row 2 of kv .* 0, or 0.015625 to 448"):
-        lkv.append(cache, rows, slots, validate=runs_cuda_code(device))
+        lkv.append(cache, rows, slots, validate=runs_gpu_code(device))
     assert_same_bits(lkv.dequantize(cache), before)
-    if runs_cuda_code(device):
+    if runs_gpu_code(device):
         lkv.append(cache, (rows[:, :512], rows[:, 512:]), slots)
         rows[2] = math.nan
         torch.testing.assert_close(lkv.dequantize(cache)[:, 0], rows[[0, 3, 2, 4]], rtol=0, atol=0, equal_nan=True)
@@ -73,7 +73,7 @@ def test_a_row_that_does_not_fit(device, make, peak):
 
 def test_quantize_of_rows_too_far_apart_for_one_scale(device):
     rows = rows_of(device, 1e6, 1)
-    if runs_cuda_code(device):
+    if runs_gpu_code(device):
         assert lkv.dequantize(lkv.quantize(rows, "fp8"))[:, 0].isnan().sum(1).tolist() == [0, 576]
     else:
         with pytest.raises(ValueError, match="row 1 of kv"):
@@ -101,8 +101,8 @@ def test_a_scale_tensor_that_holds_zero(device, name, heads):
     case = Case(Spec("fp8", heads=heads, q_type="fp8", scale_tensors=True), device)
     (case.arguments["q_scale"] if name == "q_scale" else case.pool.cache.scale).zero_()
     with pytest.raises(ValueError, match=f"{name} is 0"):
-        case.call(validate=runs_cuda_code(device))
-    if runs_cuda_code(device):
+        case.call(validate=runs_gpu_code(device))
+    if runs_gpu_code(device):
         assert all(result.isnan().all() for result in case.call(return_lse=True))
 
 
@@ -111,8 +111,8 @@ def test_a_scale_of_zero_in_the_other_calls(device):
     scale = cache.scale.clone()
     cache.scale.zero_()
     with pytest.raises(ValueError, match=r"cache.scale is 0"):
-        lkv.append(cache, rows, torch.tensor([1], device=device), validate=runs_cuda_code(device))
-    if not runs_cuda_code(device):
+        lkv.append(cache, rows, torch.tensor([1], device=device), validate=runs_gpu_code(device))
+    if not runs_gpu_code(device):
         with pytest.raises(ValueError, match=r"cache.scale is 0"):
             lkv.dequantize(cache)
         return

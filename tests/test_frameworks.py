@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import latentkv as lkv
+from harness.spec import skip_fnuz_on_nvidia
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with the other tests
 
@@ -44,13 +45,13 @@ def pytorch(device):
 def framework(request):
     name, device = request.param.split("-")
     if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("no GPU")
     module = pytest.importorskip(name)
     if name == "jax":
         try:
-            place = module.devices(device)[0]
+            place = module.devices("cpu" if device == "cpu" else "gpu")[0]
         except RuntimeError:
-            pytest.skip("JAX has no CUDA back end")
+            pytest.skip("JAX has no GPU back end")
         return Framework(name, device, lambda array: module.device_put(array, place), np.asarray)
     return Framework(name, device, module.array, np.asarray if name == "numpy" else module.asnumpy)
 
@@ -75,9 +76,10 @@ def attend(framework, format, dtype):
 @pytest.mark.parametrize(
     ("format", "dtype"),
     [("fp16", np.float16), ("mxfp4", np.float16)]
-    + [(format, ml_dtypes.bfloat16) for format in ("bf16", "fp8", "mxfp4_rope16", "fp8_ds_mla")],
+    + [(format, ml_dtypes.bfloat16) for format in ("bf16", "fp8", "fp8_fnuz", "mxfp4_rope16", "fp8_ds_mla")],
 )
 def test_same_bits_as_pytorch(framework, format, dtype):
+    skip_fnuz_on_nvidia(framework.device, format)
     expected = attend(pytorch(framework.device), format, dtype)
     for got, wanted in zip(attend(framework, format, dtype), expected, strict=True):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)

@@ -26,6 +26,7 @@ EXPORTS = {
     "lkv_explain",
     "lkv_format_count",
     "lkv_format_describe",
+    "lkv_fp8_fnuz_scale",
     "lkv_fp8_scale",
     "lkv_set_graph_pool_query",
     "lkv_workspace_prepare",
@@ -58,9 +59,9 @@ def test_the_soname_has_the_abis_number():
 def test_no_library_is_tied_to_a_cuda_driver_a_pytorch_or_a_python(name):
     needs = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "--dynamic", LIBRARY.with_name(name)))
     assert "libc.so.6" in needs
-    assert not [need for need in needs if re.search("cuda|torch|c10|python", need)]
+    assert not [need for need in needs if re.search("cuda|hip|hsa|torch|c10|python", need)]
     symbols = output_of("nm", "--dynamic", "--undefined-only", "--demangle", LIBRARY.with_name(name))
-    assert not re.findall(r" (?:_?Py|cuda|cu[A-Z]|at::|c10::|torch::).*", symbols)
+    assert not re.findall(r" (?:_?Py|cuda|cu[A-Z]|hip[A-Z]|at::|c10::|torch::).*", symbols)
 
 
 def test_a_copy_of_the_libraries_loads_its_own(tmp_path, monkeypatch):

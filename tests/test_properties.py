@@ -14,7 +14,7 @@ from harness import formats, inputs
 from harness.cases import Case, verify
 from harness.checker import assert_same_bits, check_result
 from harness.sparse import SparseCase
-from harness.spec import BASIC_FORMATS, MIXED_FORMATS, Spec, runs_cuda_code
+from harness.spec import BASIC_FORMATS, FP8_TYPES, MIXED_FORMATS, Spec, backend_of, runs_gpu_code
 
 pytestmark = pytest.mark.every_kernel
 EXAMPLES = int(os.environ.get("LATENTKV_EXAMPLES", "60"))
@@ -50,10 +50,14 @@ LENGTHS = (
 )
 
 
+def fnuz_on(device):
+    return () if backend_of(device) == "cuda" else ("fp8_fnuz",)
+
+
 @st.composite
 def caches(draw, device, extended):
-    plain = () if runs_cuda_code(device) else ("fp32",)
-    format = draw(one_of(*(MIXED_FORMATS if extended else ()), *BASIC_FORMATS, *plain))
+    plain = () if runs_gpu_code(device) else ("fp32",)
+    format = draw(one_of(*(MIXED_FORMATS if extended else ()), *BASIC_FORMATS, *plain, *fnuz_on(device)))
     widths = [(512, 64)]
     if extended and format != "fp8_ds_mla":
         widths += [(256, 64), (256, 32)] + ([] if format == "mxfp4_rope16" else [(512, 0)])
@@ -82,8 +86,8 @@ def specs(draw, device, extended, ragged=True):
     spec = draw(caches(device, extended))
     lengths = tuple(draw(st.lists(LENGTHS, min_size=1, max_size=5)))
     q_types = {"bf16": ["bf16", "fp8"], "fp16": ["fp16", "fp8"], "fp32": []}.get(spec.format, ["bf16", "fp16", "fp8"])
-    q_type = draw(one_of(*q_types, *([] if runs_cuda_code(device) else ["fp32"])))
-    wide_range = "fp16" not in (spec.format, q_type) and q_type != "fp8"
+    q_type = draw(one_of(*q_types, *fnuz_on(device), *([] if runs_gpu_code(device) else ["fp32"])))
+    wide_range = "fp16" not in (spec.format, q_type) and q_type not in FP8_TYPES
     kind = draw(one_of(*inputs.RANDOM, *inputs.SHAPED, *(inputs.MIXED if wide_range else ())))
     spec = spec.but(
         lengths=lengths,
@@ -182,6 +186,6 @@ def test_append_equals_quantize(device, extended, shard):
         case.pool.poison()
         lkv.append(case.pool.cache, rows, case.slots)
         assert_same_bits(case.pool.snapshot(), expected, str(spec))
-        scale = formats.fp8_scale_of(rows) if spec.format == "fp8" else None
+        scale = formats.fp8_scale_of(rows, spec.format) if spec.format in FP8_TYPES else None
         whole = lkv.quantize(rows, spec.format, scale, latent_dim=spec.latent_dim)
         assert_same_bits(lkv.dequantize(whole)[:, 0], case.pool.values_at(case.slots), str(spec))

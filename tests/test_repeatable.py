@@ -8,6 +8,7 @@ import torch
 import latentkv as lkv
 from harness.cases import Case
 from harness.checker import assert_same_bits
+from harness.formats import nan_byte
 from harness.inputs import draw_inputs
 from harness.memory import filled_workspace
 from harness.spec import (
@@ -40,7 +41,7 @@ def test_unused_bytes_never_matter(device, format, heads):
 def test_nan_in_a_live_row_reaches_only_its_request(device, format, heads):
     case = Case(Spec(format, (70, 900, 5, 64), heads=heads, page_size=16), device)
     clean = case.run()
-    case.pool.write(case.slots_of(1)[[0, 899]], dict.fromkeys(case.planes, 255))
+    case.pool.write(case.slots_of(1)[[0, 899]], dict.fromkeys(case.planes, nan_byte(format)))
     out, lse = case.run()
     assert out[1].isnan().all()
     assert_same_bits((out[[0, 2, 3]], lse[[0, 2, 3]]), tuple(part[[0, 2, 3]] for part in clean))
@@ -50,7 +51,7 @@ def test_nan_in_a_live_row_reaches_only_its_request(device, format, heads):
 def test_nan_past_a_requests_end_in_a_shared_page(device, format):
     case = Case(Spec(format, (40, 41), shared_pages=1), device)
     expected = case.run()
-    case.pool.write(case.slots_of(1)[40:], dict.fromkeys(case.planes, 255))
+    case.pool.write(case.slots_of(1)[40:], dict.fromkeys(case.planes, nan_byte(format)))
     out, _ = case.run()
     assert out[1].isnan().all()
     assert_same_bits(out[0], expected[0][0])

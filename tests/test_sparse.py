@@ -9,7 +9,7 @@ from harness.spec import (
     Spec,
     every_format,
     named,
-    runs_cuda_code,
+    runs_gpu_code,
 )
 
 pytestmark = [pytest.mark.extended, pytest.mark.every_kernel]
@@ -78,8 +78,8 @@ def test_a_slot_past_the_cache(device, beyond):
     case = SparseCase(Spec("fp8_ds_mla", index_bits=64), device, 100)
     case.arguments["indices"][1, 0, 70] = beyond or case.pool.pages * 64
     with pytest.raises(ValueError, match="indices"):
-        case.launch(validate=runs_cuda_code(device))
-    if runs_cuda_code(device):
+        case.launch(validate=runs_gpu_code(device))
+    if runs_gpu_code(device):
         out, lse = case.run()
         assert out[1].isnan().all()
         assert lse[1].isnan().all()

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import latentkv as lkv
 
-FORMATS = ("bf16", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
+FORMATS = ("bf16", "fp8", "fp8_fnuz", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 
 
 @pytest.fixture(autouse=True)

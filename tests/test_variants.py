@@ -13,7 +13,7 @@ from harness.spec import (
     MIXED_FORMATS,
     Spec,
     named,
-    runs_cuda_code,
+    runs_gpu_code,
 )
 
 pytestmark = [pytest.mark.extended, pytest.mark.every_kernel]
@@ -69,7 +69,7 @@ def test_separate_rope(device, format, changes):
 @pytest.mark.parametrize("format", [*BASIC_FORMATS, "fp32"])
 def test_any_multiples_of_32_on_the_cpu_only(device, format, widths):
     case = Case(Spec(format, latent_dim=widths[0], rope_dim=widths[1], heads=7, q_len=2), device)
-    if not runs_cuda_code(device):
+    if not runs_gpu_code(device):
         case.verify()
         return
     with pytest.raises(NotImplementedError, match=r"(?s)512 \+ 64.*256 \+ 32"):

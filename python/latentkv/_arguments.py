@@ -78,6 +78,7 @@ class Describe(NamedTuple):
 class Fp8Scale(NamedTuple):
     kv: Read
     scale: Written
+    format: int = 0
 
 
 class Merge(NamedTuple):

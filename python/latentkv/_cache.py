@@ -43,8 +43,8 @@ class Cache:
         data: `[pages, page_size, row]`, or `[tokens, row]` for pages of one token. A KV-head axis of size 1 may follow
             the first or second axis.
         format: one of `FORMATS`. It is inferred unless `data` is uint8, or is in `fp8_ds_mla`.
-        scale: for `fp8`, a float or a one-element float32 array (default 1). For the MXFP4 formats, the e8m0 block
-            scales: `[slots or more, blocks or more]` or `[pages, page_size, blocks or more]`.
+        scale: for `fp8` and `fp8_fnuz`, a float or a one-element float32 array (default 1). For the MXFP4 formats, the
+            e8m0 block scales: `[slots or more, blocks or more]` or `[pages, page_size, blocks or more]`.
         rope: the rope part, where it is an array of its own.
         latent_dim: how many of a row's values are latent.
         saturate: whether `append` clips what is too large for a given `fp8` scale. Otherwise, and where no scale is
@@ -87,7 +87,7 @@ class Cache:
         if layout.has_tensor_scale and scale is None:
             raise ValueError(
                 f"scale is missing; an empty {format} cache needs one, such as the largest magnitude that it "
-                "will hold over 448. The formats with block scales need none"
+                "will hold over 448, or 240 in fp8_fnuz. The formats with block scales need none"
             )
         place = Device.parse(device)
         framework = default_framework(place)
@@ -153,7 +153,7 @@ def _checked_layout(format: str, latent_dim: int, rope_dim: int, scale: Array | 
     )
     layout = layout_of(format, *widths)
     if scale is not None and not layout.has_tensor_scale:
-        raise ValueError(f"scale is given, but the format is {format}; only fp8 takes one")
+        raise ValueError(f"scale is given, but the format is {format}; only fp8 and fp8_fnuz take one")
     return layout
 
 
@@ -172,6 +172,8 @@ def quantize(kv: Array, format: str, scale: Array | float | None = None, *, late
     Without `scale`, fp8's is found on the device, and leaves room for later rows. It never clips or flushes one: a row
     that it doesn't fit is refused, or on a GPU is written as NaN.
     """
+    from latentkv._formats import format_code
+
     framework = framework_of("kv", kv)
     latent_dim = check_size("latent_dim", latent_dim, _WIDTH_STEP, _WIDTH_STEP)
     if not 2 <= kv.ndim <= 4 or kv.shape[-1] < latent_dim or kv.shape[-1] % _WIDTH_STEP:
@@ -185,7 +187,7 @@ def quantize(kv: Array, format: str, scale: Array | float | None = None, *, late
     scale_is_ours = layout.has_tensor_scale and scale is None
     if scale_is_ours:
         scale = framework.empty_beside(kv, (1,), "float32")
-        run("fp8_scale", Fp8Scale(kv, scale))
+        run("fp8_scale", Fp8Scale(kv, scale, format_code(format)))
 
     def rows(plane: "Plane") -> Array:
         return framework.empty_beside(kv, (*kv.shape[:-1], plane.width), plane.dtype)

@@ -22,25 +22,40 @@ _DTYPE_CODES = {name: code for code, name in enumerate(DTYPE_NAMES)}
 _UNKNOWN_DTYPE = -1
 
 
-_DEVICE_KINDS = ("cpu", "cuda")  # in the order of lkv_device's types
+_DEVICE_KINDS = ("cpu", "cuda", "hip")  # in the order of lkv_device's types
+_DLPACK_ROCM = 10
 
 
 class Device(NamedTuple):
-    """A device as the C ABI names it; `number` is None for the framework's current one."""
+    """A device as the C ABI names it; `number` is None for the framework's current one.
+
+    A framework's ROCm build calls AMD's GPUs "cuda". So where memory is asked for, that means the framework's own GPUs.
+    """
 
     kind: str
     number: int | None = 0
 
     @staticmethod
     def parse(device: object) -> "Device":
-        """Reads "cpu", "cuda", "cuda:1", or a framework's own device object."""
+        """Reads "cpu", "cuda", "hip:1", or a framework's own device object."""
         if hasattr(device, "id"):  # JAX's or CuPy's
             kind = "cpu" if getattr(device, "platform", "gpu") == "cpu" else "cuda"
             return Device(kind, getattr(device, "local_hardware_id", device.id))
         kind, _, number = str(device).partition(":")
         if kind not in _DEVICE_KINDS or (number and not number.isdecimal()):
-            raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
+            raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda', 'cuda:N', 'hip' or 'hip:N'")
         return Device(kind, int(number) if number else None)
+
+    def in_pytorch(self) -> str:
+        if self.kind == "cpu":
+            return "cpu"
+        return "cuda" if self.number is None else f"cuda:{self.number}"
+
+
+def _with_vendor(device: Device, array: Array) -> Device:
+    """The device of a CuPy or JAX array. Only DLPack tells AMD's from NVIDIA's."""
+    is_amd = device.kind != "cpu" and array.__dlpack_device__()[0] == _DLPACK_ROCM
+    return device._replace(kind="hip") if is_amd else device
 
 
 def _pack(array: Array, address: int, device: Device, byte_strides: Sequence[int]) -> bytes:
@@ -72,7 +87,7 @@ class Framework:
     module = ""
     array_type = ""
     orders_by_stream = True
-    """False where CUDA work must be over before the call returns."""
+    """False where GPU work must be over before the call returns."""
 
     def export(self, array: Array) -> Any:
         """What the binding takes for this array, or the reason for it to give after the argument's name."""
@@ -92,7 +107,7 @@ class Framework:
         return int(_TENSOR.unpack(self.export(array))[0])
 
     def stream(self, array: Array) -> int | None:
-        """The current CUDA stream; None leaves it to tvm-ffi, which knows PyTorch's and else gives the default."""
+        """The current GPU stream; None leaves it to tvm-ffi, which knows PyTorch's and else gives the default."""
         return None
 
     def is_writable(self, array: Array) -> bool:
@@ -105,7 +120,7 @@ class Torch(Framework):
 
     def export(self, array: Array) -> Any:
         if not (array.is_cpu or array.is_cuda):
-            return f"is on {array.device}; it must be on the CPU or a CUDA device"
+            return f"is on {array.device}; it must be on the CPU or a CUDA or ROCm device"
         if array.layout != sys.modules["torch"].strided:
             return f"has layout {array.layout}; it must be a dense tensor"
         if array.is_neg():
@@ -115,10 +130,11 @@ class Torch(Framework):
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
         import torch
 
-        if device.kind == "cuda" and not torch.cuda.is_available():
-            raise RuntimeError("device is 'cuda', but PyTorch finds no CUDA device; use 'cpu'")
-        place = device.kind if device.kind == "cpu" or device.number is None else f"{device.kind}:{device.number}"
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
+        if device.kind == "hip" and torch.version.hip is None:
+            raise RuntimeError(f"device is 'hip', but PyTorch {torch.__version__} is no ROCm build; install one")
+        if device.kind != "cpu" and not torch.cuda.is_available():
+            raise RuntimeError(f"device is {device.kind!r}, but PyTorch finds no GPU; use 'cpu'")
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device.in_pytorch())
 
     def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
         # PyTorch parses a size a microsecond sooner by name.
@@ -155,14 +171,14 @@ class CuPy(Framework):
     array_type = "ndarray"
 
     def export(self, array: Array) -> Any:
-        return _pack(array, array.data.ptr, self.device(array), array.strides)
+        return _pack(array, array.data.ptr, _with_vendor(self.device(array), array), array.strides)
 
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
         import cupy
 
         # CuPy has no fp8 type, and a cache takes its bytes as well.
         with cupy.cuda.Device(device.number):
-            return cupy.empty(shape, numpy_dtype("uint8" if dtype == "float8_e4m3fn" else dtype))
+            return cupy.empty(shape, numpy_dtype("uint8" if dtype.startswith("float8") else dtype))
 
     def stream(self, array: Array) -> int | None:
         with array.device:
@@ -179,7 +195,7 @@ class Jax(Framework):
     def export(self, array: Array) -> Any:
         import tvm_ffi
 
-        device = self.device(array)
+        device = _with_vendor(self.device(array), array)
         array.block_until_ready()
         if array.dtype.name not in _DTYPE_CODES or array.size == 0:
             return _pack(array, 0, device, [0] * array.ndim)
@@ -190,7 +206,8 @@ class Jax(Framework):
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Array:
         import jax
 
-        return self._fresh(shape, dtype, jax.local_devices(backend=device.kind)[device.number or 0])
+        backend = "cpu" if device.kind == "cpu" else "gpu"
+        return self._fresh(shape, dtype, jax.local_devices(backend=backend)[device.number or 0])
 
     def empty_beside(self, array: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
         return self._fresh(shape, dtype or array.dtype.name, self._place(array))
@@ -246,7 +263,7 @@ def framework_of(name: str, value: object) -> Framework:
 
 def default_framework(device: Device) -> Framework:
     """Who allocates where no array says: PyTorch if it is installed, else one that can reach the device."""
-    able = {"cpu": (TORCH, _NUMPY), "cuda": (TORCH, _CUPY, _JAX)}[device.kind]
+    able = {"cpu": (TORCH, _NUMPY), "cuda": (TORCH, _CUPY, _JAX), "hip": (TORCH,)}[device.kind]
     for framework in able:
         if importlib.util.find_spec(framework.module) is not None:
             return framework

@@ -7,7 +7,10 @@ from latentkv import _native
 
 
 def system_info() -> dict[str, Any]:
-    """The `version` and `commit` of this build, and what its `cpu` and `cuda` back ends find (None if not built)."""
+    """The `version` and `commit` of this build, and what its `cpu`, `cuda` and `hip` back ends find.
+
+    A back end that was not built is None.
+    """
     info: dict[str, Any] = json.loads(_native.describe_system())
     return info
 

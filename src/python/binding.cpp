@@ -169,7 +169,8 @@ void append(PackedCall& call) {
 void fp8_scale(PackedCall& call) {
   const lkv_tensor kv = call.tensor("kv");
   const lkv_tensor scale = call.tensor("scale");
-  run_on_stream(call, kv.device, [&](void* stream) { return lkv_fp8_scale(&kv, &scale, stream); });
+  const auto choose = call.small_integer("format") == LKV_FORMAT_FP8_FNUZ ? lkv_fp8_fnuz_scale : lkv_fp8_scale;
+  run_on_stream(call, kv.device, [&](void* stream) { return choose(&kv, &scale, stream); });
 }
 
 void dequantize(PackedCall& call) {

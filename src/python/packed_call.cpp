@@ -51,10 +51,12 @@ lkv_dtype dtype_of(DLDataType type) {
 }
 
 lkv_device device_of(const char* name, DLDevice device) {
-  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {LKV_DEVICE_CPU, 0};
-  if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) return {LKV_DEVICE_CUDA, device.device_id};
-  fail(LKV_ERROR_VALUE, name, " is on a device of DLPack type ", device.device_type,
-       "; it must be on the CPU or a CUDA device");
+  const DLDeviceType type = device.device_type;
+  if (type == kDLCPU || type == kDLCUDAHost || type == kDLROCMHost) return {LKV_DEVICE_CPU, 0};
+  if (type == kDLCUDA || type == kDLCUDAManaged) return {LKV_DEVICE_CUDA, device.device_id};
+  if (type == kDLROCM) return {LKV_DEVICE_HIP, device.device_id};
+  fail(LKV_ERROR_VALUE, name, " is on a device of DLPack type ", type,
+       "; it must be on the CPU or a CUDA or ROCm device");
 }
 
 // A tensor of too many axes keeps their number, for the C ABI to refuse.
@@ -207,7 +209,8 @@ void* PackedCall::stream(lkv_device device) {
     return reinterpret_cast<void*>(integer("stream"));  // NOLINT(performance-no-int-to-ptr): a handle
   }
   if (!done()) next("stream");
-  return device.type == LKV_DEVICE_CUDA ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
+  if (device.type == LKV_DEVICE_CPU) return nullptr;
+  return TVMFFIEnvGetStream(device.type == LKV_DEVICE_HIP ? kDLROCM : kDLCUDA, device.index);
 }
 
 void PackedCall::give(int64_t value) {

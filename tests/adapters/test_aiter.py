@@ -11,6 +11,7 @@ from harness.cases import Case
 from harness.checker import assert_same_bits
 from harness.spec import Spec, named
 from latentkv.compat import aiter
+from latentkv.compat._common import native_fp8_is_fnuz
 from latentkv.compat.aiter import dtypes
 from latentkv.compat.aiter.mla import mla_decode_fwd
 from latentkv.compat.aiter.utility.fp4_utils import dynamic_mxfp4_quant, e8m0_to_f32, mxfp4_to_f32
@@ -27,7 +28,8 @@ BASE = Spec(
 )
 FP8 = dict(format="fp8", q_type="fp8")
 METADATA = ("work_meta_data", "work_indptr", "work_info_set", "reduce_indptr", "reduce_final_map", "reduce_partial_map")
-each_precision = named({"bf16": {}, "fp8": FP8, "fp8_cache": dict(format="fp8")})
+FNUZ = dict(format="fp8_fnuz", q_type="fp8_fnuz")
+each_precision = named({"bf16": {}, "fp8": FP8, "fp8_cache": dict(format="fp8"), "fnuz": FNUZ})
 
 
 class Program:
@@ -223,18 +225,34 @@ def test_other_refusals():
         program.stage1(program.splits(1), program.nans(4, 1, 16, 512), program.nans(3, 1, 16, 1), **program.scales)
     with pytest.raises(ValueError, match=r"splitData has shape \[4, 16, 512\]"):
         program.stage1(program.splits(1), program.nans(4, 16, 512), program.nans(4, 1, 16, 1), **program.scales)
-    for dtype in (torch.float8_e4m3fnuz, torch.uint8):
-        program.kv = program.kv.view(dtype)
-        with pytest.raises(TypeError, match="has dtype"):
-            program.decode()
+    program.kv = program.kv.view(torch.uint8)
+    with pytest.raises(TypeError, match="has dtype"):
+        program.decode()
     for name, value in (("shuffle", True), ("scaling_mode", "floor")):
         with pytest.raises(NotImplementedError, match=f"{name} is {value!r}"):
             dynamic_mxfp4_quant(torch.zeros(2, 64), **{name: value})
 
 
+@pytest.mark.parametrize(
+    ("rocm", "targets", "fp8"),
+    [
+        ("7.1", ["gfx942"], torch.float8_e4m3fnuz),
+        ("7.1", ["gfx950"], torch.float8_e4m3fn),
+        ("7.1", [], torch.float8_e4m3fn),
+        (None, ["gfx942"], torch.float8_e4m3fn),
+    ],
+)
+def test_fp8_is_that_of_pytorchs_gpu(monkeypatch, request, rocm, targets, fp8):
+    monkeypatch.setattr(torch.version, "hip", rocm)
+    monkeypatch.setattr("latentkv.system_info", lambda: {"hip": {"devices": [{"target": name} for name in targets]}})
+    native_fp8_is_fnuz.cache_clear()
+    request.addfinalizer(native_fp8_is_fnuz.cache_clear)
+    assert dtypes.fp8 == fp8
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8])
 def test_bytes_of_another_type_are_refused(dtype):
-    for name in ("kv", "q"):
+    for name in () if dtype == torch.float8_e4m3fnuz else ("kv", "q"):
         program = Program("cpu", **FP8)
         setattr(program, name, getattr(program, name).view(dtype))
         with pytest.raises(TypeError, match=f"^{name}"):

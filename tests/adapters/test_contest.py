@@ -7,6 +7,8 @@ import latentkv as lkv
 from adapter_tools import graphed
 from harness import reference
 from harness.checker import check_result
+from harness.spec import FP8_TYPES, skip_fnuz_on_nvidia
+from latentkv.compat import contest
 from latentkv.compat.contest import custom_kernel
 
 BATCH, LENGTH = 3, 70
@@ -52,8 +54,27 @@ def test_refusals():
             custom_kernel((*data[:4], data[4] | {name: value}))
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz])
-@pytest.mark.parametrize(("format", "part"), [("fp8", 0), ("mxfp4", 0), ("mxfp4", 1)])
+@pytest.mark.parametrize("raw_bytes", [False, True])
+@pytest.mark.parametrize("native", FP8_TYPES)
+@pytest.mark.parametrize("format", FP8_TYPES)
+def test_an_fp8_cache_is_what_its_dtype_says_or_else_the_gpus_own(device, monkeypatch, format, native, raw_bytes):
+    read_as = native if raw_bytes else format
+    skip_fnuz_on_nvidia(device, format, read_as)
+    monkeypatch.setattr(contest, "native_fp8_is_fnuz", lambda: native == "fp8_fnuz")
+    data, _ = contest_input(device)
+    q, kv_data, _, kv_indptr, config = data
+    cache = lkv.quantize(kv_data["bf16"].abs(), format)  # so that no byte is NaN in either
+    codes = cache.data.view(torch.uint8)
+    kv_data["fp8"] = (codes if raw_bytes else cache.data, cache.scale)
+    expected = lkv.decode(q, lkv.Cache(codes, read_as, cache.scale), sm_scale=config["sm_scale"], kv_indptr=kv_indptr)
+    assert torch.equal(custom_kernel(data), expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "part", "dtype"),
+    [("fp8", 0, torch.float8_e5m2)]
+    + [("mxfp4", part, dtype) for part in (0, 1) for dtype in (torch.float8_e5m2, torch.float8_e4m3fnuz)],
+)
 def test_bytes_of_another_type_are_refused(format, part, dtype):
     data, _ = contest_input("cpu")
     tensors = list(data[1][format])

@@ -10,7 +10,7 @@ import torch
 
 import latentkv as lkv
 from adapter_tools import graphed, run_example
-from harness.spec import runs_cuda_code
+from harness.spec import FP8_TYPES, runs_gpu_code
 from latentkv.integrations.transformers import disable, enable
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
@@ -73,7 +73,7 @@ def build(name="deepseek_v3", device="cpu", dtype=None, **changes):
     """By default in the most exact dtype that the device decodes."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **copy.deepcopy(SMALL | (MODELS | OTHER_MODELS)[name] | changes))
-    dtype = dtype or (torch.float16 if runs_cuda_code(device) else torch.float32)
+    dtype = dtype or (torch.float16 if runs_gpu_code(device) else torch.float32)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
 
 
@@ -130,7 +130,7 @@ def assert_close(got, want):
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 @pytest.mark.parametrize("padded", [False, True], ids=["full", "padded"])
 def test_logits_match_the_stock_model(device, name, dtype, padded, kernel_calls):
-    if dtype == torch.float32 and runs_cuda_code(device):
+    if dtype == torch.float32 and runs_gpu_code(device):
         pytest.skip("fp32 is for the CPU")
     model = build(name, device, dtype)
     stock = decoded_logits(model, padded)
@@ -141,11 +141,11 @@ def test_logits_match_the_stock_model(device, name, dtype, padded, kernel_calls)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "minicpm3"])
-@pytest.mark.parametrize("format", ["fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_fnuz", "mxfp4", "mxfp4_rope16", "fp8_ds_mla"])
 def test_a_quantized_cache_matches_the_stock_model_on_its_values(device, name, format, kernel_calls):
     model = build(name, device, num_hidden_layers=1)  # in a later layer, a last bit could round to another code
-    scale = 0.03125 if format == "fp8" else None
-    if (name, format) == ("minicpm3", "fp8_ds_mla") and runs_cuda_code(device):
+    scale = 0.03125 if format in FP8_TYPES else None
+    if (name, format) == ("minicpm3", "fp8_ds_mla") and runs_gpu_code(device):
         with pytest.raises(NotImplementedError, match=r"256 \+ 32"):
             decoded_logits(enable(model, format))
         return
@@ -162,7 +162,7 @@ def test_a_quantized_cache_matches_the_stock_model_on_its_values(device, name, f
     assert set(kernel_calls) == {format}
     if name == "deepseek_v3":
         held = cache.layers[0].keys[0, 0, 0].nbytes + cache.layers[0].values[0, 0, 0].nbytes
-        assert held == {"fp8": 576, "mxfp4": 306, "mxfp4_rope16": 400, "fp8_ds_mla": 656}[format]
+        assert held == {"fp8": 576, "fp8_fnuz": 576, "mxfp4": 306, "mxfp4_rope16": 400, "fp8_ds_mla": 656}[format]
 
 
 def generate(model, **options):
@@ -297,6 +297,12 @@ def test_refusals_leave_the_model_as_it_was():
         enable(model)
 
 
+@pytest.mark.parametrize("format", ["fp8_fnuz"])
+def test_fnuz_gets_its_scales_from_the_weights_too(device, format, kernel_calls):
+    assert_fp8_loses_only_its_rounding(enable(build(device=device), format))
+    assert set(kernel_calls) == {format}
+
+
 @pytest.mark.parametrize("name", OTHER_MODELS)
 def test_other_models(device, name, kernel_calls):
     model = build(name, device)
@@ -358,7 +364,7 @@ def test_a_row_outside_the_derived_scales_is_not_stored_in_silence(device, facto
     factors = torch.tensor([1, factor, 1]).to(device, model.dtype).view(3, 1, 1)
     layer.kv_a_layernorm.register_forward_hook(lambda module, inputs, output: output * factors)
     layer.kv_a_proj_with_mqa.register_forward_hook(lambda module, inputs, output: output * factors.clamp(max=1))
-    if runs_cuda_code(device):
+    if runs_gpu_code(device):
         logits = model(tokens[:, -1:], past_key_values=cache).logits
         assert logits.isnan().flatten(1).any(1).tolist() == [False, True, False]
     else:

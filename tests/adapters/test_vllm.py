@@ -13,9 +13,10 @@ from packaging.requirements import Requirement
 
 import latentkv as lkv
 from adapter_tools import EXAMPLES, graphed
+from harness import formats
 from harness.cases import Case
 from harness.checker import assert_same_bits
-from harness.spec import Spec, named
+from harness.spec import FP8_TYPES, Spec, named
 from latentkv.integrations.context_parallel import Shard
 
 if importlib.util.find_spec("vllm") and not torch.cuda.is_available():  # its usual wheel finds no platform by itself
@@ -27,14 +28,16 @@ BASE = Spec(lengths=(70, 3, 131, 0), q_len=(1, 3, 2, 0), padding=2, q_layout="pa
 
 def implementation(spec=BASE, **changes):
     from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.platforms import current_platform
 
     from latentkv.integrations.vllm.backend import LatentKVBackend
 
     layer = dict(num_heads=spec.heads, head_size=576, scale=spec.sm_scale, num_kv_heads=1, attn_type="decoder")
     layer |= dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, qk_head_dim=192, v_head_dim=128)
     layer |= dict.fromkeys(["alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name"])
-    layer |= dict(q_lora_rank=None, kv_b_proj=None, kv_cache_dtype="fp8" if spec.format == "fp8" else "auto")
-    with set_current_vllm_config(VllmConfig()):
+    layer |= dict(q_lora_rank=None, kv_b_proj=None, kv_cache_dtype="fp8" if spec.format in FP8_TYPES else "auto")
+    own_fp8 = formats.DTYPES[spec.format if spec.format in FP8_TYPES else "fp8"]  # an MI300's is fnuz
+    with set_current_vllm_config(VllmConfig()), mock.patch.object(current_platform, "fp8_dtype", lambda: own_fp8):
         return LatentKVBackend.get_impl_cls()(**layer | changes)
 
 
@@ -76,7 +79,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
-@named({"bf16": {}, "fp8": dict(format="fp8")})
+@named({"bf16": {}, "fp8": dict(format="fp8"), "fnuz": dict(format="fp8_fnuz", raw_bytes=True)})
 def test_ragged_queries_in_a_padded_batch(device, changes, step):
     q_len, *known, bounds = STEPS[step]
     case = Case(BASE.but(q_len=q_len, **changes), device)
@@ -132,15 +135,36 @@ def test_the_memory_profile_makes_one_call_with_the_largest_workspace(device, ch
 
 
 @pytest.mark.parametrize("hint", [(), (False,)], ids=["0.32", "later"])
-def test_the_cache_write_skips_padding(device, hint):
+@pytest.mark.parametrize("format", FP8_TYPES)
+def test_the_cache_write_skips_padding(device, format, hint):
     rows, scale = torch.randn(4, 576, device=device).bfloat16(), torch.tensor(0.25, device=device)
     cache, expected = (torch.zeros(2, 16, 576, dtype=torch.uint8, device=device) for _ in range(2))
     slots = torch.tensor([17, -1, 3], device=device)
-    impl = implementation(BASE.but(format="fp8"))
+    impl = implementation(BASE.but(format=format))
     arguments = (rows[:, :512], rows[:, None, 512:], cache, slots, "fp8", scale, *hint)
     graphed(device, lambda: impl.do_kv_cache_update(*arguments))
-    expected.view(32, 576)[[17, 3]] = (rows[[0, 2]].float() / scale).to(torch.float8_e4m3fn).view(torch.uint8)
+    expected.view(32, 576)[[17, 3]] = (rows[[0, 2]].float() / scale).to(formats.DTYPES[format]).view(torch.uint8)
     assert_same_bits(cache, expected)
+
+
+def test_one_fp8_is_not_read_as_the_other():
+    case = Case(BASE.but(format="fp8"), "cpu")
+    with pytest.raises(TypeError, match="float8_e4m3fn; it must be uint8 or float8_e4m3fnuz"):
+        forward(implementation(BASE.but(format="fp8_fnuz")), case, case.pool.cache.data, metadata(case, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("rocm", "taken"), [(False, [(8, 0), (9, 0), (9, 4), (9, 5), (12, 0)]), (True, [(9, 4), (9, 5)])]
+)
+def test_the_gpus_that_it_takes(rocm, taken):
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    from latentkv.integrations.vllm.backend import LatentKVBackend
+
+    cards = [DeviceCapability(*numbers) for numbers in [(7, 5), (8, 0), (9, 0), (9, 4), (9, 5), (12, 0)]]
+    with mock.patch.object(current_platform, "is_rocm", lambda: rocm):
+        assert [tuple(card) for card in cards if LatentKVBackend.supports_compute_capability(card)] == taken
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def without_torch(*arguments):
 def test_verify_passes_without_pytorch():
     done = without_torch("verify")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.splitlines()[-1].startswith("Passed: 92 ok")
+    assert done.stdout.splitlines()[-1].startswith("Passed: 106 ok")
     assert all(check in done.stdout for check in CHECKS)
 
 
@@ -97,7 +97,7 @@ def test_info_tells_why_a_call_is_refused(capsys):
         ("bench --load /no/such/run.json", "No such file"),
         ("bench --load run.json --shapes 1x1", "--load measures nothing"),
         ("info --shape 65536x1 --heads 2000000000", "Unable to allocate"),
-        ("info --device tpu", "'tpu' is not cpu, cuda or cuda:N"),
+        ("info --device tpu", "'tpu' is not cpu, cuda, cuda:N, hip or hip:N"),
         ("verify --device cuda:99", "--device is cuda:99"),
         ("verify --format int3", "invalid choice"),
     ],

@@ -40,7 +40,7 @@ TEST_F(AbiCache, Widths) {
 }
 
 TEST_F(AbiCache, Formats) {
-  EXPECT_TRUE(refuses("cache.format is 8", [&] { cache.format = 8; }));
+  EXPECT_TRUE(refuses("cache.format is 99", [&] { cache.format = 99; }));
   EXPECT_TRUE(refuses("cache.format is missing", [&] { cache.data.dtype = LKV_UINT8; }));
   EXPECT_TRUE(refuses("cache.data has dtype bfloat16", [&] { cache.format = LKV_FORMAT_FP8; }, LKV_ERROR_TYPE));
   cache.data = tensor(pool.data(), LKV_UINT8, {2, 2, 656});
@@ -100,7 +100,7 @@ TEST_F(AbiCache, FormatsDescribeTheirRows) {
   }
   EXPECT_EQ(rows,
             "bf16 1152 0 0; fp16 1152 0 0; fp32 2304 0 0; fp8 576 0 0; mxfp4 288 18 0; mxfp4_rope16 256 16 128; "
-            "fp8_ds_mla 656 0 0; ");
+            "fp8_ds_mla 656 0 0; fp8_fnuz 576 0 0; ");
   EXPECT_TRUE(refused(lkv_format_describe(0, 512, 64, &info), LKV_ERROR_VALUE, "format is 0"));
   EXPECT_TRUE(refused(lkv_format_describe(LKV_FORMAT_MXFP4, 512, 48, &info), LKV_ERROR_VALUE, "rope_dim is 48"));
 }

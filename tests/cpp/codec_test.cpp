@@ -69,6 +69,25 @@ TEST_P(Codec, RoundsToNearestAndTiesToEven) {
   }
 }
 
+// It has no -0, so it doesn't fit the tests above.
+TEST(Fnuz, EveryCodeAndTieFollowsTheDefinition) {
+  const SmallFloat type{"fnuz", 3, 8, 0x7F, 0x80, encode<to_fnuz>, decode<from_fnuz>};
+  const auto negated = [](uint32_t code) { return code == 0 ? 0 : code | 0x80; };
+  for (uint32_t code = 0; code <= type.largest; ++code) {
+    ASSERT_EQ(type.decode(code), type.value(code)) << code;
+    ASSERT_EQ(type.decode(negated(code)), -type.value(code)) << code;
+    const auto tie = static_cast<float>((type.value(code) + type.value(code + 1)) / 2);
+    const uint32_t even = min(code + code % 2, type.largest);
+    ASSERT_EQ(type.encode(std::nextafter(tie, 0.0F)), code);
+    ASSERT_EQ(type.encode(tie), even);
+    ASSERT_EQ(type.encode(-tie), negated(even));
+    ASSERT_EQ(type.encode(std::nextafter(tie, kInfinity)), min(code + 1, type.largest));
+  }
+  EXPECT_EQ(to_fnuz(-kInfinity), 0xFF);
+  EXPECT_EQ(to_fnuz(kNan), 0x80);
+  EXPECT_TRUE(std::isnan(from_fnuz(0x80)));
+}
+
 TEST(CodecLimits, SixteenBitTypesOverflowAndSmallerOnesSaturate) {
   EXPECT_EQ(to_fp16(65519.996F), 0x7BFF);
   EXPECT_EQ(to_fp16(65520), 0x7C00);

@@ -18,9 +18,10 @@ namespace lkv::cpu::test {
 
 using Bytes = std::vector<uint8_t>;
 
-constexpr uint8_t kPoison = 0xFF;  // NaN in every type but e2m1
-inline constexpr std::array kTestedFormats = {Format::kBf16,  Format::kFp16,        Format::kFp32,    Format::kFp8,
-                                              Format::kMxfp4, Format::kMxfp4Rope16, Format::kFp8DsMla};
+constexpr uint8_t kPoison = 0xFF;  // NaN in every type but e2m1 and e4m3fnuz
+inline constexpr std::array kTestedFormats = {Format::kBf16,     Format::kFp16,   Format::kFp32,
+                                              Format::kFp8,      Format::kMxfp4,  Format::kMxfp4Rope16,
+                                              Format::kFp8DsMla, Format::kFp8Fnuz};
 
 // Runs a test on every instruction set of this build.
 class EverySet : public testing::TestWithParam<InstructionSet> {
@@ -38,12 +39,14 @@ inline float get(Scalar type, const uint8_t* row, int64_t i) {
   std::memcpy(&bits, row + i * bytes_of(type), bytes_of(type));
   if (type == Scalar::kFp32) return bits_as<float>(bits);
   if (type == Scalar::kE4m3) return from_e4m3(static_cast<uint8_t>(bits));
+  if (type == Scalar::kFnuz) return from_fnuz(static_cast<uint8_t>(bits));
   return type == Scalar::kBf16 ? from_bf16(static_cast<uint16_t>(bits)) : from_fp16(static_cast<uint16_t>(bits));
 }
 
 inline void put(Scalar type, uint8_t* row, int64_t i, float value) {
   auto bits = bits_as<uint32_t>(value);
   if (type == Scalar::kE4m3) bits = to_e4m3(value);
+  if (type == Scalar::kFnuz) bits = to_fnuz(value);
   if (type == Scalar::kBf16) bits = to_bf16(value);
   if (type == Scalar::kFp16) bits = to_fp16(value);
   std::memcpy(row + i * bytes_of(type), &bits, bytes_of(type));
@@ -58,7 +61,8 @@ class OwnedCache {
     int64_t rope_bits = 16;
     int64_t scale_bytes = 0;
     if (format == Format::kFp32) latent_bits = rope_bits = 32;
-    if (format == Format::kFp8) latent_bits = rope_bits = 8, view.tensor_scale.value = 0.037F;
+    if (format == Format::kFp8 || format == Format::kFp8Fnuz)
+      latent_bits = rope_bits = 8, view.tensor_scale.value = 0.037F;
     if (format == Format::kMxfp4) latent_bits = rope_bits = 4, scale_bytes = (latent_dim + rope_dim) / kMxBlock;
     if (format == Format::kMxfp4Rope16) latent_bits = 4, scale_bytes = latent_dim / kMxBlock;
     if (format == Format::kFp8DsMla) latent_bits = 8, scale_bytes = int64_t{4} * ceil_div(latent_dim, kDsBlock);
@@ -78,6 +82,8 @@ class OwnedCache {
     switch (view.format) {
       case Format::kFp8:
         return from_fp8(part[i], view.tensor_scale.value);
+      case Format::kFp8Fnuz:
+        return from_fp8_fnuz(part[i], view.tensor_scale.value);
       case Format::kFp8DsMla:
         return in_rope ? get(Scalar::kBf16, part, i)
                        : from_fp8(part[i], get(Scalar::kFp32, parts.scales, i / kDsBlock));
@@ -125,7 +131,7 @@ class Case {
         width_(shape.latent_dim + shape.rope_dim) {
     std::iota(table.begin(), table.end(), 0);
     std::shuffle(table.begin(), table.end(), std::mt19937(table.size()));
-    if (shape.format == Format::kFp8) cache.view.tensor_scale.value *= shape.magnitude;
+    if (format_row(shape.format).has_tensor_scale()) cache.view.tensor_scale.value *= shape.magnitude;
     problem.cache = cache.view;
     problem.map = {
         {table.data(), false, true}, {}, {lengths.data(), false, true}, pages_a_request(shape), pages_a_request(shape)};
@@ -134,8 +140,8 @@ class Case {
     problem.q_len = shape.q_len;
     problem.q_tokens = problem.batch * shape.q_len;
     problem.q_type = shape.q_type;
-    problem.out_type = shape.q_type == Scalar::kE4m3 ? Scalar::kBf16 : shape.q_type;
-    problem.q_scale.value = shape.q_type == Scalar::kE4m3 ? 0.3F * shape.magnitude : 1;
+    problem.out_type = is_fp8(shape.q_type) ? Scalar::kBf16 : shape.q_type;
+    problem.q_scale.value = is_fp8(shape.q_type) ? 0.3F * shape.magnitude : 1;
     problem.sm_scale = shape.score_spread / std::sqrt(static_cast<float>(width_)) / shape.magnitude / shape.magnitude;
     problem.q_latent = problem.q_rope = head_rows(q, width_ * bytes_of(shape.q_type));
     problem.q_rope.base += int64_t{shape.latent_dim} * bytes_of(shape.q_type);

@@ -13,7 +13,7 @@ Scalar query_type_for(Format format) { return format == Format::kFp16 ? Scalar::
 
 TEST_P(CpuDecode, TakesEveryFormatWithEveryQueryType) {
   for (const Format format : kTestedFormats) {
-    for (const Scalar q_type : {Scalar::kBf16, Scalar::kFp16, Scalar::kFp32, Scalar::kE4m3}) {
+    for (const Scalar q_type : {Scalar::kBf16, Scalar::kFp16, Scalar::kFp32, Scalar::kE4m3, Scalar::kFnuz}) {
       SCOPED_TRACE(testing::Message() << "format " << int(format) << ", query " << int(q_type));
       Case({.format = format, .q_type = q_type, .latent_dim = 160}).check(GetParam());
     }
@@ -127,7 +127,8 @@ TEST_P(CpuDecode, KeepsNanWithinItsRequest) {
     Case call({.lengths = {30, 20}, .format = format, .q_type = query_type_for(format)});
     const CacheRow row = call.cache.row(call.slot(0, 17));
     std::fill_n(row.scales != nullptr ? row.scales : row.latent,
-                row.scales != nullptr && format != Format::kFp8DsMla ? 1 : 4, kPoison);
+                row.scales != nullptr && format != Format::kFp8DsMla ? 1 : 4,
+                format == Format::kFp8Fnuz ? kFnuzNan : kPoison);
     decode(call.problem, GetParam());
     EXPECT_TRUE(std::isnan(get(call.problem.out_type, call.out.data(), 40)));
     EXPECT_TRUE(std::isnan(get(Scalar::kFp32, call.lse.data(), 0)));

@@ -56,6 +56,9 @@ struct Source {
     if (format == Format::kFp32) return value;
     if (format == Format::kFp16) return from_fp16(to_fp16(value));
     if (format == Format::kFp8) return from_fp8(to_fp8(value, cache.tensor_scale.value), cache.tensor_scale.value);
+    if (format == Format::kFp8Fnuz) {
+      return from_fp8_fnuz(to_fp8_fnuz(value, cache.tensor_scale.value), cache.tensor_scale.value);
+    }
     if (format == Format::kBf16 || (column >= kLatent && format != Format::kMxfp4)) return from_bf16(to_bf16(value));
     if (format == Format::kFp8DsMla) {
       const float scale = ds_mla_scale(largest(kDsBlock, /*finite=*/true));

@@ -94,7 +94,7 @@ struct CacheCall {
 
   CacheCall(Input& input, Memory& memory) : pages(draw(input, 1, 5)), page_size(draw(input, 1, 20)) {
     cache.struct_size = sizeof cache;
-    cache.format = static_cast<lkv_format>(draw(input, LKV_FORMAT_BF16, LKV_FORMAT_FP8_DS_MLA));
+    cache.format = static_cast<lkv_format>(draw(input, LKV_FORMAT_BF16, LKV_FORMAT_FP8_FNUZ));
     latent = cache.format == LKV_FORMAT_FP8_DS_MLA ? 128 : 32 * draw(input, 1, 2);
     rope = cache.format == LKV_FORMAT_MXFP4_ROPE16 ? 32 : 32 * draw(input, 0, 1);
     cache.latent_dim = static_cast<int32_t>(latent);
@@ -115,7 +115,8 @@ struct CacheCall {
         cache.data = plane(LKV_UINT8, latent + 4 + 2 * rope);
         break;
       case LKV_FORMAT_FP8:
-        cache.data = plane(LKV_FLOAT8_E4M3, width());
+      case LKV_FORMAT_FP8_FNUZ:
+        cache.data = plane(cache.format == LKV_FORMAT_FP8 ? LKV_FLOAT8_E4M3 : LKV_FLOAT8_E4M3_FNUZ, width());
         if (input.ConsumeBool()) cache.scale = memory.tensor(LKV_FLOAT32, {1}, kFill);
         break;
       default:  // the plain formats are numbered as their dtypes are
@@ -185,12 +186,14 @@ struct DecodeCall {
       return memory.tensor(dtype, shape, fill);
     };
     const lkv_dtype half = paged.cache.format == LKV_FORMAT_FP16 ? LKV_FLOAT16 : LKV_BFLOAT16;
-    const lkv_dtype type = input.PickValueInArray<lkv_dtype>({half, LKV_FLOAT32, LKV_FLOAT8_E4M3});
+    const lkv_dtype type =
+        input.PickValueInArray<lkv_dtype>({half, LKV_FLOAT32, LKV_FLOAT8_E4M3, LKV_FLOAT8_E4M3_FNUZ});
+    const bool is_fp8 = type != half && type != LKV_FLOAT32;
     const bool is_pair = paged.rope != 0 && input.ConsumeBool();
     args.q = rows(type, is_pair ? paged.latent : paged.width());
     if (is_pair) args.q_rope = rows(type, paged.rope);
-    if (type == LKV_FLOAT8_E4M3) args.q_scale = memory.tensor(LKV_FLOAT32, {1}, CacheCall::kFill);
-    args.out = rows(type == LKV_FLOAT8_E4M3 ? LKV_BFLOAT16 : type, paged.latent, 0xFF);
+    if (is_fp8) args.q_scale = memory.tensor(LKV_FLOAT32, {1}, CacheCall::kFill);
+    args.out = rows(is_fp8 ? LKV_BFLOAT16 : type, paged.latent, 0xFF);
     args.lse = rows(LKV_FLOAT32, 0, 0xFF);
   }
 };

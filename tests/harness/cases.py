@@ -11,6 +11,7 @@ from harness import formats, inputs, reference
 from harness.checker import check_result, ranges
 from harness.formats import upload
 from harness.memory import Guarded, Pool, filled_workspace
+from harness.spec import FP8_TYPES
 
 SPARE_PAGES = 3
 
@@ -78,17 +79,17 @@ class Case:
         page = chosen[starts_of(used)[request] + position // spec.page_size]
         self.slots = upload(page * spec.page_size + position % spec.page_size, self.device)
         self.lengths, self.starts = spec.lengths, starts_of(spec.lengths)
-        if spec.format == "fp8" and scale is None:
-            scale = formats.fp8_scale_of(rows)
+        if spec.format in FP8_TYPES and scale is None:
+            scale = formats.fp8_scale_of(rows, spec.format)
         self.pool = Pool(spec, int(pages), self.device, scale)
         self.planes = self.pool.encode(rows)
         self.pool.write(self.slots, self.planes)
 
     def _place_queries(self, q, q_scale):
         spec, dtype = self.spec, formats.DTYPES[self.spec.query_type]
-        if spec.query_type == "fp8":
-            q_scale = q_scale or formats.fp8_scale_of(q)
-            q = formats.encode_e4m3(q, q_scale).view(dtype)
+        if spec.query_type in FP8_TYPES:
+            q_scale = q_scale or formats.fp8_scale_of(q, spec.query_type)
+            q = formats.encode_e4m3(q, q_scale, spec.query_type).view(dtype)
             self.arguments["q_scale"] = torch.tensor([q_scale], device=self.device) if spec.scale_tensors else q_scale
         q = q.to(dtype)
         self.q_values = q.float().double() * (q_scale or 1)
@@ -99,7 +100,7 @@ class Case:
         def placed(values, layout):
             tensor = Guarded(self.shape, values.shape[-1], dtype, self.device, layout).tensor.copy_(values)
             if spec.padding:
-                tensor.view(torch.uint8)[-spec.padding :] = 0xFF
+                tensor.view(torch.uint8)[-spec.padding :] = formats.nan_byte(spec.query_type)
             return tensor
 
         parts = (spec.latent_dim, spec.rope_dim)

@@ -7,7 +7,10 @@ import ml_dtypes
 import numpy as np
 import torch
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
+from harness.spec import FP8_TYPES
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES |= {"fp8": torch.float8_e4m3fn, "fp8_fnuz": torch.float8_e4m3fnuz}
 E4M3_MAX = 448.0
 
 
@@ -16,6 +19,7 @@ def _values_of(dtype, codes):
 
 
 E4M3 = _values_of(ml_dtypes.float8_e4m3fn, 256)
+FNUZ = _values_of(ml_dtypes.float8_e4m3fnuz, 256)
 E2M1 = _values_of(ml_dtypes.float4_e2m1fn, 16)
 E8M0 = _values_of(ml_dtypes.float8_e8m0fnu, 256)
 
@@ -45,13 +49,19 @@ def _divide(values, scale):
     return values / upload(torch.as_tensor(scale, dtype=torch.float32), values.device)
 
 
-def fp8_scale_of(values):
+def fp8_scale_of(values, format="fp8"):
     largest = values.abs().max().item() if values.numel() else 0
-    return float(np.float32(largest) / np.float32(E4M3_MAX)) or 1.0
+    return float(np.float32(largest) / np.float32(torch.finfo(DTYPES[format]).max)) or 1.0
 
 
-def encode_e4m3(values, scale):
-    return as_bytes(_divide(values, scale).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn))
+def encode_e4m3(values, scale, format="fp8"):
+    largest = torch.finfo(DTYPES[format]).max
+    return as_bytes(_divide(values, scale).clamp(-largest, largest).to(DTYPES[format]))
+
+
+def nan_byte(format):
+    """A byte that makes NaN of any plane of this format that can hold one."""
+    return 0x80 if format == "fp8_fnuz" else 0xFF
 
 
 def encode_mxfp4(values):
@@ -74,8 +84,8 @@ def decode_mxfp4(pairs, scales):
 def encode(rows, format, latent_dim=512, scale=1.0, power_of_two_scales=True):
     """The planes of finite float32 rows. `scale` is fp8's. Some writers of fp8_ds_mla don't round its scales."""
     latent, rope = rows[:, :latent_dim], rows[:, latent_dim:]
-    if format == "fp8":
-        return {"data": encode_e4m3(rows, scale)}
+    if format in FP8_TYPES:
+        return {"data": encode_e4m3(rows, scale, format)}
     if format == "mxfp4":
         return dict(zip(("data", "scale"), encode_mxfp4(rows), strict=True))
     if format == "mxfp4_rope16":
@@ -110,8 +120,8 @@ def decode(planes, format, latent_dim=512, scale=1.0):
         scales = _floats(data[:, latent_dim:rope_start], torch.float32)
         latent = _blocks(_look_up(E4M3, data[:, :latent_dim]), 128) * scales[..., None]
         return torch.cat([latent.flatten(-2), _floats(data[:, rope_start:], torch.bfloat16)], -1)
-    if format == "fp8":
-        return _look_up(E4M3, data) * scale
+    if format in FP8_TYPES:
+        return _look_up(E4M3 if format == "fp8" else FNUZ, data) * scale
     if format == "mxfp4":
         return decode_mxfp4(data, planes["scale"])
     return _floats(data, DTYPES[format])

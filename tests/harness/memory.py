@@ -1,4 +1,4 @@
-"""Tensors inside buffers whose every other byte is 0xFF, which is NaN in each type that has one."""
+"""Tensors inside buffers whose every other byte is NaN: 0xFF, or 0x80 in e4m3fnuz."""
 
 import math
 
@@ -7,11 +7,11 @@ import torch
 
 import latentkv as lkv
 from harness import formats
-from harness.spec import MIXED_FORMATS, runs_cuda_code
+from harness.spec import FP8_TYPES, MIXED_FORMATS, runs_gpu_code
 
 POISON = 0xFF
 GUARD_BYTES = 1 << 17  # more than a tile of 64 output rows
-COUNTER_BYTES = 1 << 16  # at the start of a CUDA workspace
+COUNTER_BYTES = 1 << 16  # at the start of a GPU's workspace
 
 
 def poisoned(size, device):
@@ -49,7 +49,7 @@ class Pool:
 
     def __init__(self, spec, pages, device, scale=1.0):
         self.spec, self.pages, self.device = spec, pages, device
-        self.scale = float(np.float32(scale)) if spec.format == "fp8" else 1.0
+        self.scale = float(np.float32(scale)) if spec.format in FP8_TYPES else 1.0
         self.buffers, self.planes = {}, {}
         for name, plane in self.encode(torch.zeros(0, spec.width)).items():
             self._allocate(name, plane.shape[1])
@@ -81,13 +81,13 @@ class Pool:
             scales = plane.as_strided((self.pages, spec.page_size, row), plane.stride(), spec.scale_offset)
             scales = scales if spec.paged_scales else scales.view(self.pages * spec.page_size, row)
             tensors["scale"] = scales if spec.raw_bytes else scales.view(torch.float8_e8m0fnu)
-        elif spec.format == "fp8":
+        elif spec.format in FP8_TYPES:
             tensors["scale"] = torch.tensor([self.scale], device=self.device) if spec.scale_tensors else self.scale
         return tensors
 
     def poison(self):
         for name, buffer in self.buffers.items():
-            buffer[self.spec.first_page * self.planes[name].stride(0) :] = POISON
+            buffer[self.spec.first_page * self.planes[name].stride(0) :] = formats.nan_byte(self.spec.format)
 
     def encode(self, rows):
         spec = self.spec
@@ -120,5 +120,5 @@ class Pool:
 def filled_workspace(size, device, byte=POISON):
     """A workspace of exactly `size` bytes that holds `byte` wherever it may hold anything."""
     workspace = lkv.Workspace(size, device)
-    workspace.data[COUNTER_BYTES if runs_cuda_code(device) else 0 :] = byte
+    workspace.data[COUNTER_BYTES if runs_gpu_code(device) else 0 :] = byte
     return workspace

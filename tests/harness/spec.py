@@ -4,19 +4,32 @@ import dataclasses
 import os
 
 import pytest
+import torch
 
-EMULATED = os.environ.get("LATENTKV_EMULATE") == "1"
+# The back end that LATENTKV_EMULATE sends the CPU's calls to, and the one behind PyTorch's "cuda".
+EMULATED = {"1": "cuda", "gfx942": "hip", "gfx950": "hip"}.get(os.environ.get("LATENTKV_EMULATE", ""))
+GPU = "cuda" if torch.version.hip is None else "hip"
 
 BASIC_FORMATS = ("bf16", "fp16", "fp8", "mxfp4")
 MIXED_FORMATS = ("mxfp4_rope16", "fp8_ds_mla")
-FORMATS = (*BASIC_FORMATS, *(pytest.param(name, marks=pytest.mark.extended) for name in MIXED_FORMATS))
+FP8_TYPES = ("fp8", "fp8_fnuz")  # of a query, and the formats that have one scale
+FORMATS = (*BASIC_FORMATS, *(pytest.param(name, marks=pytest.mark.extended) for name in (*MIXED_FORMATS, "fp8_fnuz")))
 every_format = pytest.mark.parametrize("format", FORMATS)
 one_format_of_each_size = pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
 narrow_and_wide = pytest.mark.parametrize("heads", [16, 64])
 
 
-def runs_cuda_code(device):
-    return device == "cuda" or EMULATED
+def backend_of(device):
+    return GPU if device == "cuda" else EMULATED or "cpu"
+
+
+def runs_gpu_code(device):
+    return backend_of(device) != "cpu"
+
+
+def skip_fnuz_on_nvidia(device, *types):
+    if "fp8_fnuz" in types and backend_of(device) == "cuda":
+        pytest.skip("e4m3fnuz is for the CPU and AMD")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -82,11 +95,12 @@ class Spec:
 
     @property
     def out_type(self):
-        return "bf16" if self.query_type == "fp8" else self.query_type
+        return "bf16" if self.query_type in FP8_TYPES else self.query_type
 
     def skip_unless_valid_on(self, device):
-        if "fp32" in (self.format, self.query_type) and runs_cuda_code(device):
+        if "fp32" in (self.format, self.query_type) and runs_gpu_code(device):
             pytest.skip("fp32 is for the CPU")
+        skip_fnuz_on_nvidia(device, self.format, self.query_type)
 
     def __repr__(self):
         def brief(value):

@@ -11,6 +11,8 @@ import latentkv as lkv
 # Each is a field of Case, and is left at its default where the option is not given.
 _CALL_FIELDS = ("heads", "q_len", "page_size", "latent_dim", "rope_dim", "topk", "batch_invariant")
 _LARGEST = 2**31 - 1
+_GPU_PLATFORMS = {"cuda": "CUDA", "hip": "ROCm"}
+_LACKING = {"cuda": ("fp32", "fp8_fnuz"), "hip": ("fp32",)}  # formats
 
 
 def whole(text: str) -> int:
@@ -39,13 +41,18 @@ def shape(text: str) -> tuple[int, int]:
 
 
 def _device(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
-    return "cuda:0" if text == "cuda" else text
+    if not re.fullmatch(r"cpu|(cuda|hip)(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda, cuda:N, hip or hip:N")
+    if text == "cpu":
+        return text
+    kind, _, number = text.partition(":")
+    if kind == "cuda" and {gpu.partition(":")[0] for gpu in gpus()} == {"hip"}:
+        kind = "hip"  # PyTorch's name for it
+    return f"{kind}:{number or 0}"
 
 
 def add_device(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--device", type=_device, help=f"cpu, cuda or cuda:N (default: {default})")
+    parser.add_argument("--device", type=_device, help=f"cpu, cuda[:N] or hip[:N] (default: {default})")
 
 
 def add_format(group: "argparse._ActionsContainer", default: Sequence[str] | None) -> None:
@@ -68,9 +75,15 @@ def call_fields(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def gpus() -> list[str]:
-    """The CUDA devices that this build of latentkv sees."""
-    found = (lkv.system_info().get("cuda") or {}).get("devices", [])
-    return [f"cuda:{index}" for index in range(len(found))]
+    """The GPUs that this build of latentkv sees."""
+    system = lkv.system_info()
+    counts = {kind: len((system.get(kind) or {}).get("devices", [])) for kind in _GPU_PLATFORMS}
+    return [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
+
+
+def takes(device: str, format: str) -> bool:
+    """Whether this kind of device has kernels for `format`."""
+    return format not in _LACKING.get(device.partition(":")[0], ())
 
 
 def why_unusable(device: str) -> str | None:
@@ -83,7 +96,11 @@ def why_unusable(device: str) -> str | None:
         import torch
     except ImportError:
         return "PyTorch is needed to put tensors on a GPU, and it is not installed"
-    return None if torch.cuda.is_available() else f"PyTorch {torch.__version__} cannot use CUDA here"
+    kind = device.partition(":")[0]
+    # A build for the other vendor would put the tensors on another GPU, of the same name.
+    if torch.cuda.is_available() and kind == ("cuda" if torch.version.hip is None else "hip"):
+        return None
+    return f"PyTorch {torch.__version__} cannot use {_GPU_PLATFORMS[kind]} here"
 
 
 def require(device: str) -> str:

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         if reason:
             output.line(f"{device} was NOT checked: {reason}.")
             continue
-        formats = [format for format in dict.fromkeys(options.format) if format != "fp32" or device == "cpu"]
+        formats = [format for format in dict.fromkeys(options.format) if shared.takes(device, format)]
         findings += _verify(device, formats, output)
     if not options.device and not shared.gpus():
         output.line("No GPU was checked: this build of latentkv sees none.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,17 @@ def require_dtype(name: str, tensor: Tensor, *allowed: str) -> None:
     """Comes before every view of a tensor as another type, which would take any bytes for what it expects."""
     if str(tensor.dtype).removeprefix("torch.") not in allowed:
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {' or '.join(allowed)}")
+
+
+@functools.cache
+def native_fp8_is_fnuz() -> bool:
+    """Whether AMD's libraries mean e4m3fnuz by "fp8" on this machine. They take all of its GPUs to be as the first."""
+    import torch
+
+    if torch.version.hip is None:
+        return False
+    devices = (lkv.system_info()["hip"] or {}).get("devices", [])
+    return bool(devices) and devices[0]["target"].startswith("gfx942")
 
 
 def result_dtype(q_dtype: torch.dtype) -> torch.dtype:

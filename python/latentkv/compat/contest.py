@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import latentkv as lkv
-from latentkv.compat._common import unsupported
+from latentkv.compat._common import native_fp8_is_fnuz, unsupported
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,10 +30,20 @@ def custom_kernel(
     one_token_each = config["q_seq_len"] == 1 and q.shape[0] == kv_indptr.shape[0] - 1
     out: Tensor = lkv.decode(
         q,
-        lkv.Cache(rows, format, scale, latent_dim=config["kv_lora_rank"]),
+        lkv.Cache(rows, _stored_format(format, rows), scale, latent_dim=config["kv_lora_rank"]),
         sm_scale=config["sm_scale"],
         kv_indptr=kv_indptr,
         qo_indptr=None if one_token_each else qo_indptr,
         max_q_len=None if one_token_each else config["q_seq_len"],
     )
     return out
+
+
+def _stored_format(format: str, rows: Tensor) -> str:
+    """The contest's fp8 is aiter's, which depends on the GPU."""
+    import torch
+
+    if format != "fp8":
+        return format
+    is_fnuz = native_fp8_is_fnuz() if rows.dtype == torch.uint8 else rows.dtype == torch.float8_e4m3fnuz
+    return "fp8_fnuz" if is_fnuz else format

@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from latentkv._frameworks import Device
+
 
 def query_dtype(format: str) -> Any:
     return {"fp16": np.float16, "fp32": np.float32}.get(format, ml_dtypes.bfloat16)
@@ -17,7 +19,7 @@ def to_device(array: NDArray[Any], device: str) -> Any:
     import torch
 
     raw = torch.from_numpy(np.ascontiguousarray(array).view(np.uint8))
-    return raw.to(device).view(getattr(torch, array.dtype.name))
+    return raw.to(Device.parse(device).in_pytorch()).view(getattr(torch, array.dtype.name))
 
 
 def host_bytes(tensor: Any) -> NDArray[np.uint8]:

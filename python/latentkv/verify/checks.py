@@ -21,6 +21,7 @@ _QUANTIZATION_BOUNDS = {
     "fp16": 2**-12,
     "fp32": 0.0,
     "fp8": 2**-5,
+    "fp8_fnuz": 2**-5,
     "fp8_ds_mla": 2**-5,
     "mxfp4": 2**-3,
     "mxfp4_rope16": 2**-3,

@@ -12,6 +12,7 @@ Floats = NDArray[np.float64]
 
 _BYTES = np.arange(256, dtype=np.uint8)
 _E4M3 = _BYTES.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+_E4M3_FNUZ = _BYTES.view(ml_dtypes.float8_e4m3fnuz).astype(np.float64)
 _E8M0 = np.where(_BYTES == 255, np.nan, np.exp2(np.arange(256) - 127.0))
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 _E2M1_PAIRS = np.stack([_E2M1[_BYTES & 15], _E2M1[_BYTES >> 4]], axis=-1)
@@ -29,9 +30,9 @@ def cache_rows(cache: Any, latent_dim: int) -> Floats:
         return raw.reshape(-1, raw.shape[-1])
 
     data = rows_of(cache.data)
-    if cache.format == "fp8":
+    if cache.format in ("fp8", "fp8_fnuz"):
         scale = cache.scale if isinstance(cache.scale, float) else host_values(cache.scale).item()
-        return np.asarray(_E4M3[data] * scale)
+        return np.asarray((_E4M3 if cache.format == "fp8" else _E4M3_FNUZ)[data] * scale)
     if cache.format == "fp8_ds_mla":
         codes, scales, rope = np.split(data, [latent_dim, latent_dim + latent_dim // 32], axis=1)
         return np.hstack([_E4M3[codes] * _plain(scales, np.float32).repeat(128, 1), _plain(rope, ml_dtypes.bfloat16)])

@@ -22,7 +22,7 @@ def wrap_cache(kv_buffer: Tensor, page_size: int, nhead_kv: int, latent_dim: int
             f"kv_buffer has shape {list(kv_buffer.shape)}; with page_size {page_size} it must be "
             f"[pages, {page_size}, 1, width]"
         )
-    require_dtype("kv_buffer", kv_buffer, "bfloat16", "float16", "float32", "float8_e4m3fn")
+    require_dtype("kv_buffer", kv_buffer, "bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e4m3fnuz")
     return lkv.Cache(kv_buffer, scale=fp8_scale("kv_scale", kv_scale, kv_buffer), latent_dim=latent_dim)
 
 

@@ -1,6 +1,8 @@
-"""aiter.dtypes: its names for PyTorch's types. `fp8` is e4m3fn, as on gfx950."""
+"""aiter.dtypes: its names for PyTorch's types. `fp8` is e4m3fnuz on gfx942, and e4m3fn everywhere else."""
 
 from typing import Any
+
+from latentkv.compat._common import native_fp8_is_fnuz
 
 _TORCH_NAMES = {
     "fp4x2": "float4_e2m1fn_x2",
@@ -26,4 +28,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"aiter.dtypes has no {name!r}; it has {', '.join(_TORCH_NAMES)}")
     import torch
 
+    if name == "fp8" and native_fp8_is_fnuz():
+        return torch.float8_e4m3fnuz
     return getattr(torch, _TORCH_NAMES[name], torch.uint8)  # older PyTorch lacks the narrowest types

@@ -22,8 +22,8 @@ def enable(model: Model, format: str | None = None, *, fp8_scale: float | None =
     Args:
         model: a model whose attention layers cache the latent, such as DeepSeek V2 or V3 or MiniCPM3.
         format: one of `latentkv.FORMATS`. By default the cache holds what the stock model's does.
-        fp8_scale: one scale for all of an `fp8` cache, whose values then saturate at 448 times this. By default each
-            layer's weights give it scales that leave room for any input.
+        fp8_scale: one scale for all of an `fp8` cache, whose values then saturate at 448 times this (240 in
+            `fp8_fnuz`). By default each layer's weights give it scales that leave room for any input.
     """
     from latentkv.integrations.transformers._versions import check_transformers
 

@@ -13,7 +13,7 @@ from transformers import cache_utils
 
 from latentkv.integrations.transformers._autograd import is_differentiated
 from latentkv.integrations.transformers._scales import host_can_wait
-from latentkv.integrations.transformers._storage import Storage
+from latentkv.integrations.transformers._storage import FP8_LARGEST, Storage
 
 # These return the rows that they were given. Any other `update` may compute with them, which would ruin our bytes.
 _VERBATIM_UPDATES = tuple(
@@ -92,7 +92,7 @@ class PackingCache:
         keys, values, switch = cache_layer.keys, cache_layer.values, self._layer.latentkv
         wanted: Storage = switch.storage
         noted: Storage | None = getattr(cache_layer, "latentkv", None)
-        if wanted.format != "fp8" and wanted.fits(keys, values):
+        if wanted.format not in FP8_LARGEST and wanted.fits(keys, values):
             return wanted
         # A static cache that was reset keeps its tensors, and must not keep their format or scales with them.
         if noted is not None and noted.format == wanted.format and wanted.fits(keys, values):

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_FP8_MAX = 448.0
 _PROBES = 256  # they measure the length of a projection's row with a standard deviation of 4.4% at most
 _MARGIN = 1.25  # for that error, and for rounding in the model
 
@@ -19,7 +18,8 @@ _MARGIN = 1.25  # for that error, and for rounding in the model
 class Fp8Scales:
     """The scales of a layer's latent and rope parts. They are powers of two, so applying one rounds nothing."""
 
-    def __init__(self, model: nn.Module, layer: Any) -> None:
+    def __init__(self, model: nn.Module, layer: Any, largest_code: float) -> None:
+        self._largest_code = largest_code
         self._input_norm = _input_norm(model, layer)
         # YaRN and its relatives lengthen a vector as they rotate it.
         self._rotary_gain = max(1.0, *(float(getattr(module, "attention_scaling", 1)) for module in model.modules()))
@@ -49,7 +49,7 @@ class Fp8Scales:
         longest_row = outputs.square().mean(0).max().sqrt().item() if outputs.numel() else 0.0
         # A rotation can put the whole length of a pair of values into one of them.
         rope = longest_row * math.sqrt(hidden_size) * math.sqrt(2) * self._rotary_gain
-        return _scale_for(latent), _scale_for(rope)
+        return _scale_for(latent / self._largest_code), _scale_for(rope / self._largest_code)
 
 
 def host_can_wait(device: torch.device) -> bool:
@@ -82,5 +82,5 @@ def _random_signs(width: int) -> Tensor:
     return torch.randint(2, (1, _PROBES, width), generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
 
 
-def _scale_for(largest: float) -> float:
-    return 2.0 ** math.ceil(math.log2(largest * _MARGIN / _FP8_MAX)) if 0 < largest < math.inf else 1.0
+def _scale_for(tightest: float) -> float:
+    return 2.0 ** math.ceil(math.log2(tightest * _MARGIN)) if 0 < tightest < math.inf else 1.0

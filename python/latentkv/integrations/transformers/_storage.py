@@ -11,7 +11,8 @@ from torch import Tensor
 import latentkv as lkv
 
 PLAIN_FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_ROW_ALIGNMENT = 16  # bytes, on CUDA
+FP8_LARGEST = {"fp8": 448.0, "fp8_fnuz": 240.0}  # the formats that have one scale
+_ROW_ALIGNMENT = 16  # bytes, on a GPU
 
 
 class Storage:
@@ -26,10 +27,10 @@ class Storage:
     """
 
     def __init__(self, format: str | None, latent_dim: int, rope_dim: int, fp8_scale: float | None) -> None:
-        if fp8_scale is not None and format != "fp8":
-            raise ValueError(f"fp8_scale is {fp8_scale}, but format is {format!r}; only 'fp8' takes one")
+        if fp8_scale is not None and format not in FP8_LARGEST:
+            raise ValueError(f"fp8_scale is {fp8_scale}, but format is {format!r}; only 'fp8' and 'fp8_fnuz' take one")
         self.format, self._latent_dim = format, latent_dim
-        self.fp8_scale = _checked_scale(fp8_scale) if format == "fp8" else None
+        self.fp8_scale = _checked_scale(fp8_scale) if format in FP8_LARGEST else None
         self.part_scales: tuple[float, float] | None = None
         self.is_bytes = format is not None and format not in PLAIN_FORMATS
 

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, Cache
 from latentkv.integrations.transformers._attention import attend
 from latentkv.integrations.transformers._cache import PackingCache
 from latentkv.integrations.transformers._scales import Fp8Scales
-from latentkv.integrations.transformers._storage import PLAIN_FORMATS, Storage
+from latentkv.integrations.transformers._storage import FP8_LARGEST, PLAIN_FORMATS, Storage
 from latentkv.integrations.transformers._versions import NEWEST, OLDEST
 
 _IMPLEMENTATION = "latentkv"
@@ -51,7 +51,8 @@ class Switch:
             raise ValueError(f"format is {format!r}; a 16-bit cache must have the model's dtype, {own_format}")
         self.storage = Storage(format, layer.kv_lora_rank, layer.qk_rope_head_dim, fp8_scale)
         self.unrounded = Storage(None, layer.kv_lora_rank, layer.qk_rope_head_dim, None)
-        self.scales = Fp8Scales(model, layer) if format == "fp8" and fp8_scale is None else None
+        largest = FP8_LARGEST.get(format or "")
+        self.scales = Fp8Scales(model, layer, largest) if largest and fp8_scale is None else None
 
     def new_storage(self, layer: Any) -> Storage:
         """The storage of a cache that starts now. Its fp8 scales follow the weights, which may have changed."""

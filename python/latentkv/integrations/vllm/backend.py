@@ -28,6 +28,7 @@ logger = init_logger(f"vllm.{__name__}")  # vLLM shows only its own loggers
 _PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16")
 _FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
 _BLOCK = 16
+_AMD_CAPABILITIES = ((9, 4), (9, 5))  # vLLM's numbers for gfx942 and gfx950
 
 
 class LatentKVBackend(MLACommonBackend):
@@ -52,6 +53,8 @@ class LatentKVBackend(MLACommonBackend):
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
+        if current_platform.is_rocm():
+            return (capability.major, capability.minor) in _AMD_CAPABILITIES
         return bool(capability.major >= 8)
 
     @classmethod
@@ -151,6 +154,8 @@ class LatentKVImpl(MLACommonImpl):
         super().__init__(**layer)
         self.supports_quant_query_input = False  # the query keeps its 16 bits over an fp8 cache
         self._batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        # An fp8 cache comes as bytes. They are in the platform's own fp8, which is how vLLM's prefill reads them.
+        self._fp8_format = "fp8_fnuz" if current_platform.fp8_dtype() == torch.float8_e4m3fnuz else "fp8"
         self._config = get_current_vllm_config()
         self._reserved = False
         logger.info_once("Using latentkv %s for MLA decode.", lkv.__version__)
@@ -233,5 +238,5 @@ def _is_fp8(impl: LatentKVImpl) -> bool:
 
 def _cache(impl: LatentKVImpl, rows: Tensor, scale: Tensor | float) -> lkv.Cache:
     if _is_fp8(impl):
-        return lkv.Cache(rows, "fp8", scale, latent_dim=impl.kv_lora_rank)
+        return lkv.Cache(rows, impl._fp8_format, scale, latent_dim=impl.kv_lora_rank)
     return lkv.Cache(rows, latent_dim=impl.kv_lora_rank)
