@@ -158,3 +158,22 @@ def test_the_choice_between_the_hopper_kernels(device, monkeypatch, changes, ker
         pytest.skip("needs Hopper or its emulator")
     assert choice.kernel == kernel
     assert reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "on_gfx950", "on_gfx942"),
+    [
+        (dict(heads=16), "mfma_narrow", "mfma_paired"),
+        (dict(format="mxfp4", heads=17), "mfma_paired", "mfma_paired"),
+        (dict(format="fp8", heads=16, q_type="fp16"), "mfma_paired", "mfma_paired"),
+        (dict(format="fp8", heads=11, q_len=3), "mfma_wide", "mfma_wide"),
+        (dict(heads=128), "mfma_wide", "mfma_wide"),
+    ],
+)
+def test_the_choice_between_the_amd_kernels(device, changes, on_gfx950, on_gfx942):
+    if backend_of(device) != "hip":
+        pytest.skip("needs an AMD GPU or the executor")
+    target = lkv.system_info()["hip"]["devices"][0]["target"]
+    choice = Case(Spec(**changes), device).explain()
+    assert choice.kernel == {"gfx950": on_gfx950, "gfx942": on_gfx942}[target]
+    assert target in choice.reason

@@ -116,6 +116,7 @@ def flash_mla_with_kvcache(
         extra_indices_in_kvcache=extra_indices_in_kvcache,
         extra_topk_length=extra_topk_length,
     )
+    require_dtype("q", q, "bfloat16", "float16", "float32", "float8_e4m3fn")
     layout = (q.shape[-1], head_dim_v, is_fp8_kvcache, descale_k)
     caches = _head_caches("k_cache", k_cache, *layout)
     options = {
