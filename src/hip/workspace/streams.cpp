@@ -11,7 +11,7 @@
 namespace lkv::hip {
 namespace {
 
-// A count in the host's memory, which a kernel raises. An event won't do: before ROCm 7.2, asking about one ends any
+// A count in the host's memory, which a kernel raises. An event won't do: up to ROCm 7.2, asking about one may end a
 // capture that another thread has under way.
 class TicketCounter {
  public:

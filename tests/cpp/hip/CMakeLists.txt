@@ -2,6 +2,11 @@
 add_executable(latentkv_hip_tests devices_test.cpp rows_test.cpp workspace_test.cpp)
 target_link_libraries(latentkv_hip_tests PRIVATE latentkv_objects GTest::gtest_main)
 target_compile_options(latentkv_hip_tests PRIVATE -O0) # they compile for longer than they run
+if(TARGET latentkv_probe)
+  target_sources(latentkv_hip_tests PRIVATE probe_test.cpp)
+  set_source_files_properties(probe_test.cpp PROPERTIES COMPILE_DEFINITIONS LATENTKV_PROBE="$<TARGET_FILE:latentkv_probe>")
+  add_dependencies(latentkv_hip_tests latentkv_probe)
+endif()
 foreach(target IN LISTS LATENTKV_HIP_TARGETS)
   add_test(NAME latentkv_hip_tests_${target} COMMAND latentkv_hip_tests --gtest_brief=1)
   set_tests_properties(latentkv_hip_tests_${target} PROPERTIES ENVIRONMENT LATENTKV_EMULATE=${target})
