@@ -38,7 +38,7 @@ int main(int count, char** paths) {
     try {
       refused |= lkv::executor::list_refusals(paths[i]);
     } catch (const lkv::executor::Fault& fault) {
-      std::printf("%s: %s\n", paths[i], fault.message.c_str());
+      std::printf("%s: %s\n", paths[i], fault.what());
       refused = true;
     }
   }

@@ -20,8 +20,8 @@ void add_relations(Table& table, const char* type) {
     vector(table, named("nge"), [](T a, T b) { return !(a >= b); });
     vector(table, named("lg"), [](T a, T b) { return a < b || a > b; });
     vector(table, named("nlg"), [](T a, T b) { return !(a < b || a > b); });
-    vector(table, named("o"), [](T a, T b) { return a == a && b == b; });
-    vector(table, named("u"), [](T a, T b) { return a != a || b != b; });
+    vector(table, named("o"), [](T a, T b) { return !__builtin_isunordered(a, b); });
+    vector(table, named("u"), [](T a, T b) { return __builtin_isunordered(a, b) != 0; });
   }
 }
 

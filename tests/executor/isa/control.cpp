@@ -36,11 +36,11 @@ void end(Wave& wave, const Instruction& /*instruction*/) {
 }
 
 void get_pc(Wave& wave, const Instruction& instruction) {
-  wave.set_uniform(instruction.operands[0], reinterpret_cast<u64>(wave.image) + instruction.address + 4);
+  wave.set_uniform(instruction.operands[0], wave.image + instruction.address + 4);
 }
 
 void set_pc(Wave& wave, const Instruction& instruction) {
-  wave.jump = wave.uniform(instruction.operands[0], Type::kU64) - reinterpret_cast<u64>(wave.image);
+  wave.jump = wave.uniform(instruction.operands[0], Type::kU64) - wave.image;
 }
 
 }  // namespace

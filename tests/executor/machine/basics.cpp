@@ -25,9 +25,9 @@ std::string format(const char* pattern, ...) {
 void fault(const char* pattern, ...) {
   va_list values;
   va_start(values, pattern);
-  std::string text = format_list(pattern, values);
+  const std::string text = format_list(pattern, values);
   va_end(values);
-  throw Fault{std::move(text)};
+  throw Fault(text);
 }
 
 }  // namespace lkv::executor

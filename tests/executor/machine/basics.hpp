@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 
 namespace lkv::executor {
@@ -27,8 +28,8 @@ inline const char* name_of(Target target) { return target == Target::kGfx950 ? "
 inline u32 lds_capacity(Target target) { return (target == Target::kGfx950 ? 160 : 64) << 10; }
 
 // What is thrown when code does something that a card would not, or might not, get right.
-struct Fault {
-  std::string message;
+struct Fault : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 [[gnu::format(printf, 1, 2)]] std::string format(const char* pattern, ...);

@@ -41,7 +41,19 @@ u32 max_threads_of(const std::string& file, const std::string& symbol) {
   return value[0] == 0xcd ? value[1] << 8 | value[2] : value[value[0] == 0xcc];
 }
 
-Kernel read_descriptor(const u8* descriptor) {
+std::vector<u8> image_of(const void* elf) {
+  const auto header = read_at<Elf64_Ehdr>(elf, 0);
+  std::vector<u8> image;
+  for (int i = 0; i < header.e_phnum; ++i) {
+    const auto segment = read_at<Elf64_Phdr>(elf, header.e_phoff + i * sizeof(Elf64_Phdr));
+    if (segment.p_type != PT_LOAD) continue;
+    image.resize(segment.p_vaddr + segment.p_memsz);  // segments come in the order of their addresses
+    std::memcpy(&image[segment.p_vaddr], static_cast<const u8*>(elf) + segment.p_offset, segment.p_filesz);
+  }
+  return image;
+}
+
+Kernel read_descriptor(const void* descriptor) {
   Kernel kernel;
   kernel.lds_bytes = read_at<u32>(descriptor, 0);
   kernel.scratch_bytes = read_at<u32>(descriptor, 4);
@@ -54,15 +66,9 @@ Kernel read_descriptor(const u8* descriptor) {
 
 }  // namespace
 
-CodeObject::CodeObject(const void* elf) : target(target_of(elf)) {
+CodeObject::CodeObject(const void* elf) : target(target_of(elf)), image(image_of(elf)) {
   const auto header = read_at<Elf64_Ehdr>(elf, 0);
   file_.assign(static_cast<const char*>(elf), header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr));
-  for (int i = 0; i < header.e_phnum; ++i) {
-    const auto segment = read_at<Elf64_Phdr>(elf, header.e_phoff + i * sizeof(Elf64_Phdr));
-    if (segment.p_type != PT_LOAD) continue;
-    image.resize(segment.p_vaddr + segment.p_memsz);  // segments come in the order of their addresses
-    std::memcpy(&image[segment.p_vaddr], &file_[segment.p_offset], segment.p_filesz);
-  }
 
   const auto section = [&](u64 i) { return read_at<Elf64_Shdr>(elf, header.e_shoff + i * sizeof(Elf64_Shdr)); };
   for (int i = 0; i < header.e_shnum; ++i) {
@@ -73,7 +79,8 @@ CodeObject::CodeObject(const void* elf) : target(target_of(elf)) {
       const auto symbol = read_at<Elf64_Sym>(elf, table.sh_offset + at);
       const std::string name = &file_[section(table.sh_link).sh_offset + symbol.st_name];
       if (!name.ends_with(".kd")) continue;
-      Kernel& kernel = kernels.emplace_back(read_descriptor(&image[symbol.st_value]));
+      const Elf64_Shdr home = section(symbol.st_shndx);
+      Kernel& kernel = kernels.emplace_back(read_descriptor(&file_[home.sh_offset + symbol.st_value - home.sh_addr]));
       kernel.owner = this;
       kernel.name = name.substr(0, name.size() - 3);
       kernel.max_threads = max_threads_of(file_, name);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "machine/instruction.hpp"
+#include "machine/memory.hpp"
 
 namespace lkv::executor {
 
@@ -27,13 +28,11 @@ struct Kernel {
 class CodeObject {
  public:
   explicit CodeObject(const void* elf);  // faults on anything but a bare code object of version 5 for our targets
-  CodeObject(const CodeObject&) = delete;
-  CodeObject& operator=(const CodeObject&) = delete;
 
   [[nodiscard]] std::vector<Instruction> disassemble(const std::string& kernel) const;
 
   Target target;
-  std::vector<u8> image;  // as it lies in the device's memory
+  ConstantMemory image;
   std::vector<Kernel> kernels;
 
  private:

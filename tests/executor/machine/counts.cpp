@@ -9,8 +9,9 @@ namespace lkv::executor {
 namespace {
 
 // The LDS serves a wave in phases, each a set of lanes. In a cycle, each bank gives one dword to any number of them.
-// Both halves of the wave have the same phases. gfx942's are from Composable Kernel's documentation, and gfx950's from
-// the HipKittens paper. Neither covers the transposing reads, which are counted as ds_read_b64.
+// Both halves of the wave have the same phases. Those of 16 bytes on 32 banks are AMD's, from its article on
+// Composable Kernel, and gfx950's are from the HipKittens paper. The rest are assumed: lanes in order, 128 bytes at a
+// time, and a transposing read as ds_read_b64.
 struct BankRule {
   u32 banks;
   u32 phases[4];

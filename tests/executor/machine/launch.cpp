@@ -87,7 +87,7 @@ class Run {
         wave_count_((product(launch.threads) + kLanes - 1) / kLanes),
         used_registers_(vector_registers_of(program_)),
         arguments_(argument_segment(launch)),
-        memory_({arguments_.data(), arguments_.size()}, {kernel_.owner->image.data(), kernel_.owner->image.size()}),
+
         lds_(kernel_.lds_bytes + launch.dynamic_lds_bytes, wave_count_, smallest_lds_write(program_)) {}
 
   void run_grid() {
@@ -122,7 +122,7 @@ class Run {
   }
 
   void start_wave(Wave& wave, int index) {
-    wave.target = kernel_.owner->target, wave.image = kernel_.owner->image.data();
+    wave.target = kernel_.owner->target, wave.image = kernel_.owner->image.address();
     wave.lds = &lds_, wave.memory = &memory_, wave.counts = counts_;
     wave.index = index, wave.state = Wave::kRunning, wave.jump = 0, wave.scc = true;
     wave.queues[kLdsQueue] = wave.queues[kVectorMemoryQueue] = {};
@@ -138,7 +138,7 @@ class Run {
 
   // The arguments' address and the block's coordinates go in scalar registers, and the thread's in v0.
   void pass_launch_values(Wave& wave) const {
-    if (kernel_.user_sgpr_kinds != 0) wave.set_pair(0, reinterpret_cast<u64>(arguments_.data()));
+    if (kernel_.user_sgpr_kinds != 0) wave.set_pair(0, arguments_.address());
     u32 reg = kernel_.rsrc2 >> 1 & 31;
     u64 block = block_;
     for (int axis = 0; axis < 3; block /= launch_.blocks[axis++])
@@ -179,7 +179,7 @@ class Run {
   bool backwards_;
   int wave_count_;
   std::bitset<kVectorRegisters> used_registers_;
-  std::vector<u8> arguments_;
+  ConstantMemory arguments_;
   GlobalMemory memory_;
   Lds lds_;
   u64 block_ = 0;
@@ -223,7 +223,7 @@ void execute(const Launch& launch, Counts* counts) {
     const DefaultFloatMode mode;
     catch_unmapped_accesses([](void* context) { static_cast<Run*>(context)->run_grid(); }, &run);
   } catch (const Fault& found) {
-    fault("%s: %s", run.where().c_str(), found.message.c_str());
+    fault("%s: %s", run.where().c_str(), found.what());
   }
 }
 

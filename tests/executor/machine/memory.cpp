@@ -82,6 +82,12 @@ bool release(void* memory) {
          memory;
 }
 
+ConstantMemory::ConstantMemory(const std::vector<u8>& bytes) : memory_(allocate(bytes.size())) {
+  if (memory_ == nullptr) fault("out of memory");
+  std::copy(bytes.begin(), bytes.end(), static_cast<u8*>(memory_));
+  mprotect(memory_, bytes.size(), PROT_READ);
+}
+
 bool register_host_memory(void* memory, size_t bytes) {
   const Range range(memory, bytes);
   return address_space().registered.emplace(range.begin, range.end).second;
@@ -101,9 +107,7 @@ Range valid_range(u64 address, u64 bytes) {
 void GlobalMemory::look_up(u64 address, u32 bytes, int lane) {
   if (address % std::min(bytes, 4U) != 0)
     fault("a misaligned address: lane %d touches %u bytes at %#lx", lane, bytes, address);
-  recent_ = arguments_.holds(address, bytes) ? arguments_
-            : image_.holds(address, bytes)   ? image_
-                                             : valid_range(address, bytes);
+  recent_ = valid_range(address, bytes);
   if (!recent_.holds(address, bytes))
     fault("a stray address: lane %d touches %u bytes at %#lx, outside every allocation", lane, bytes, address);
 }

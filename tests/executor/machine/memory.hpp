@@ -1,7 +1,7 @@
 // Global memory, which is the host's, and which addresses in it are valid.
 #pragma once
 
-#include <cstddef>
+#include <vector>
 
 #include "machine/basics.hpp"
 
@@ -22,6 +22,20 @@ struct Range {
 void* allocate(size_t bytes);
 bool release(void* memory);  // false if it is not a live allocation
 
+// An allocation that kernels may only read, for their arguments and their code object's image.
+class ConstantMemory {
+ public:
+  explicit ConstantMemory(const std::vector<u8>& bytes);
+  ~ConstantMemory() { release(memory_); }
+  ConstantMemory(const ConstantMemory&) = delete;
+  ConstantMemory& operator=(const ConstantMemory&) = delete;
+
+  [[nodiscard]] u64 address() const { return reinterpret_cast<u64>(memory_); }
+
+ private:
+  void* memory_;
+};
+
 // All mapped host memory is valid, except while some is registered: then only that is.
 bool register_host_memory(void* memory, size_t bytes);
 bool unregister_host_memory(void* memory);
@@ -32,8 +46,6 @@ Range valid_range(u64 address, u64 bytes);
 // Global memory as one launch sees it.
 class GlobalMemory {
  public:
-  GlobalMemory(Range arguments, Range image) : arguments_(arguments), image_(image) {}
-
   u8* at(u64 address, u32 bytes, int lane) {
     const u32 alignment = bytes < 4 ? bytes : 4;
     if (!recent_.holds(address, bytes) || (address & (alignment - 1)) != 0) look_up(address, bytes, lane);
@@ -43,7 +55,7 @@ class GlobalMemory {
  private:
   void look_up(u64 address, u32 bytes, int lane);
 
-  Range arguments_, image_, recent_;
+  Range recent_;
 };
 
 // Calls `work`, and turns an access to unmapped memory into a Fault. No destructor inside `work` runs in that case.

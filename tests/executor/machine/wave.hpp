@@ -33,8 +33,8 @@ struct Wave {
   Target target;
   int index;  // in its block
   State state;
-  u64 jump;  // the address of the next instruction after a taken branch, else 0
-  const u8* image;
+  u64 jump;   // the address of the next instruction after a taken branch, else 0
+  u64 image;  // where the code object lies
   Lds* lds;
   GlobalMemory* memory;
   Counts* counts;  // none unless they are asked for

@@ -47,7 +47,7 @@ hipError_t api_call(const std::function<void()>& body) {
     body();
     return hipSuccess;
   } catch (const Refusal& refusal) {
-    std::snprintf(last_message, sizeof last_message, "%s", refusal.message.c_str());
+    std::snprintf(last_message, sizeof last_message, "%s", refusal.what());
     return last_error = refusal.error;
   }
 }

@@ -46,8 +46,8 @@ void run(const Launch& launch) {
     execute(launch, path != nullptr ? &counts : nullptr);
     if (path != nullptr) append_line(path, counts.json(*launch.kernel));
   } catch (const Fault& found) {
-    std::fprintf(stderr, "%s\n", found.message.c_str());  // the C ABI cuts a long message short
-    throw Refusal{hipErrorLaunchFailure, found.message};
+    std::fprintf(stderr, "%s\n", found.what());  // the C ABI cuts a long message short
+    throw Refusal{hipErrorLaunchFailure, found.what()};
   }
 }
 
@@ -63,7 +63,7 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
               format("the code is for %s, and the device is %s", target, device_target().c_str()));
       *module = loaded.release();
     } catch (const Fault& found) {
-      throw Refusal{hipErrorInvalidImage, found.message};
+      throw Refusal{hipErrorInvalidImage, found.what()};
     }
   });
 }

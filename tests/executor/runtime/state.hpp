@@ -36,9 +36,9 @@ struct ihipGraph {
 
 namespace lkv::executor {
 
-struct Refusal {
+struct Refusal : std::runtime_error {
+  Refusal(hipError_t code, const std::string& message) : std::runtime_error(message), error(code) {}
   hipError_t error;
-  std::string message;
 };
 
 inline void require(bool condition, hipError_t error, const std::string& message) {

@@ -23,7 +23,8 @@ struct Results {
     if constexpr (sizeof(T) == 8) {
       *next++ = value, *next++ = value >> 32;
     } else if constexpr (static_cast<T>(0.5) > 0 && sizeof(T) > 1) {
-      *next++ = value != value ? 1 : __builtin_bit_cast(uint32_t, static_cast<float>(value));
+      *next++ =
+          __builtin_isnan(static_cast<float>(value)) ? 1 : __builtin_bit_cast(uint32_t, static_cast<float>(value));
     } else {
       *next++ = value;
     }

@@ -187,12 +187,19 @@ LKV_KERNEL(64) gather_at(const Arguments a) {
   write(a, ((const uint32_t*)((const char*)a.in + a.number))[thread_index()]);
 }
 LKV_KERNEL(64) store_at(const Arguments a) { ((uint32_t*)((char*)a.out + a.number))[thread_index()] = 7; }
+LKV_KERNEL(64) argument_at(const Arguments a) {
+  write(a, *(const uint32_t*)((const char*)&argument_in_place<Arguments>() + a.number));
+}
 LKV_KERNEL(64) read_lds_at(const Arguments a) {
   uint64_t value;
   asm volatile("ds_read_b64 %0, %1\n s_waitcnt lgkmcnt(0)"
                : "=v"(value)
                : "v"((uint32_t)((uintptr_t)lds() + a.number)));
   write(a, value);
+}
+
+LKV_KERNEL(64) overwrite_argument(const Arguments) {
+  asm volatile("global_store_dword %0, %1, off" : : "v"(&argument_in_place<Arguments>()), "v"(0));
 }
 
 // Each block reads what it never wrote, and leaves zeros behind.

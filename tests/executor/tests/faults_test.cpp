@@ -103,6 +103,13 @@ TEST_P(Faults, HostMemoryMustBeMappedAndRegisteredIfAnyIs) {
   munmap(page, 4096);
 }
 
+TEST_P(Faults, ArgumentsAreAnAllocationThatCanOnlyBeRead) {
+  EXPECT_EQ(run("argument_at", 64, 16), "");
+  EXPECT_EQ(out[0], 16U);
+  EXPECT_TRUE(says(run("argument_at", 64, 64), "a stray address"));
+  EXPECT_TRUE(says(run("overwrite_argument"), "is not mapped for this access"));
+}
+
 TEST_P(Faults, LdsIsValidToTheByte) {
   EXPECT_EQ(run("read_lds_at", 64, 504), "");
   EXPECT_TRUE(says(run("read_lds_at", 64, 512), "a stray address"));
