@@ -9,9 +9,9 @@ set(LATENTKV_HIP_FLAGS
 # The compiler then makes no misaligned access of its own, so the executor may report each one as a fault.
 list(APPEND LATENTKV_HIP_FLAGS -Xclang=-target-feature -Xclang=-unaligned-access-mode)
 # The decode kernels fill nearly all 512 registers, and spill without any one of these. They keep sums where arithmetic
-# can reach them, leave alone the branches that all lanes take together, and let invariants be worked out again.
+# can reach them, leave alone the branches that all lanes take together, and hoist fewer constants out of loops.
 list(APPEND LATENTKV_HIP_FLAGS -mllvm=-amdgpu-mfma-vgpr-form -mllvm=-structurizecfg-skip-uniform-regions
-     -mllvm=-sink-insts-to-avoid-spills)
+     -mllvm=-disable-machine-licm)
 # Whether a misaligned access works is up to the driver, so the compiler may make none.
 list(APPEND LATENTKV_HIP_FLAGS -Xclang=-target-feature -Xclang=-unaligned-access-mode)
 

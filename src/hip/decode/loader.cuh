@@ -91,6 +91,7 @@ class RowLoader {
     const Row& row = rows_[i];
     const uint32_t token = role.wave * kWaveTokens + Wave::lane() / kRowLanes * kLaneRows + i;
     TokenRow& target = shared.rows[token];
+    row.rope.wait();
     NanMarks nans;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {

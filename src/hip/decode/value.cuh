@@ -15,15 +15,18 @@ constexpr float kFp16WeightLift = 0x1p11F;
 template <class T>
 class Accumulator {
  public:
+  __device__ Accumulator() {
+    if constexpr (kRoundsToBf16) keep_in_agprs(ones_);
+  }
+
   // `values` has the step's first panel.
   __device__ void add(const Step<T>& step, StepFloats scores, const ValuePanel& values) {
     follow_largest(__builtin_reduce_max(scores));
-    const StepFloats exponents = scores - reference_;
+    const StepFloats exponents = scores + offset_;
     StepFloats weights;
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) weights[i] = Wave::ex2(exponents[i]);
-#pragma unroll
-    for (int i = 0; i < kLaneTokens; i += 2) exact_sums_ += Vector<float, 2>{weights[i], weights[i + 1]};
+    exact_sums_ += weights.lo + weights.hi;
 
     if constexpr (T::kFloatScales) {
       add_scaled_values(step, weights, values);
@@ -37,10 +40,13 @@ class Accumulator {
   [[nodiscard]] __device__ const PanelSums& panel(int index) const { return sums_[index]; }
 
   __device__ void publish(RowSums& row_sums) const {
-    const float exact = gpu::sum_over_lanes<Wave>(exact_sums_.x + exact_sums_.y, kMfmaSide, Wave::kLanes);
+    float own = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens / 2; ++i) own += exact_sums_[i];
+    const float exact = gpu::sum_over_lanes<Wave>(own, kMfmaSide, Wave::kLanes);
     const float lift = T::kOperand == Codec::kFp16 ? kFp16WeightLift : 1;
     if (mfma_group() != 0) return;
-    row_sums.reference[mfma_index()] = reference_;
+    row_sums.reference[mfma_index()] = -offset_;
     row_sums.exact[mfma_index()] = exact;
     row_sums.applied[mfma_index()] = kRoundsToBf16 ? rounded_sums_.x : exact * lift;
   }
@@ -50,12 +56,12 @@ class Accumulator {
 
   // Each row decides for itself, so that its bits don't depend on the wave's other rows.
   __device__ void follow_largest(float score) {
-    if (!any_lane(score - reference_ > kReferenceSlack)) [[likely]]
+    if (!any_lane(score + offset_ > kReferenceSlack)) [[likely]]
       return;
     const float largest = gpu::max_over_lanes<Wave>(score, kMfmaSide, Wave::kLanes);
-    const float reference = largest - reference_ > kReferenceSlack ? largest : reference_;
-    const float rescale = Wave::ex2(reference_ - reference);
-    reference_ = reference;
+    const float offset = largest + offset_ > kReferenceSlack ? -largest : offset_;
+    const float rescale = Wave::ex2(offset - offset_);
+    offset_ = offset;
     exact_sums_ *= rescale;
     rounded_sums_ *= rescale;
 #pragma unroll
@@ -82,12 +88,11 @@ class Accumulator {
 
   // The output is divided by the sum of the rounded weights, which cancels most of their error.
   __device__ void add_bf16_values(const Step<T>& step, StepFloats weights, const ValuePanel& first) {
-    constexpr uint32_t kOnes = 0x3F803F80;
     const StepOperand rounded = rounded_operand<Codec::kBf16>(weights);
     for_each_panel(step, first, [&](int panel, const ValuePanel& values) {
       add_product<T::kOperand>(values, rounded, sums_[panel]);
     });
-    rounded_sums_ = mfma<Codec::kBf16>(StepOperand(kOnes), rounded, rounded_sums_);
+    rounded_sums_ = mfma<Codec::kBf16>(ones_, rounded, rounded_sums_);
   }
 
   // A float scale is folded into its token's weight. No sum cancels the rounding of that, so it takes two bf16 terms.
@@ -138,10 +143,11 @@ class Accumulator {
     }
   }
 
+  StepOperand ones_ = 0x3F803F80;
   PanelSums sums_[kPanels] = {};
-  Floats4 rounded_sums_ = {};         // all four are the row's
-  Vector<float, 2> exact_sums_ = {};  // over the lane's own tokens
-  float reference_ = gpu::kNoScore;
+  Floats4 rounded_sums_ = {};                       // all four are the row's
+  Vector<float, kLaneTokens / 2> exact_sums_ = {};  // over the lane's own tokens
+  float offset_ = -gpu::kNoScore;  // the reference, negated since only an addition takes two values at once
 };
 
 }  // namespace lkv::hip

@@ -19,9 +19,11 @@ struct Codes {
 
   // Only starts the loads.
   __device__ void load(const uint8_t* codes, const uint8_t* scale) {
-    words = load_global<Words<kWords>>(codes);
     if constexpr (kHasE8m0) e8m0 = load_global<uint8_t>(scale);
+    words = load_global<Words<kWords>>(codes);
   }
+
+  __device__ void wait() const { wait_for(words); }
 
   // Applies an e8m0 scale, and leaves any other to the caller, as it does unit_of(codec).
   __device__ void widen(Packet (&packets)[Packets], NanMarks& nans) const {

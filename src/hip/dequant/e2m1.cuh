@@ -11,7 +11,9 @@ namespace lkv::hip {
 class E2m1Block {
  public:
   // No source confirms what the instruction does with a scale of 255.
-  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) { nans.note_scale(scale << 23); }
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) {
+    nans.note_scale(scale << 23);
+  }
 
   [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
     return {bf16_pair_from_e2m1<0>(codes, scale_), bf16_pair_from_e2m1<1>(codes, scale_),

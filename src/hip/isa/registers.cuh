@@ -28,6 +28,7 @@ __device__ __forceinline__ void keep_order() { __builtin_amdgcn_sched_barrier(0)
 template <class Value>
 __device__ __forceinline__ void wait_for(const Value& last_loaded) {
   asm volatile("" : : "v"(last_loaded));
+  keep_order();
 }
 
 // Moves a value to the half of the registers that only loads and the matrix cores can use, which leaves the other half
