@@ -12,8 +12,6 @@ list(APPEND LATENTKV_HIP_FLAGS -Xclang=-target-feature -Xclang=-unaligned-access
 # can reach them, leave alone the branches that all lanes take together, and hoist fewer constants out of loops.
 list(APPEND LATENTKV_HIP_FLAGS -mllvm=-amdgpu-mfma-vgpr-form -mllvm=-structurizecfg-skip-uniform-regions
      -mllvm=-disable-machine-licm)
-# Whether a misaligned access works is up to the driver, so the compiler may make none.
-list(APPEND LATENTKV_HIP_FLAGS -Xclang=-target-feature -Xclang=-unaligned-access-mode)
 
 # A clang may lack the newest target, or the linker that finishes a code object.
 function(builds_code_objects result compiler)

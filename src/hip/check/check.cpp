@@ -12,6 +12,7 @@
 #include "core/format/codec.hpp"
 #include "hip/check/trials.hpp"
 #include "hip/runtime/launch.hpp"
+#include "hip/workspace/workspace.hpp"
 
 namespace lkv::hip {
 namespace {
@@ -169,11 +170,13 @@ void check_instructions(const DeviceInfo& device, Stream stream) {
   draw(kFp16, random, inputs.fp16);
   for (uint32_t thread = 0; thread < kTrialThreads; ++thread) inputs.threads[thread] = draw(thread, random);
 
-  const DeviceMemory memory = allocate(sizeof(Trials));
-  auto* on_device = static_cast<Trials*>(memory.get());
-  copy_to_device(on_device, trials.get(), sizeof(Trials), stream);
-  launch({"check/check", "lkv_check"}, {1, kTrialThreads}, device, stream, CheckArguments{on_device});
-  copy_to_host(&results, &on_device->results, sizeof results, stream);
+  // Freeing memory of the check's own would wait for the caller's streams too.
+  with_own_workspace(sizeof(Trials), device, stream, [&](void* memory) {
+    auto* on_device = static_cast<Trials*>(memory);
+    copy_to_device(on_device, trials.get(), sizeof(Trials), stream);
+    launch({"check/check", "lkv_check"}, {1, kTrialThreads}, device, stream, CheckArguments{on_device});
+    copy_to_host(&trials->results, &on_device->results, sizeof(TrialResults), stream);
+  });
 
   const Judge judge(device);
   for (int thread = 0; thread < kTrialThreads; ++thread) {

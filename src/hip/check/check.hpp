@@ -7,7 +7,7 @@
 namespace lkv::hip {
 
 // Runs every matrix product, transposing read, conversion and lane exchange that the kernels rely on, and compares the
-// results with the CPU's. Throws a Failure that names the first to differ. It allocates, and waits for `stream`.
+// results with the CPU's. Throws a Failure that names the first to differ. It waits for `stream`.
 void check_instructions(const DeviceInfo& device, Stream stream);
 
 }  // namespace lkv::hip

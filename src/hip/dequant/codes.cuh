@@ -23,7 +23,7 @@ struct Codes {
     words = load_global<Words<kWords>>(codes);
   }
 
-  __device__ void wait() const { wait_for(words); }
+  __device__ void wait() const { wait_for<uint32_t>(words[0]); }
 
   // Applies an e8m0 scale, and leaves any other to the caller, as it does unit_of(codec).
   __device__ void widen(Packet (&packets)[Packets], NanMarks& nans) const {
