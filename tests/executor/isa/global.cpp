@@ -3,6 +3,7 @@
 
 #include "isa/table.hpp"
 #include "isa/transfer.hpp"
+#include "machine/coherence.hpp"
 #include "machine/counts.hpp"
 #include "machine/memory.hpp"
 
@@ -75,8 +76,10 @@ u32 issue(Wave& wave, u32 read_per_lane, u32 written_per_lane) {
 }
 
 u32 issue_load(Wave& wave, const Places& places, u32 bytes) {
-  for_each_lane(wave.counts != nullptr ? wave.exec() : 0, [&](int lane) {
+  for_each_lane(wave.exec(), [&](int lane) {
     if (places.lanes[lane] == nullptr) return;
+    wave.writers->check_load(places.lanes[lane], bytes, false);
+    if (wave.counts == nullptr) return;
     wave.counts->add_line_read(places.lanes[lane]);
     wave.counts->add_line_read(places.lanes[lane] + bytes - 1);
   });
@@ -109,7 +112,9 @@ void store(Wave& wave, const Instruction& instruction) {
   const Places places = find_places(wave, instruction, 0);
   const int reg = instruction.operands[ValueOperand].first;
   for_each_lane(wave.exec(), [&](int lane) {
-    if (places.lanes[lane] != nullptr) store_lane(wave, opcode, reg, lane, places.lanes[lane]);
+    if (places.lanes[lane] == nullptr) return;
+    store_lane(wave, opcode, reg, lane, places.lanes[lane]);
+    wave.writers->record_store(places.lanes[lane], opcode.bytes);
   });
   issue(wave, 0, opcode.bytes);
 }
@@ -136,7 +141,9 @@ void load_scalars(Wave& wave, const Instruction& instruction) {
   const u64 base = wave.pair(instruction.operands[1].first), more = wave.uniform(offset, Type::kU64);
   if (base % 4 != 0) fault("a misaligned address: a scalar load's base is %#lx", base);
   const u32 bytes = 4 * destination.count;
-  std::memcpy(&wave.s[destination.first], wave.memory->at(base + more + instruction.get(kOffset), bytes, 0), bytes);
+  const u8* place = wave.memory->at(base + more + instruction.get(kOffset), bytes, 0);
+  wave.writers->check_load(place, bytes, true);
+  std::memcpy(&wave.s[destination.first], place, bytes);
   for (int i = 0; i < destination.count; ++i) wave.loading_scalars.set(destination.first + i);
 }
 

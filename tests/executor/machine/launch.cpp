@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfenv>
 
+#include "machine/coherence.hpp"
 #include "machine/memory.hpp"
 
 namespace lkv::executor {
@@ -108,6 +109,7 @@ class Run {
   void run_block() {
     static Wave waves[kMaxWaves];
     lds_.start_block();
+    writers_.start_block(block_);
     if (counts_ != nullptr) counts_->block = block_;
     for (int i = 0; i < wave_count_; ++i) start_wave(waves[i], i);
     for (bool waiting = true; waiting;) {
@@ -123,7 +125,7 @@ class Run {
 
   void start_wave(Wave& wave, int index) {
     wave.target = kernel_.owner->target, wave.image = kernel_.owner->image.address();
-    wave.lds = &lds_, wave.memory = &memory_, wave.counts = counts_;
+    wave.lds = &lds_, wave.memory = &memory_, wave.writers = &writers_, wave.counts = counts_;
     wave.index = index, wave.state = Wave::kRunning, wave.jump = 0, wave.scc = true;
     wave.queues[kLdsQueue] = wave.queues[kVectorMemoryQueue] = {};
     wave.loading_scalars.reset();
@@ -181,6 +183,7 @@ class Run {
   std::bitset<kVectorRegisters> used_registers_;
   ConstantMemory arguments_;
   GlobalMemory memory_;
+  Writers writers_;
   Lds lds_;
   u64 block_ = 0;
   int wave_ = 0;

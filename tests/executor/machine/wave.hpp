@@ -13,6 +13,7 @@ namespace lkv::executor {
 
 class Lds;
 class GlobalMemory;
+class Writers;
 struct Counts;
 
 struct Tickets {
@@ -37,6 +38,7 @@ struct Wave {
   u64 image;  // where the code object lies
   Lds* lds;
   GlobalMemory* memory;
+  Writers* writers;
   Counts* counts;  // none unless they are asked for
 
   Tickets queues[2];

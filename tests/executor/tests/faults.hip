@@ -202,6 +202,17 @@ LKV_KERNEL(64) overwrite_argument(const Arguments) {
   asm volatile("global_store_dword %0, %1, off" : : "v"(&argument_in_place<Arguments>()), "v"(0));
 }
 
+// Each block stores a word, then loads its own (0), the other block's (1), or its own through the scalar cache (2).
+LKV_KERNEL(64) load_after_store(const Arguments a) {
+  a.out[block_index()] = 7;
+  wait_for_memory();
+  const uint32_t* word = a.out + (block_index() ^ a.number % 2);
+  uint32_t value = start_load(word), scalar = 0;
+  wait_for_memory();
+  if (a.number == 2) asm volatile("s_load_dword %0, %1, 0\n s_waitcnt lgkmcnt(0)" : "=s"(scalar) : "s"(word));
+  a.out[2 + block_index()] = use(value) + scalar;
+}
+
 // Each block reads what it never wrote, and leaves zeros behind.
 LKV_KERNEL(64) unwritten(const Arguments a) {
   uint32_t vector, accumulator, scalar;

@@ -117,6 +117,13 @@ TEST_P(Faults, LdsIsValidToTheByte) {
   EXPECT_TRUE(says(run("read_lds_at", 64, 4), "a misaligned address"));
 }
 
+TEST_P(Faults, AStoreIsOnlyForItsOwnBlocksVectorLoads) {
+  EXPECT_EQ(run("load_after_store", 64, 0, 2), "");
+  EXPECT_EQ(std::count(out, out + 4, 7), 4);
+  EXPECT_TRUE(says(run("load_after_store", 64, 1, 2), "a load that may be stale"));
+  EXPECT_TRUE(says(run("load_after_store", 64, 2, 2), "`s_load_dword"));
+}
+
 TEST_P(Faults, WhatNothingWroteIsNan) {
   EXPECT_EQ(std::count(out, out + kWords, 0xffffffff), kWords);
   EXPECT_EQ(run("unwritten", 64, 0, 2), "");
