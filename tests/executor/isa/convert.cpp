@@ -35,8 +35,8 @@ float small_float(u32 code) {
   const u32 magnitude = code % (1 << kMagnitudeBits);
   const float normal = from_bits((magnitude << (23 - MantissaBits)) + ((127 - Bias) << 23));
   const float subnormal = static_cast<i32>(magnitude) * from_bits((128 - Bias - MantissaBits) << 23);
-  return from_bits(std::bit_cast<u32>(magnitude >> MantissaBits == 0 ? subnormal : normal) | code >> kMagnitudeBits
-                                                                                                         << 31);
+  const u32 sign = code >> kMagnitudeBits << 31;
+  return from_bits(sign | std::bit_cast<u32>(magnitude >> MantissaBits == 0 ? subnormal : normal));
 }
 
 // Each reads the code in the lowest bits.
