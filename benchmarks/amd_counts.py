@@ -19,7 +19,7 @@ BLOCK_WAVES = 4
 PAGE_SIZE = 64
 
 # What the longer request adds is whole turns of the main loop, with a page table lookup among them.
-SHORT, LONG = 512, 768
+SHORT, LONG = 256, 512
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,11 @@ def _launch_counts(format: str, rows: int, requests: int, length: int) -> tuple[
     import latentkv as lkv
 
     dtype = torch.float16 if format == "fp16" else torch.bfloat16
-    cache = lkv.quantize(torch.ones(requests * length // PAGE_SIZE, PAGE_SIZE, 576, dtype=dtype), format)
-    planes = (cache.data, cache.rope, cache.scale if format.startswith("mxfp4") else None)
+    tensor_scale = 1.0 if format in ("fp8", "fp8_fnuz") else None
+    cache = lkv.Cache.empty(requests * length // PAGE_SIZE, PAGE_SIZE, format, scale=tensor_scale)
+    planes = [plane for plane in (cache.data, cache.rope, cache.scale) if isinstance(plane, torch.Tensor)]
+    for plane in planes:
+        plane.view(torch.uint8).zero_()
     with tempfile.NamedTemporaryFile("r") as log:
         os.environ["LATENTKV_EXECUTOR_COUNTS"] = log.name
         lkv.decode(
@@ -69,7 +72,7 @@ def _launch_counts(format: str, rows: int, requests: int, length: int) -> tuple[
         )
         del os.environ["LATENTKV_EXECUTOR_COUNTS"]
         (counts,) = (launch for launch in map(json.loads, log) if launch["kernel"] == f"lkv_decode_{format}")
-    return counts, sum(plane.nbytes for plane in planes if plane is not None) / (requests * length)
+    return counts, sum(plane.nbytes for plane in planes) / (requests * length)
 
 
 def count_loop(code: CodeObject, format: str, rows: int) -> LoopCounts:

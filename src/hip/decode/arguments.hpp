@@ -23,7 +23,7 @@ struct RoundShape {
   int step_tokens;  // that it multiplies at a time
 };
 constexpr RoundShape kGfx950Round{32, 32};
-constexpr RoundShape kGfx942Round{8, 16};  // its LDS has no room for 16 rows a wave
+constexpr RoundShape kGfx942Round{8, 16};  // its LDS has no room for a step in each wave
 
 // In place of counters, a workspace begins with each block's combine tasks.
 constexpr int kMaxBlocks = gpu::kCounterBytes / sizeof(CombineTasks);

@@ -30,7 +30,7 @@ auto table_for(const Problem& problem, const DeviceInfo& device) {
   gpu::require_supported(problem, "AMD");
   const RoundShape round = device.target == Target::kGfx950 ? kGfx950Round : kGfx942Round;
   const auto obstacle = [&problem, round](const Kernel& kernel) -> const char* {
-    if (kernel.team_waves * round.wave_tokens < round.step_tokens) return "the LDS has no room for a tile a wave";
+    if (kernel.team_waves * round.wave_tokens < round.step_tokens) return "the LDS has no room for a step in each wave";
     const bool has_room = gpu::query_rows(problem) <= kernel.team_waves * rows_of_a_wave(splits_query(problem));
     return has_room || kernel.team_waves == kBlockWaves ? nullptr : "its blocks take too few query rows";
   };
