@@ -10,6 +10,7 @@ export PATH := $(BIN):$(PATH)
 
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 UNBUILT := --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
+X86 = $(filter x86_64,$(shell uname -m))
 C_SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\|hip\)')
 
 .PHONY: bench test test-vllm lint format build wheel clean
@@ -37,8 +38,8 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(CONFIGURE) -B build/lint -DLATENTKV_CUDA=OFF -DLATENTKV_EMULATOR=$(if $(filter x86_64,$(shell uname -m)),ON,OFF) \
-	  -DLATENTKV_EXECUTOR=$(if $(shell command -v clang++-22),ON,OFF)
+	$(CONFIGURE) -B build/lint -DLATENTKV_CUDA=OFF -DLATENTKV_EMULATOR=$(if $(X86),ON,OFF) \
+	  -DLATENTKV_EXECUTOR=$(if $(and $(X86),$(shell command -v clang++-22),$(shell command -v llvm-objdump-22)),ON,OFF)
 	bash .ci/tidy build/lint
 
 format: $(VENV)/has-lint
