@@ -107,7 +107,7 @@ class HipBackend final : public Backend {
   [[nodiscard]] void* allocate(size_t bytes, int32_t device) const override {
     const DeviceGuard guard(device);
     const RelaxedCapture relaxed;
-    return hip::allocate(bytes).release();
+    return hip::allocate(bytes);
   }
 
   // A garbage collector may call this in the middle of a capture, which must survive it.

@@ -5,12 +5,9 @@
 #include <mutex>
 
 #include "core/error.hpp"
-#include "gpu/lending/background.hpp"
 
 namespace lkv::hip {
 namespace {
-
-using Background = gpu::Background<RelaxedCapture>;
 
 // hipDeviceProp_t would name the target, but its layout differs between releases.
 DeviceInfo read_device(int index) {
@@ -34,7 +31,6 @@ DeviceInfo read_device(int index) {
 std::vector<DeviceInfo> list_devices() {
   int count = 0;
   check(runtime().hipGetDeviceCount(&count), "list the devices");
-  Background::start();
   std::vector<DeviceInfo> devices(std::min(count, kMaxDevices));
   for (int index = 0; index < std::ssize(devices); ++index) devices[index] = read_device(index);
   return devices;
@@ -88,17 +84,10 @@ Stream private_stream(const DeviceInfo& device) {
   return stream;
 }
 
-void FreeInBackground::operator()(void* memory) const noexcept {
-  try {
-    Background::run({}, [memory] { check(runtime().hipFree(memory), "free memory"); });
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): with no thread to be had, the memory stays
-  }
-}
-
-DeviceMemory allocate(size_t bytes) {
+void* allocate(size_t bytes) {
   void* memory = nullptr;
   check(runtime().hipMalloc(&memory, bytes), text("allocate ", bytes, " bytes").c_str());
-  return DeviceMemory(memory);
+  return memory;
 }
 
 bool is_capturing(Stream stream) {

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -71,14 +70,8 @@ class RelaxedCapture {
 // A stream of the current device that none of the caller's work waits for, or is captured on.
 Stream private_stream(const DeviceInfo& device);
 
-// hipFree waits for all of the device's work, so another thread calls it.
-struct FreeInBackground {
-  void operator()(void* memory) const noexcept;
-};
-using DeviceMemory = std::unique_ptr<void, FreeInBackground>;
-
-// On the current device. It needs a RelaxedCapture.
-DeviceMemory allocate(size_t bytes);
+// On the current device. It needs a RelaxedCapture, as hipFree does.
+void* allocate(size_t bytes);
 
 bool is_capturing(Stream stream);
 void synchronize(Stream stream);

@@ -83,8 +83,13 @@ TEST(HipFirstUse, DoesNotWaitForTheCallersStream) {
     int32_t copy = 0;
     executor::set_busy(stream.handle(), true);
     hipMemcpyAsync(&copy, &mark, sizeof mark, hipMemcpyDeviceToHost, stream.handle());
+    // With a workspace of its own, so that the library has none to free: in the stand-in that would run the held work.
     const MeanCall call;
-    call.run(stream.handle());
+    lkv_decode_args args = call.args(stream.handle());
+    const latentkv::Buffer workspace(latentkv::workspace_size(call.cache(), args), call.device);
+    args.workspace = workspace.data();
+    args.workspace_bytes = workspace.bytes();
+    latentkv::decode(call.cache(), args);
     EXPECT_EQ(copy, 0);
     EXPECT_TRUE(call.is_unwritten());
     executor::set_busy(stream.handle(), false);
