@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <iomanip>
 #include <memory>
 #include <random>
 #include <span>
@@ -80,7 +81,8 @@ class Judge {
 
   void widening(uint32_t thread, const ThreadInputs& inputs, const ThreadResults& results) const {
     const bool is_gfx950 = device_.target == Target::kGfx950;
-    const char* fp8 = is_gfx950 ? "widening fp8 (v_cvt_scalef32_pk_bf16_fp8)" : "widening fp8 (v_cvt_pk_f32_fp8)";
+    const char* fp8 =
+        is_gfx950 ? "widening fp8 (v_cvt_scalef32_pk_bf16_fp8)" : "widening fp8 (v_cvt_pk_f32_fp8, v_perm_b32)";
     const char* fp4 = is_gfx950 ? "widening MXFP4 (v_cvt_scalef32_pk_bf16_fp4)" : "widening MXFP4 (v_perm_b32)";
     widened(fp8, results.e4m3, 4, [&](int i) { return from_e4m3(inputs.fp8_codes >> 8 * i); });
     widened(fp8, results.fnuz, 4, [&](int i) { return from_fnuz(inputs.fp8_codes >> 8 * i); });
@@ -90,7 +92,7 @@ class Judge {
     for (int half = 0; half < 2; ++half) {
       const float value = from_fp16(inputs.fp16_pair >> 16 * half);
       expect("widening fp16 (v_cvt_f32_f16)", results.from_fp16[half], value);
-      expect("splitting fp16 into bf16 terms (v_pk_add_f16)",
+      expect("splitting fp16 into bf16 terms (v_pk_add_f16, v_perm_b32)",
              from_bf16(results.fp16_terms[0] >> 16 * half) + from_bf16(results.fp16_terms[1] >> 16 * half), value);
     }
   }
@@ -101,8 +103,8 @@ class Judge {
       const float bf16 = from_bf16(to_bf16(value));
       const float fp16 = from_fp16(to_fp16(value));
       // A weight's tie may go either way.
-      expect("rounding weights to bf16 (v_cvt_pk_bf16_f32)", from_bf16(results.bf16_weights >> 16 * half), value,
-             std::abs(bf16 - value));
+      expect("rounding weights to bf16 (v_cvt_pk_bf16_f32 or v_perm_b32)", from_bf16(results.bf16_weights >> 16 * half),
+             value, std::abs(bf16 - value));
       expect("rounding weights to fp16 (v_cvt_f16_f32)", from_fp16(results.fp16_weights >> 16 * half), fp16);
       expect("rounding to bf16", from_bf16(results.bf16_outputs >> 16 * half), bf16);
       expect("rounding to fp16 (v_cvt_f16_f32)", from_fp16(results.fp16_outputs >> 16 * half), fp16);
@@ -125,14 +127,14 @@ class Judge {
     expect("a wave's maximum (ds_bpermute_b32)", results.wave_max,
            std::ranges::max(wave, {}, &ThreadInputs::fp16_pair).fp16_pair);
     expect("the number of blocks (a hidden argument)", results.launch_shape[0], 1);
-    expect("the number of waves (a hidden argument)", results.launch_shape[1], kTrialThreads / wave.size());
+    expect("the number of waves (a hidden argument)", results.launch_shape[1], kTrialWaves);
   }
 
  private:
   void expect(const char* operation, double got, double want, double tolerance = 0) const {
     if (got == want || std::abs(got - want) <= tolerance) return;
     fail(LKV_ERROR_DEVICE, device_.name, " (", target_name(device_.target), ") fails latentkv's check of ", operation,
-         ": it gives ", got, " where the CPU gives ", want,
+         ": it gives ", std::setprecision(10), got, " where the CPU gives ", want,
          ". The kernels would give wrong numbers on it, so none is run. Please report this, as docs/amd.md says");
   }
 
@@ -180,8 +182,8 @@ void check_instructions(const DeviceInfo& device, Stream stream) {
 
   const Judge judge(device);
   for (int thread = 0; thread < kTrialThreads; ++thread) {
-    const int lane = thread % 64;
-    judge.lanes(lane, std::span(inputs.threads).subspan(thread - lane, 64), results.threads[thread]);
+    const int lane = thread % kTrialLanes;
+    judge.lanes(lane, std::span(inputs.threads).subspan(thread - lane, kTrialLanes), results.threads[thread]);
     judge.widening(thread, inputs.threads[thread], results.threads[thread]);
     judge.rounding(inputs.threads[thread], results.threads[thread]);
     judge.arithmetic(inputs.threads[thread], results.threads[thread]);

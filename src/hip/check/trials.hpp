@@ -5,7 +5,9 @@
 
 namespace lkv::hip {
 
-constexpr int kTrialThreads = 256;
+constexpr int kTrialLanes = 64;
+constexpr int kTrialWaves = 4;
+constexpr int kTrialThreads = kTrialLanes * kTrialWaves;
 constexpr int kTrialRows = 16;
 constexpr int kTrialTokens = 32;
 constexpr int kTrialColumns = 128;
@@ -80,6 +82,6 @@ struct CheckArguments {
 };
 
 // The lane whose value a lane asks for.
-constexpr int shuffle_source(int lane) { return (37 * lane + 11) % 64; }
+constexpr int shuffle_source(int lane) { return (37 * lane + 11) % kTrialLanes; }
 
 }  // namespace lkv::hip
