@@ -97,15 +97,26 @@ TEST(HipFirstUse, DoesNotWaitForTheCallersStream) {
   });
 }
 
-class HipWrongInstruction : public testing::TestWithParam<const char*> {};
-INSTANTIATE_TEST_SUITE_P(, HipWrongInstruction, testing::Values("v_mfma", "ds_bpermute_b32"));
+struct Instruction {
+  const char* target;
+  const char* name;
+};
+
+class HipWrongInstruction : public testing::TestWithParam<Instruction> {};
+INSTANTIATE_TEST_SUITE_P(, HipWrongInstruction,
+                         testing::Values(Instruction{"gfx950", "v_mfma"}, Instruction{"gfx942", "v_mfma"},
+                                         Instruction{"gfx950", "ds_bpermute_b32"},
+                                         Instruction{"gfx950", "ds_read_b64_tr_b16"},
+                                         Instruction{"gfx950", "v_cvt_scalef32_pk_bf16_fp4"},
+                                         Instruction{"gfx950", "v_cvt_scalef32_pk_bf16_fp8"},
+                                         Instruction{"gfx942", "v_cvt_pk_f32_fp8"}));
 
 TEST_P(HipWrongInstruction, IsNamedByEveryCallAndNothingIsWritten) {
-  in_new_process({{"LATENTKV_EXECUTOR_WRONG", GetParam()}}, [] {
+  in_new_process({{"LATENTKV_EMULATE", GetParam().target}, {"LATENTKV_EXECUTOR_WRONG", GetParam().name}}, [] {
     const MeanCall call;
     const OwnStream stream;
     const auto expect_refusal = [](const auto& action) {
-      EXPECT_PRED_FORMAT2(IsSubstring, GetParam(), failure_of(action));
+      EXPECT_PRED_FORMAT2(IsSubstring, GetParam().name, failure_of(action));
     };
     stream.capture([&] { expect_refusal([&] { call.run(stream.handle()); }); });
     expect_refusal([&] { call.run(); });
