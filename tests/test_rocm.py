@@ -13,7 +13,9 @@ from harness.cases import Case
 from harness.checker import assert_same_bits
 from harness.spec import EMULATED, Spec
 from latentkv import _call, _frameworks, _native, _pytorch
-from latentkv.cli import main, options
+from latentkv.bench import probe
+from latentkv.bench.clock import Clock
+from latentkv.cli import bench, main, options
 
 on_the_stand_in = pytest.mark.skipif(EMULATED != "hip", reason="needs LATENTKV_EMULATE=gfx950 or gfx942")
 
@@ -162,4 +164,23 @@ def test_the_command_line_keeps_to_the_vendor_of_pytorch(monkeypatch, rocm_versi
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(options, "gpus", lambda: ["cuda:0", "hip:0"])
     assert [gpu for gpu in options.gpus() if options.why_unusable(gpu) is None] == [usable]
-    assert [options.takes(gpu, "fp8_fnuz") for gpu in options.gpus()] == [False, True]
+    assert bench._choose_device(SimpleNamespace(device=None), None) == usable
+    assert f"{Clock(torch.device('cuda'), cold_bytes=0, seconds=0).kind}:0" == usable
+
+
+@on_the_stand_in
+def test_the_floor_is_read_by_amds_kernels_on_the_current_stream(monkeypatch):
+    stream, timed = rocm.Stream(), []
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=stream.handle.value))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=4))
+
+    def time_us(calls):
+        with stream.capture() as replay:
+            timed.extend(call() for call in calls)
+        replay()
+        return len(timed)
+
+    clock = SimpleNamespace(device=torch.device("cpu"), kind="hip", copies=lambda _: 2, time_us=time_us)
+    floor = probe.Floor(clock)
+    assert floor.time_us(100_000) == 2
+    assert len(timed) == 2 * probe.library().lkv_probe_hip_read_variants()

@@ -36,6 +36,12 @@ class Layout(NamedTuple):
         return sum(plane.row_bytes for plane in (self.data, self.block_scales, self.rope) if plane is not None)
 
 
+def formats_of(device: str) -> tuple[str, ...]:
+    """The formats that a device, such as "cuda" or "hip:1", has kernels for."""
+    lacking = {"cpu": (), "cuda": ("fp32", "fp8_fnuz"), "hip": ("fp32",)}[device.partition(":")[0]]
+    return tuple(format for format in FORMATS if format not in lacking)
+
+
 def format_code(format: str) -> int:
     if format not in FORMATS:
         raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")

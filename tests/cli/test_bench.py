@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import latentkv as lkv
+from harness.spec import GPU
 from latentkv import FORMATS
 from latentkv.bench import probe, suites
 from latentkv.bench.cases import Case
@@ -199,7 +200,7 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def test_every_kind_of_gpu_case_runs_in_small_on_the_cpu(runner):
-    cases = [case for suite in suites.named_suites(["all"], "cuda") for case in suite.cases]
+    cases = [case for gpu in ("cuda", "hip") for suite in suites.named_suites(["all"], gpu) for case in suite.cases]
     small = {replace(c, lengths=(300, 0, 130), cuda_kernel=None, topk=c.topk and 200) for c in cases}
     for case in small:
         result = runner.run(case)
@@ -211,7 +212,7 @@ def test_every_kind_of_gpu_case_runs_in_small_on_the_cpu(runner):
 def test_the_bytes_counted_are_the_bytes_in_the_cache(format):
     case = Case((128,), format, padded_scales=False)
     cache = Inputs(case, CPU, copies=1).caches[0]
-    planes = [cache.data, cache.rope, None if format == "fp8" else cache.scale]
+    planes = [cache.data, cache.rope, cache.scale if "mxfp4" in format else None]
     assert sum(plane.nbytes for plane in planes if plane is not None) == 128 * case.row_bytes
 
 
@@ -303,7 +304,7 @@ def test_the_peak_counts_operations_only_for_known_instruction_sets():
 
 
 def test_on_a_gpu(tmp_path):
-    reason = options.why_unusable("cuda:0")
+    reason = options.why_unusable(f"{GPU}:0")
     if reason:
         pytest.skip(reason)
     saved = tmp_path / "run.json"

@@ -5,6 +5,7 @@ These show that each argument goes where it should. They can't show that a real 
 
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from latentkv.bench.inputs import Inputs
 from latentkv.bench.peers import PEERS, installed_peers
 from latentkv.bench.report import SuiteReport
 from latentkv.bench.runner import Runner
+from latentkv.compat import aiter
 
 CPU = torch.device("cpu")
 BY_NAME = {peer.name: peer for peer in PEERS}
@@ -164,6 +166,23 @@ def test_vllm_on_amx_is_given_the_same_job(monkeypatch):
     assert theirs.error < 4e-3
 
 
+@pytest.mark.parametrize("own_fp8", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=["gfx950", "gfx942"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_fnuz"])
+def test_aiter_is_given_the_same_job_in_the_gpus_own_fp8(monkeypatch, format, own_fp8):
+    """The adapter, which has aiter's signatures, stands in for it."""
+    monkeypatch.setitem(sys.modules, "aiter", aiter)
+    monkeypatch.setattr(aiter, "dtypes", SimpleNamespace(fp8=own_fp8))
+    peer, mla = BY_NAME["aiter"], mock.Mock(wraps=aiter.mla)
+    inputs = Inputs(peer.nearest_case(Case((70, 5, 130), format, q_len=3)), CPU, copies=2)
+    errors = [inputs.error(calls[-1]()) for _, calls in peer.variants(mla, inputs)]
+    assert max(errors) < (4e-3 if format == "mxfp4" else 5e-2)
+    plain, persistent = mla.mla_decode_fwd.call_args_list
+    assert {tensor.dtype for tensor in plain.args[:2]} == {torch.bfloat16 if format == "mxfp4" else own_fp8}
+    assert "work_meta_data" not in plain.kwargs
+    assert persistent.kwargs["work_info_set"].shape[1] == 8
+    assert not persistent.kwargs["work_indptr"].any()  # as the adapter's plan leaves it
+
+
 def crash(*_):
     raise AssertionError("no kernel for this card\nand a long trace")
 
@@ -216,4 +235,5 @@ def test_only_installed_peers_get_a_column(tmp_path, monkeypatch):
     (tmp_path / "flash_mla.py").touch()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     assert [peer.name for peer in installed_peers("cuda")] == ["PyTorch", "FlashMLA"]
+    assert [peer.name for peer in installed_peers("hip")] == ["PyTorch"]
     assert [peer.name for peer in installed_peers("cpu")] == ["PyTorch"]

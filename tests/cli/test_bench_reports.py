@@ -44,7 +44,7 @@ def test_the_headline_has_eight_shapes_in_three_formats():
     assert len(named_suites(["headline"], "cuda")[0].cases) == 24
 
 
-@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("device", ["cuda", "hip", "cpu"])
 def test_a_name_and_a_format_tell_cases_apart(device):
     cases = {case for suite in named_suites(["all"], device) for case in suite.cases}
     assert len({(case.name, case.format) for case in cases}) == len(cases)

@@ -98,7 +98,7 @@ def test_info_tells_why_a_call_is_refused(capsys):
         ("bench --load run.json --shapes 1x1", "--load measures nothing"),
         ("info --shape 65536x1 --heads 2000000000", "Unable to allocate"),
         ("info --device tpu", "'tpu' is not cpu, cuda, cuda:N, hip or hip:N"),
-        ("verify --device cuda:99", "--device is cuda:99"),
+        ("verify --device cuda:99", ":99, but this build of latentkv sees only cpu"),
         ("verify --format int3", "invalid choice"),
     ],
 )

@@ -7,11 +7,11 @@ import torch
 
 import latentkv as lkv
 from harness import formats
-from harness.spec import FP8_TYPES, MIXED_FORMATS, runs_gpu_code
+from harness.spec import FP8_TYPES, MIXED_FORMATS, backend_of
 
 POISON = 0xFF
 GUARD_BYTES = 1 << 17  # more than a tile of 64 output rows
-COUNTER_BYTES = 1 << 16  # at the start of a GPU's workspace
+COUNTER_BYTES = 1 << 16  # at the start of a CUDA workspace
 
 
 def poisoned(size, device):
@@ -120,5 +120,5 @@ class Pool:
 def filled_workspace(size, device, byte=POISON):
     """A workspace of exactly `size` bytes that holds `byte` wherever it may hold anything."""
     workspace = lkv.Workspace(size, device)
-    workspace.data[COUNTER_BYTES if runs_gpu_code(device) else 0 :] = byte
+    workspace.data[COUNTER_BYTES if backend_of(device) == "cuda" else 0 :] = byte
     return workspace

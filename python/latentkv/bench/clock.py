@@ -32,6 +32,11 @@ class Clock:
     _freed_bytes: int = field(default=0, init=False)  # by PyTorch's allocator, up to the last figure
 
     @property
+    def kind(self) -> str:
+        """The library's name for the device's kind. PyTorch calls both vendors' GPUs "cuda"."""
+        return "hip" if self.device.type == "cuda" and torch.version.hip is not None else self.device.type
+
+    @property
     def method(self) -> str:
         return AFTER_A_KERNEL if self.device.type == "cuda" else SINGLE_CALLS
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import latentkv as lkv
+from latentkv._formats import layout_of
 from latentkv.bench.cases import Case
 from latentkv.verify.arrays import query_dtype
 
@@ -28,9 +29,10 @@ def _pattern(format: str, latent_dim: int, rope_dim: int, device: torch.device) 
     """Quantized on the CPU, so that the reference shares no code with a GPU kernel."""
     kv = torch.randn(_PATTERN, latent_dim + rope_dim, generator=torch.Generator().manual_seed(0))
     cache = lkv.quantize(kv if format == "fp32" else kv.bfloat16(), format, latent_dim=latent_dim)
-    parts = {"data": cache.data, "rope": cache.rope, "scale": None if format == "fp8" else cache.scale}
+    has_tensor_scale = layout_of(format, latent_dim, rope_dim).has_tensor_scale
+    parts = {"data": cache.data, "rope": cache.rope, "scale": None if has_tensor_scale else cache.scale}
     planes = {name: part.flatten(0, -2).to(device) for name, part in parts.items() if part is not None}
-    tensor_scale = torch.tensor([float(cache.scale)], device=device) if format == "fp8" else None
+    tensor_scale = torch.tensor([float(cache.scale)], device=device) if has_tensor_scale else None
     return _Pattern(planes, tensor_scale, lkv.dequantize(cache).reshape(_PATTERN, -1).to(device))
 
 

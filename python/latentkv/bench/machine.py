@@ -23,7 +23,7 @@ def _card_name(device: torch.device) -> str:
 def new_report(clock: Clock) -> Report:
     on_cpu = clock.device.type == "cpu"
     return Report(
-        device=clock.device.type,
+        device=clock.kind,
         card=_card_name(clock.device),
         commit=lkv.system_info()["commit"],
         date=datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d"),

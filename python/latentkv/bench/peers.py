@@ -14,6 +14,7 @@ from types import ModuleType
 import torch
 
 import latentkv as lkv
+from latentkv.bench import aiter_calls
 from latentkv.bench.cases import Case
 from latentkv.bench.inputs import Inputs, causal_mask
 
@@ -279,7 +280,7 @@ def _vllm(ops: ModuleType, inputs: Inputs) -> Variants:
 
 
 PEERS = (
-    Peer("PyTorch", ("cpu", "cuda"), "torch", _pytorch, page_size=64),
+    Peer("PyTorch", ("cpu", "cuda", "hip"), "torch", _pytorch, page_size=64),
     Peer("FlashMLA", ("cuda",), "flash_mla", _flash_mla, page_size=64),
     Peer("FlashInfer", ("cuda",), "flashinfer.mla", _flashinfer),
     Peer("FA3", ("cuda",), "flash_attn_interface", _flash_attention),
@@ -293,6 +294,7 @@ PEERS = (
         sparse_formats=("bf16", "fp8_ds_mla"),
     ),
     Peer("vLLM FA3", ("cuda",), "vllm.vllm_flash_attn", _vllm_flash_attention),
+    Peer("aiter", ("hip",), "aiter.mla", aiter_calls.variants, page_size=1, formats=("bf16", "fp8", "fp8_fnuz")),
     Peer("vLLM", ("cpu",), "vllm._custom_ops", _vllm, page_size=16),
 )
 

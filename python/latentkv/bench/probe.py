@@ -27,9 +27,10 @@ def library() -> ctypes.CDLL:
     probe.lkv_probe_cpu_read.restype = ctypes.c_uint64
     probe.lkv_probe_cpu_multiply_add.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int)
     probe.lkv_probe_cpu_multiply_add.restype = ctypes.c_double
-    if hasattr(probe, "lkv_probe_cuda_read"):
-        probe.lkv_probe_cuda_read.argtypes = (*probe.lkv_probe_cpu_read.argtypes, ctypes.c_void_p)
-        probe.lkv_probe_cuda_read.restype = ctypes.c_char_p
+    for name in ("lkv_probe_cuda_read", "lkv_probe_hip_read"):
+        if read := getattr(probe, name, None):
+            read.argtypes = (*probe.lkv_probe_cpu_read.argtypes, ctypes.c_void_p)
+            read.restype = ctypes.c_char_p
     return probe
 
 
@@ -43,11 +44,11 @@ class Floor:
 
     def time_us(self, nbytes: int) -> float:
         nbytes = max(512, nbytes // 512 * 512)
-        on_gpu = self._clock.device.type == "cuda"
+        on_gpu = self._clock.kind != "cpu"
         key = (nbytes, latentkv.threads())
         if key not in self._known:
             read: Callable[[int, int, int], None] = self._read_on_gpu if on_gpu else self._read_on_cpu
-            variants = library().lkv_probe_cuda_read_variants() if on_gpu else library().lkv_probe_cpu_read_variants()
+            variants = getattr(library(), f"lkv_probe_{self._clock.kind}_read_variants")()
             buffers = self._buffers(nbytes)
             self._known[key] = min(
                 self._clock.time_us([functools.partial(read, variant, buffer, nbytes) for buffer in buffers])
@@ -71,7 +72,8 @@ class Floor:
 
     def _read_on_gpu(self, variant: int, address: int, nbytes: int) -> None:
         stream = torch.cuda.current_stream(self._clock.device).cuda_stream
-        failure = library().lkv_probe_cuda_read(variant, address, nbytes, self._multiprocessors, stream)
+        read = getattr(library(), f"lkv_probe_{self._clock.kind}_read")
+        failure = read(variant, address, nbytes, self._multiprocessors, stream)
         if failure:
             raise RuntimeError(f"the read kernel was not launched: {failure.decode()}")
 

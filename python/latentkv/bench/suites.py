@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter, methodcaller
 from typing import Any
 
 from latentkv import FORMATS
+from latentkv._formats import formats_of
 from latentkv.bench.cases import Case, equal_lengths, log_normal_lengths
 from latentkv.bench.metrics import Metric, Suite
 from latentkv.bench.report import Result
@@ -15,6 +17,7 @@ HEADLINE_SHAPES = {
     "cuda": [(batch, length) for batch in (4, 32, 64, 256) for length in (1024, 8192)],
     "cpu": [(1, 8192), (4, 2048), (4, 8192), (8, 4096), (16, 1024), (32, 1024)],
 }
+HEADLINE_SHAPES["hip"] = HEADLINE_SHAPES["cuda"]
 OVER_FLOOR = attrgetter("over_floor")
 
 
@@ -134,10 +137,9 @@ def _host() -> Iterator[Metric]:
         yield Metric(f"{format} eager call, us on the host", [_case(4, 1024, format, kind="host")])
 
 
-def _append() -> Iterator[Metric]:
-    for format in FORMATS:
-        if format != "fp32":
-            yield Metric(f"{format} 256 tokens, us", [_case(4, 1024, format, kind="append", appended=256)])
+def _append(device: str) -> Iterator[Metric]:
+    for format in formats_of(device):
+        yield Metric(f"{format} 256 tokens, us", [_case(4, 1024, format, kind="append", appended=256)])
 
 
 def _workspace() -> Iterator[Metric]:
@@ -151,7 +153,7 @@ def _portable() -> Iterator[Metric]:
         yield _against_headline("portable kernel", format, cuda_kernel="portable")
 
 
-def _formats() -> Iterator[Metric]:
+def _formats(device: str) -> Iterator[Metric]:
     nearest = {
         _case(64, 8192, format, latent_dim=latent, rope_dim=rope): format
         for format in HEADLINE_FORMATS
@@ -161,6 +163,8 @@ def _formats() -> Iterator[Metric]:
     nearest[_case(64, 8192, "bf16", separate_rope=True)] = "bf16"
     nearest[_case(64, 8192, "fp8_ds_mla")] = "fp8"
     nearest[_case(64, 8192, "mxfp4_rope16")] = "mxfp4"
+    if "fp8_fnuz" in formats_of(device):
+        nearest[_case(64, 8192, "fp8_fnuz")] = "fp8"
     for case, format in nearest.items():
         name = f"{case.format} {case.name}, time a byte over {format}"
         yield Metric(name, [case], [_case(64, 8192, format)], _time_a_byte)
@@ -213,10 +217,10 @@ SUITES: dict[str, dict[str, tuple[str, Callable[[], Iterator[Metric]]]]] = {
         "wide": ("32 to 256 query rows", _wide),
         "peers": ("Other shapes, dense and sparse, against the fastest peer", _peers),
         "host": ("Host time of an eager call", _host),
-        "append": ("Writing new tokens", _append),
+        "append": ("Writing new tokens", partial(_append, "cuda")),
         "workspace": ("Workspace size at 128 heads x 4 tokens", _workspace),
         "portable": ("The portable kernel against the default one", _portable),
-        "formats": ("Other widths and formats", _formats),
+        "formats": ("Other widths and formats", partial(_formats, "cuda")),
         "sparse": ("Top 2048 of 8192 tokens", _sparse),
         "invariant": ("Batch invariance against the default", _invariant),
     },
@@ -225,6 +229,10 @@ SUITES: dict[str, dict[str, tuple[str, Callable[[], Iterator[Metric]]]]] = {
         "threads": ("One long request on more threads", _cpu_threads),
         "memory": ("Memory beyond inputs and output", _cpu_memory),
     },
+}
+SUITES["hip"] = {name: suite for name, suite in SUITES["cuda"].items() if name != "portable"} | {
+    name: (SUITES["cuda"][name][0], partial(build, "hip"))
+    for name, build in (("append", _append), ("formats", _formats))
 }
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import latentkv as lkv
 from latentkv import FORMATS
+from latentkv._frameworks import Device
 from latentkv.bench import files, suites, tables
 from latentkv.bench.cases import Case, equal_lengths, log_normal_lengths
 from latentkv.bench.metrics import Suite
@@ -96,10 +97,11 @@ def _choose_suites(options: argparse.Namespace, device: str) -> list[Suite]:
 def _choose_device(options: argparse.Namespace, output: Output) -> str:
     if options.device:
         return shared.require(options.device)
-    reason = shared.why_unusable("cuda:0")
-    if reason:
-        output.line(f"No GPU ({reason}): measuring the CPU, on smaller shapes.")
-    return "cpu" if reason else "cuda:0"
+    reasons = {gpu: shared.why_unusable(gpu) for gpu in shared.gpus() or ["cuda:0"]}
+    device = next((gpu for gpu, reason in reasons.items() if reason is None), "cpu")
+    if device == "cpu":
+        output.line(f"No GPU ({next(iter(reasons.values()))}): measuring the CPU, on smaller shapes.")
+    return device
 
 
 def _run_suites(chosen: Sequence[Suite], runner: "Runner", output: Output) -> Iterator[SuiteReport]:
@@ -122,16 +124,16 @@ def _start(options: argparse.Namespace, output: Output) -> tuple[Report, Iterato
     from latentkv.bench.peers import installed_peers
     from latentkv.bench.runner import Runner
 
-    device = torch.device(_choose_device(options, output))
+    device = torch.device(Device.parse(_choose_device(options, output)).in_pytorch())
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if options.threads:
         lkv.set_threads(options.threads)
     torch.set_num_threads(lkv.threads())
 
-    chosen = _choose_suites(options, device.type)
     clock = Clock(device, options.cold_mib << 20, options.seconds)
-    runner = Runner(clock, [] if options.no_peers else installed_peers(device.type))
+    chosen = _choose_suites(options, clock.kind)
+    runner = Runner(clock, [] if options.no_peers else installed_peers(clock.kind))
     return machine.new_report(clock), _run_suites(chosen, runner, output)
 
 

@@ -12,7 +12,6 @@ import latentkv as lkv
 _CALL_FIELDS = ("heads", "q_len", "page_size", "latent_dim", "rope_dim", "topk", "batch_invariant")
 _LARGEST = 2**31 - 1
 _GPU_PLATFORMS = {"cuda": "CUDA", "hip": "ROCm"}
-_LACKING = {"cuda": ("fp32", "fp8_fnuz"), "hip": ("fp32",)}  # formats
 
 
 def whole(text: str) -> int:
@@ -79,11 +78,6 @@ def gpus() -> list[str]:
     system = lkv.system_info()
     counts = {kind: len((system.get(kind) or {}).get("devices", [])) for kind in _GPU_PLATFORMS}
     return [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
-
-
-def takes(device: str, format: str) -> bool:
-    """Whether this kind of device has kernels for `format`."""
-    return format not in _LACKING.get(device.partition(":")[0], ())
 
 
 def why_unusable(device: str) -> str | None:

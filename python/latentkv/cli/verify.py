@@ -4,6 +4,7 @@ import argparse
 from collections import Counter
 
 from latentkv import FORMATS
+from latentkv._formats import formats_of
 from latentkv.cli import options as shared
 from latentkv.cli.table import Output, Table
 from latentkv.verify.checks import CHECKS, Finding, run_check
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         if reason:
             output.line(f"{device} was NOT checked: {reason}.")
             continue
-        formats = [format for format in dict.fromkeys(options.format) if shared.takes(device, format)]
+        formats = [format for format in dict.fromkeys(options.format) if format in formats_of(device)]
         findings += _verify(device, formats, output)
     if not options.device and not shared.gpus():
         output.line("No GPU was checked: this build of latentkv sees none.")
