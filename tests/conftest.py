@@ -15,7 +15,9 @@ import pytest
 import torch
 
 import latentkv as lkv
+from harness.bounds import bounded
 from harness.spec import EMULATED, GPU, skip_fnuz_on_nvidia
+from latentkv import _arguments, _native
 
 pytest_plugins = ["harness.sampling"]
 
@@ -47,6 +49,9 @@ def pytest_configure(config):
         config.pluginmanager.register(FailuresAtOnce(config))
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    if EMULATED == "hip":
+        for name in _arguments.OPERATIONS:
+            setattr(_native, name, bounded(getattr(_native, name)))
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // int(workers))))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import latentkv as lkv
-from harness import rocm
+from harness import bounds, rocm
 from harness.cases import Case
 from harness.checker import assert_same_bits
 from harness.spec import EMULATED, Spec
@@ -110,6 +110,14 @@ def test_pytorch_is_asked_once_for_a_graphs_memory_pool(places, request):
     assert asked == [(0, stream.handle.value)]
     replay()
     case.check(*case.result())
+
+
+@on_the_stand_in
+def test_the_suite_sees_a_read_just_past_a_tensor(monkeypatch):
+    cache, spans = lkv.Cache(torch.zeros(4, 576, dtype=torch.bfloat16)), bounds._spans
+    monkeypatch.setattr(bounds, "_spans", lambda tensors: spans([cache.data.flatten()[:-1], *tensors[1:]]))
+    with pytest.raises(RuntimeError, match="stray"):
+        lkv.dequantize(cache)
 
 
 @pytest.mark.parametrize(("device", "asked"), [("hip", "cuda"), ("hip:1", "cuda:1"), ("cuda:1", "cuda:1")])
