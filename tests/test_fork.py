@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from harness.spec import needs_the_cpu
+
 PROGRAM = """
 import multiprocessing, sys
 import numpy as np
@@ -29,6 +31,7 @@ assert all(np.array_equal(result, work(0)) for result in results)
 """
 
 
+@needs_the_cpu
 @pytest.mark.parametrize("first_user_of_threads", ["latentkv", "torch"])
 def test_a_child_gets_the_parents_result(first_user_of_threads):
     subprocess.run([sys.executable, "-c", PROGRAM, first_user_of_threads], check=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import latentkv as lkv
-from harness.spec import skip_fnuz_on_nvidia
+from harness.spec import needs_the_cpu, skip_fnuz_on_nvidia
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with the other tests
 
@@ -123,6 +123,7 @@ def test_frameworks_mix_and_the_result_follows_q(framework):
     assert np.array_equal(framework.get(out), other.get(expected))
 
 
+@needs_the_cpu
 def test_numpy_read_only_and_reversed_views():
     expected = lkv.decode(Q, lkv.Cache(KV), sm_scale=0.1, **ADDRESS)
     q, kv = Q[::-1, :, ::-1].copy()[::-1, :, ::-1], KV[::-1, ::-1].copy()[::-1, ::-1]

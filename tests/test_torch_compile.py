@@ -109,6 +109,7 @@ def test_opcheck(device, format):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
+@needs_the_cpu
 def test_pytorch_may_be_imported_second_and_the_first_call_be_compiled():
     program = """
 import latentkv as lkv

@@ -10,7 +10,7 @@ from harness import reference
 from harness.cases import Case
 from harness.checker import check_result
 from harness.graphs import capture
-from harness.spec import Spec, named
+from harness.spec import Spec, named, needs_the_cpu
 from latentkv.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 
 BASE = Spec(
@@ -204,6 +204,7 @@ def test_fp8_with_scales_for_each_token(device, first_page):
     check_result(out, None, scaled_by_part(case, live.double().repeat_interleave(128, 1), 0.03), case.owners)
 
 
+@needs_the_cpu
 def test_a_bad_page_is_reported_through_the_copy():
     case = Case(FP8.but(first_page=20), "cpu")
     case.arguments["kv_indices"][0] = case.pool.pages

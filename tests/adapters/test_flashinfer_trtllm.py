@@ -9,7 +9,7 @@ from adapter_tools import graphed
 from harness.cases import Case
 from harness.checker import assert_same_bits
 from harness.sparse import SparseCase
-from harness.spec import Spec, named
+from harness.spec import Spec, named, needs_the_cpu
 from latentkv.compat import flashinfer
 
 BASE = Spec(lengths=(70, 0, 131, 1), q_len=2, page_size=32)
@@ -152,6 +152,7 @@ def test_656_byte_rows_with_whole_lists(device):
         check(case, *call(case, seq_lens=lengths, kv_scale_format="arbitrary_fp32"))
 
 
+@needs_the_cpu
 def test_refusals():
     dense, fp8 = Case(BASE, "cpu"), Case(BASE.but(**FP8), "cpu")
     sparse = SparseCase(BASE.but(format="fp8_ds_mla"), "cpu", TOPK)

@@ -10,7 +10,7 @@ import torch
 
 import latentkv as lkv
 from adapter_tools import graphed, run_example
-from harness.spec import FP8_TYPES, runs_gpu_code
+from harness.spec import FP8_TYPES, needs_the_cpu, runs_gpu_code
 from latentkv.integrations.transformers import disable, enable
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
@@ -704,6 +704,7 @@ def test_a_step_compiles_to_one_graph(device, format):
     assert_close(compiled(tokens[:, -1:], past_key_values=cache).logits, expected)
 
 
+@needs_the_cpu
 def test_an_untested_release_is_tried_first(monkeypatch):
     model = build()
     stock, random_state = decoded_logits(model), torch.get_rng_state()

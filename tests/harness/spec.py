@@ -17,6 +17,7 @@ FORMATS = (*BASIC_FORMATS, *(pytest.param(name, marks=pytest.mark.extended) for 
 every_format = pytest.mark.parametrize("format", FORMATS)
 one_format_of_each_size = pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
 narrow_and_wide = pytest.mark.parametrize("heads", [16, 64])
+needs_the_cpu = pytest.mark.skipif(EMULATED is not None, reason="the CPU's calls go to a GPU's back end")
 
 
 def backend_of(device):
