@@ -12,6 +12,7 @@ import torch._inductor.config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import latentkv as lkv
+from harness.spec import needs_the_cpu
 
 FORMATS = ("bf16", "fp8", "fp8_fnuz", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 
