@@ -117,7 +117,12 @@ struct CacheCall {
       case LKV_FORMAT_FP8:
       case LKV_FORMAT_FP8_FNUZ:
         cache.data = plane(cache.format == LKV_FORMAT_FP8 ? LKV_FLOAT8_E4M3 : LKV_FLOAT8_E4M3_FNUZ, width());
-        if (input.ConsumeBool()) cache.scale = memory.tensor(LKV_FLOAT32, {1}, kFill);
+        // Without either, a valid append could be refused for its values.
+        if (input.ConsumeBool()) {
+          cache.scale = memory.tensor(LKV_FLOAT32, {1}, kFill);
+        } else {
+          cache.scale_value = 1;
+        }
         break;
       default:  // the plain formats are numbered as their dtypes are
         cache.data = plane(cache.format, width());

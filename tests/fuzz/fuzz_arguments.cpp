@@ -101,9 +101,9 @@ class Target {
  private:
   static bool names_an_argument(std::string_view message) {
     static const std::vector<std::string_view> kNames{
-        "args",     "block_table", "cache", "count",    "flags",   "indices",   "kv",
-        "lse",      "max_q_len",   "out",   "q ",       "q_",      "qo_indptr", "scale",
-        "seq_lens", "sink",        "slots", "sm_scale", "visible", "workspace", "the call is on "};
+        "args",      "block_table", "cache",    "count",   "flags",     "indices",        "kv",    "lse",
+        "max_q_len", "out",         "q ",       "q_",      "qo_indptr", "row ",           "scale", "seq_lens",
+        "sink",      "slots",       "sm_scale", "visible", "workspace", "the call is on "};
     return std::any_of(kNames.begin(), kNames.end(), [&](std::string_view name) { return message.starts_with(name); });
   }
 
@@ -239,6 +239,7 @@ void fuzz_append(Input& input, Memory& memory, CacheCall& paged, Target& target)
   target.expect([&] { return lkv_append(&args); },
                 {paged.cache.data.data, paged.cache.scale.data, paged.cache.rope.data});
   target.expect([&] { return lkv_fp8_scale(&args.kv, &scale, nullptr); }, {scale.data});
+  target.expect([&] { return lkv_fp8_fnuz_scale(&args.kv, &scale, nullptr); }, {scale.data});
 }
 
 void fuzz_dequantize(Input& /*input*/, Memory& memory, CacheCall& paged, Target& target) {
