@@ -102,20 +102,23 @@ def test_graphs_that_pytorch_does_not_capture(cuda):
     overlap(callers, *works)
 
 
-def test_streams_that_end_with_calls_queued(cuda):
-    """The driver gives a new stream the handle of one that has been destroyed."""
+@pytest.mark.parametrize("graphs", [False, True])
+def test_streams_that_end_with_calls_queued(cuda, graphs):
+    """The driver gives a new stream the handle of one that has been destroyed, and hangs on its dependent launches."""
     cupy = pytest.importorskip("cupy")
-    callers, gate = [Caller(seed, cuda) for seed in range(4)], torch.cuda.Stream()
-    with torch.cuda.stream(gate):
-        torch.cuda._sleep(200_000_000)
-    for caller in callers:
-        owner = cupy.cuda.Stream(non_blocking=True)
-        with torch.cuda.stream(torch.cuda.ExternalStream(owner.ptr)):
-            torch.cuda.current_stream().wait_stream(gate)
-            caller()
-        del owner
-    for caller in callers:
-        caller.check()
+    callers = [Caller(seed, cuda) for seed in range(4)]
+    works, gate = [graph_of(caller).replay if graphs else caller for caller in callers], torch.cuda.Stream()
+    for _ in range(8):
+        with torch.cuda.stream(gate):
+            torch.cuda._sleep(100_000_000)
+        for work in works:
+            owner = cupy.cuda.Stream(non_blocking=True)
+            with torch.cuda.stream(torch.cuda.ExternalStream(owner.ptr)):
+                torch.cuda.current_stream().wait_stream(gate)
+                work()
+            del owner
+        for caller in callers:
+            caller.check()
 
 
 @pytest.mark.parametrize("one_stream", [False, True])

@@ -37,6 +37,12 @@ inline void check(cudaError_t error, const char* action) {
 // A function of the driver API. Finding it at run time is what lets the library load where there is no driver.
 void* driver_function(const char* name);
 
+bool is_capturing(cudaStream_t stream);
+
+// Driver 580 can hang the device if a stream is destroyed while dependent launches are queued on it, whatever their
+// kernels do. That can't happen to those in a graph, or on the default stream.
+inline bool allows_dependent_launch(cudaStream_t stream) { return stream == nullptr || is_capturing(stream); }
+
 // Makes a device current, and afterwards leaves the thread as it was.
 class DeviceGuard {
  public:

@@ -28,8 +28,9 @@ inline KernelState prepare_kernel(const void* kernel, const DeviceInfo& device) 
   return found.ptxVersion >= 90 ? KernelState::kDependent : KernelState::kSerial;
 }
 
-// From sm_90 this is a programmatic dependent launch (PDL): the kernel may start while the stream's previous one still
-// runs, so each of its blocks must call ptx::pdl_wait before it touches global memory. `device` is the current one.
+// From sm_90 this may be a programmatic dependent launch (PDL): the kernel may start while the stream's previous one
+// still runs, so each of its blocks must call ptx::pdl_wait before it touches global memory. `device` is the current
+// one.
 template <auto Kernel, class... Arguments>
 void launch(const LaunchShape& shape, const DeviceInfo& device, cudaStream_t stream, const Arguments&... arguments) {
   static std::atomic<KernelState> states[kMaxDevices];
@@ -42,7 +43,7 @@ void launch(const LaunchShape& shape, const DeviceInfo& device, cudaStream_t str
   cudaLaunchAttribute dependent{};
   dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = state == KernelState::kDependent ? 1 : 0;
+  const unsigned attributes = state == KernelState::kDependent && allows_dependent_launch(stream) ? 1 : 0;
   const cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes, stream, &dependent, attributes};
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
 }

@@ -3,15 +3,6 @@
 #include "cuda/workspace/allocation.hpp"
 
 namespace lkv::cuda {
-namespace {
-
-bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(stream, &status), "ask whether the stream is capturing");
-  return status != cudaStreamCaptureStatusNone;
-}
-
-}  // namespace
 
 void with_own_workspace(size_t bytes, const DeviceInfo& device, cudaStream_t stream, const WorkspaceUser& use) {
   (is_capturing(stream) ? lend_to_graph : lend_to_stream)(bytes, device, stream, use);
