@@ -36,7 +36,7 @@ def draw(report: Report) -> Figure:
         peers = dict.fromkeys(name for r in ours for name, theirs in r.peers.items() if theirs.us)
         for peer, marker in zip(peers, _PEER_MARKERS, strict=False):
             points = [(bound_of(r), r.peers[peer].us) for r in ours if peer in r.peers and r.peers[peer].us]
-            panel.loglog(*zip(*points, strict=True), marker, label=f"{peer}, unquantized")
+            panel.loglog(*zip(*points, strict=True), marker, label=peer)
         panel.loglog(sorted(bounds), sorted(bounds), "-", color="gray", linewidth=1, label=bound_name)
         if on_cpu:  # under AMX, reading takes longer than multiplying
             panel.loglog(bounds, [result.floor_us for result in ours], "_", color="gray", label="read floor")
