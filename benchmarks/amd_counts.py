@@ -64,7 +64,7 @@ def _launch_counts(format: str, rows: int, requests: int, length: int) -> tuple[
     with tempfile.NamedTemporaryFile("r") as log:
         os.environ["LATENTKV_EXECUTOR_COUNTS"] = log.name
         lkv.decode(
-            torch.zeros(requests, rows, 576, dtype=dtype),
+            torch.zeros(requests, rows, cache.latent_dim + cache.rope_dim, dtype=dtype),
             cache,
             sm_scale=1.0,
             block_table=torch.arange(cache.pages, dtype=torch.int32).view(requests, -1),

@@ -85,6 +85,12 @@ _CPU: Limits = {
         "* share of peak": _at_least(0.7),
         "* speed over vLLM, worst shape": _at_least(1.0),
     },
+    "formats": {"* 4x8192, over bf16": Limit(2.0)},
+    "indexer": {
+        "* speed over PyTorch, worst shape": _at_least(2.0),
+        "* select of 2048, over the scores": Limit(1.15),
+        "* 3 query tokens, over one": Limit(3.0),  # a CPU is bound by arithmetic
+    },
     "threads": {
         "* speed on 2 threads over one": _at_least(1.8),
         "* speed on 16 threads over one": _at_least(8.0),

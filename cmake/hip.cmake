@@ -12,6 +12,8 @@ list(APPEND LATENTKV_HIP_FLAGS -Xclang=-target-feature -Xclang=-unaligned-access
 # can reach them, leave alone the branches that all lanes take together, and hoist fewer constants out of loops.
 list(APPEND LATENTKV_HIP_FLAGS -mllvm=-amdgpu-mfma-vgpr-form -mllvm=-structurizecfg-skip-uniform-regions
      -mllvm=-disable-machine-licm)
+# The kernel for two formats has more branches than the inliner otherwise allows, and a call needs scratch memory.
+list(APPEND LATENTKV_HIP_FLAGS -mllvm=-amdgpu-inline-max-bb=0)
 
 # A clang may lack the newest target, or the linker that finishes a code object.
 function(builds_code_objects result compiler)

@@ -16,7 +16,7 @@ import torch
 
 import latentkv as lkv
 from harness.bounds import bounded
-from harness.spec import EMULATED, GPU, skip_fnuz_on_nvidia
+from harness.spec import EMULATED, GPU, skip_what_nvidia_lacks
 from latentkv import _arguments, _native
 
 pytest_plugins = ["harness.sampling"]
@@ -91,11 +91,11 @@ def device(request, monkeypatch):
     name, environment = request.param
     for variable, value in environment.items():
         monkeypatch.setenv(variable, value)
-    skip_fnuz_on_nvidia(name, request.node.callspec.params.get("format"))
+    skip_what_nvidia_lacks(name, request.node.callspec.params.get("format"))
     return name
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_CUDA)])
 def cuda(request):
-    skip_fnuz_on_nvidia(request.param, request.node.callspec.params.get("format"))
+    skip_what_nvidia_lacks(request.param, request.node.callspec.params.get("format"))
     return request.param

@@ -36,7 +36,7 @@ def counted(*options):
 @on_the_executor
 def test_the_main_loop_keeps_within_its_counts():
     counts = counted("--rows", "16")
-    assert len(counts) == 7
+    assert len(counts) == 12
     for format, count in counts.items():
         assert (count["spills"], count["conflicts"]) == (0, 0), format
     if os.environ["LATENTKV_EMULATE"] == "gfx950":

@@ -7,8 +7,18 @@ import latentkv as lkv
 from harness import formats
 from harness.checker import assert_same_bits
 from harness.inputs import draw_inputs
-from harness.memory import Pool
-from harness.spec import FORMATS, FP8_TYPES, Spec, every_format, named, runs_gpu_code
+from harness.memory import Guarded, make_pool
+from harness.spec import (
+    ENGINE_FORMATS,
+    FIXED_WIDTHS,
+    FORMATS,
+    FP8_TYPES,
+    INDEX_FORMATS,
+    Spec,
+    every_format,
+    named,
+    runs_gpu_code,
+)
 
 pytestmark = pytest.mark.every_kernel
 with_fp32 = pytest.mark.parametrize("format", [*FORMATS, "fp32"])
@@ -24,6 +34,18 @@ LAYOUTS = {
     "separate_rope": pytest.param(dict(separate_rope=True, row_gap=32), marks=pytest.mark.extended),
 }
 
+ENGINE_LAYOUTS = {
+    "packed": dict(),
+    "pages_of_2": dict(page_size=2, page_gap=48, row_gap=16, scale_gap=3, paged_scales=True, cache_axes=4),
+    "pages_of_5": dict(page_size=5, latent_dim=256, rope_dim=32),
+    "tokens": dict(page_size=1, cache_axes=2),
+}
+ENGINE_SPECS = {
+    f"{format}-{layout}": Spec(format, **changes)
+    for format in (*ENGINE_FORMATS, *INDEX_FORMATS)
+    for layout, changes in ENGINE_LAYOUTS.items()
+} | {f"{format}-split": Spec(format, page_size=6, split_pages=True) for format in FIXED_WIDTHS if "v41" in format}
+
 
 def rows_for(spec, count, device):
     return draw_inputs(spec.but(lengths=(count,), inputs="outliers"), device)[0]
@@ -33,7 +55,7 @@ def pool_for(spec, device, slots=200):
     spec.skip_unless_valid_on(device)
     if spec.format == "fp8_ds_mla" and spec.latent_dim == 256 and runs_gpu_code(device):
         pytest.skip("such rows are no multiple of 16 bytes")
-    return Pool(spec.but(power_of_two_scales=True), -(-slots // spec.page_size), device, scale=0.0731)
+    return make_pool(spec.but(power_of_two_scales=True), -(-slots // spec.page_size), device, scale=0.0731)
 
 
 def shuffled_slots(count, total, device, bits=32):
@@ -68,6 +90,46 @@ def test_dequantize(device, format, changes):
     pool.spec = pool.spec.but(power_of_two_scales=False)
     pool.write(slots, pool.encode(rows_for(pool.spec, len(slots), device)))
     assert_same_bits(lkv.dequantize(pool.cache), pool.values_at(slots).view(shape))
+
+
+@pytest.mark.small
+@pytest.mark.extended
+@pytest.mark.parametrize("spec", ENGINE_SPECS.values(), ids=ENGINE_SPECS)
+def test_an_engines_format_is_written_and_read_in_place(device, spec):
+    pool = pool_for(spec, device)
+    rows, slots = rows_for(spec, 77, device).bfloat16(), shuffled_slots(77, 200, device)
+    slots[40] = -1
+    assert_append_writes(pool, rows, slots, rows, slots >= 0)
+    written = slots[slots >= 0]
+    assert_same_bits(lkv.dequantize(pool.cache).flatten(0, 1)[written], pool.values_at(written))
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("format", [*FORMATS, "fp32", *ENGINE_FORMATS, *INDEX_FORMATS])
+def test_gather(device, format):
+    pool = pool_for(Spec(format, page_size=5, page_gap=48, paged_scales=True), device)
+    written = shuffled_slots(40, 200, device, 64)
+    pool.write(written, pool.encode(rows_for(pool.spec, 40, device)))
+    slots = torch.cat([written, written[:3], written[:2] - 2**40])
+    expected = pool.values_at(slots.clamp(min=0)).masked_fill(slots[:, None] < 0, 0)
+    assert_same_bits(lkv.gather(pool.cache, slots), expected.bfloat16())
+    for dtype in (torch.float16, torch.float32):
+        out = Guarded((len(slots),), pool.spec.width, dtype, device, "wide")
+        assert lkv.gather(pool.cache, slots, out.tensor) is out.tensor
+        assert_same_bits(out.tensor, expected.to(dtype))
+        assert not out.stray_writes()
+    assert lkv.gather(pool.cache, slots[:0]).shape == (0, pool.spec.width)
+
+
+@pytest.mark.small
+def test_gather_of_a_slot_past_the_end(device):
+    cache, slots = lkv.quantize(torch.ones(4, 576, device=device), "mxfp4"), torch.tensor([3, 4], device=device)
+    with pytest.raises(ValueError, match=r"slots\[1\] is 4"):
+        lkv.gather(cache, slots, validate=runs_gpu_code(device))
+    if runs_gpu_code(device):
+        rows = lkv.gather(cache, slots)
+        assert (rows[0] == 1).all()
+        assert rows[1].isnan().all()
 
 
 @every_format

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import latentkv as lkv
-from harness.spec import needs_the_cpu, skip_fnuz_on_nvidia
+from harness.spec import needs_the_cpu, skip_what_nvidia_lacks
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with the other tests
 
@@ -79,7 +79,7 @@ def attend(framework, format, dtype):
     + [(format, ml_dtypes.bfloat16) for format in ("bf16", "fp8", "fp8_fnuz", "mxfp4_rope16", "fp8_ds_mla")],
 )
 def test_same_bits_as_pytorch(framework, format, dtype):
-    skip_fnuz_on_nvidia(framework.device, format)
+    skip_what_nvidia_lacks(framework.device, format)
     expected = attend(pytorch(framework.device), format, dtype)
     for got, wanted in zip(attend(framework, format, dtype), expected, strict=True):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)

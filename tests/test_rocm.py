@@ -11,6 +11,7 @@ import latentkv as lkv
 from harness import bounds, rocm
 from harness.cases import Case
 from harness.checker import assert_same_bits
+from harness.indexer import IndexCase
 from harness.spec import EMULATED, Spec
 from latentkv import _call, _frameworks, _native, _pytorch
 from latentkv.bench import probe
@@ -58,6 +59,20 @@ def test_a_captured_decode_replays_with_other_lengths(places, own_workspace):
         case.poison_outputs()
         replay()
         case.check(*case.result())
+
+
+@on_the_stand_in
+def test_a_captured_selection_replays_with_other_lengths(places):
+    case = IndexCase(Spec("fp8_index", (700, 65)), "cpu")
+    chosen, counts = torch.zeros(2, 1, 50, dtype=torch.int32), torch.zeros(2, 1, dtype=torch.int32)
+    case.set_lengths((1, 1))
+    with rocm.Stream().capture() as replay:
+        lkv.select(case.q, case.weights, case.pool.cache, 50, out=chosen, counts=counts, **case.arguments)
+    assert not counts.any()
+    for lengths in [(700, 65), (0, 33)]:
+        case.set_lengths(lengths)
+        replay()
+        case.check_selection(case.scores(), chosen[:, 0], counts[:, 0])
 
 
 def every_call(kv, q, slots):

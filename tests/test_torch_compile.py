@@ -12,7 +12,7 @@ import torch._inductor.config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import latentkv as lkv
-from harness.spec import needs_the_cpu
+from harness.spec import needs_the_cpu, skip_what_nvidia_lacks
 
 FORMATS = ("bf16", "fp8", "fp8_fnuz", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 
@@ -51,6 +51,29 @@ def assert_step_matches(compiled, device, format, batch=2):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_step_is_one_graph(device, format):
     assert_step_matches(torch.compile(step, fullgraph=True, backend="aot_eager"), device, format)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_sparse_models_step_is_one_graph(device, backend):
+    skip_what_nvidia_lacks(device, "fp8_index")
+
+    def sparse_step(recent, compressed, keys, q, rows, slots, table, lengths):
+        for cache in (recent, compressed, keys):
+            lkv.append(cache, rows[:, : cache.latent_dim], slots)
+        pages = {"block_table": table, "seq_lens": lengths}
+        query = (q[..., :128], q[..., 0].float(), keys)
+        chosen, counts = lkv.select(*query, 12, **pages)
+        both = lkv.sparse_decode(q, recent, slots.view(-1, 1, 1), extra=(compressed, chosen, counts), sm_scale=0.1)
+        windowed = lkv.decode(q, recent, window=3, sm_scale=0.1, **pages)
+        return both, windowed, lkv.gather(compressed, slots), lkv.index_scores(*query, **pages)[..., :11]
+
+    def operands():
+        cache, q, *rest = inputs(device, "bf16")
+        widths = {"fp8_ds_v41": 512, "nvfp4_ds_v41": 512, "mxfp4_index": 128}
+        return *(lkv.quantize(cache.data[..., :width], format) for format, width in widths.items()), q[..., :512], *rest
+
+    compiled = torch.compile(sparse_step, fullgraph=True, backend=backend)
+    torch.testing.assert_close(compiled(*operands()), sparse_step(*operands()), rtol=0, atol=0)
 
 
 def test_inductor(device):

@@ -58,7 +58,14 @@ enum {
   LKV_FORMAT_MXFP4 = 5,
   LKV_FORMAT_MXFP4_ROPE16 = 6,
   LKV_FORMAT_FP8_DS_MLA = 7,
-  LKV_FORMAT_FP8_FNUZ = 8 /* as fp8, in e4m3fnuz. CPU and AMD only */
+  LKV_FORMAT_FP8_FNUZ = 8, /* as fp8, in e4m3fnuz. This and the rest are for the CPU and AMD only */
+  LKV_FORMAT_FP8_DS_V4 = 9,
+  LKV_FORMAT_FP8_DS_V41 = 10,
+  LKV_FORMAT_NVFP4_DS_V41 = 11,
+  LKV_FORMAT_NVFP4_DS_MLA = 12,
+  LKV_FORMAT_MXFP4_BLOCK16 = 13,
+  LKV_FORMAT_FP8_INDEX = 14, /* these two hold an indexer's keys */
+  LKV_FORMAT_MXFP4_INDEX = 15
 };
 
 enum { LKV_DEVICE_CPU = 0, LKV_DEVICE_CUDA = 1, LKV_DEVICE_HIP = 2 };
@@ -84,10 +91,10 @@ typedef struct lkv_tensor {
 typedef struct lkv_cache {
   size_t struct_size;
   lkv_tensor data;  /* [pages, page_size, row] or [tokens, row]; one more axis of size 1 is accepted */
-  lkv_tensor scale; /* fp8: one float32. mxfp4: a row of block scales for each slot */
+  lkv_tensor scale; /* fp8: one float32. Else a row of block scales for each slot, where `data` lacks them */
   lkv_tensor rope;  /* the rope part, where it is a tensor of its own */
   lkv_format format;
-  int32_t latent_dim; /* R; 0 means 512 */
+  int32_t latent_dim; /* R; 0 means the format's own, or else 512 */
   float scale_value;  /* fp8 without a `scale` tensor; 0 means 1 */
 } lkv_cache;
 
@@ -111,13 +118,18 @@ typedef struct lkv_format_info {
   lkv_dtype data_dtype;
   lkv_dtype scale_dtype; /* LKV_ABSENT: no such tensor. LKV_FLOAT32: one scale for the whole cache */
   lkv_dtype rope_dtype;  /* LKV_ABSENT: the rope part lies in `data` */
+  int32_t latent_dim;    /* the widths that those sizes are for */
+  int32_t rope_dim;
+  int32_t has_fixed_widths; /* it takes no others */
+  int32_t holds_index_keys;
 } lkv_format_info;
 
 enum {
   LKV_NOT_CAUSAL = 1,      /* every query token sees the whole request */
   LKV_BATCH_INVARIANT = 2, /* a request's bits depend on that request alone */
   LKV_VALIDATE = 4,        /* on a GPU: wait for the stream, and refuse bad values as the CPU does */
-  LKV_NO_SATURATION = 8    /* append: a row that fp8's scale would clip or flush is refused, or on a GPU becomes NaN */
+  LKV_NO_SATURATION = 8,   /* append: a row that fp8's scale would clip or flush is refused, or on a GPU becomes NaN */
+  LKV_POSITIONS = 16       /* select: give places in the request, not slots */
 };
 
 /* One decode call. Address the cache with block_table and seq_lens; with kv_indptr, and optionally kv_indices and
@@ -145,7 +157,36 @@ typedef struct lkv_decode_args {
   float sm_scale;      /* taken as given: it has no default */
   float q_scale_value; /* for an fp8 q without a `q_scale` tensor */
   uint32_t flags;
+  uint32_t reserved;  /* never read: it was padding in the first release */
+  int64_t window;     /* each query token sees at most its last so many rows; 0: all */
+  lkv_tensor lengths; /* indices' shape without the last axis: only that prefix of each list counts */
+  /* With `indices`: a second cache of the same widths under the same softmax, with lists of its own. */
+  const lkv_cache* extra_cache;
+  lkv_tensor extra_indices;
+  lkv_tensor extra_lengths;
 } lkv_decode_args;
+
+/* One call of a sparse model's indexer. Address the keys as a dense decode call addresses its cache. */
+typedef struct lkv_index_args {
+  size_t struct_size;
+  const lkv_cache* cache; /* the keys, in an index format */
+  lkv_tensor q;           /* [batch, q_len, heads, 128] or [tokens, heads, 128]; bfloat16 or e4m3 */
+  lkv_tensor weights;     /* float32, q's shape without the last axis. An fp8 q's scale is folded in */
+  lkv_tensor block_table;
+  lkv_tensor seq_lens;
+  lkv_tensor kv_indptr;
+  lkv_tensor kv_indices;
+  lkv_tensor qo_indptr;
+  lkv_tensor visible;
+  lkv_tensor scores; /* lkv_index_scores writes it: float32 [batch, q_len, keys] or [tokens, keys] */
+  lkv_tensor chosen; /* lkv_select writes it: int32 [batch, q_len, topk] or [tokens, topk] */
+  lkv_tensor counts; /* lkv_select writes it, if given: int32, chosen's shape without the last axis */
+  void* workspace;   /* as for lkv_decode */
+  size_t workspace_bytes;
+  void* stream;
+  int64_t max_q_len;
+  uint64_t flags; /* LKV_NOT_CAUSAL, LKV_VALIDATE, LKV_POSITIONS */
+} lkv_index_args;
 
 /* Quantizes rows and scatters them into a cache. */
 typedef struct lkv_append_args {
@@ -157,6 +198,16 @@ typedef struct lkv_append_args {
   void* stream;
   uint64_t flags; /* LKV_VALIDATE, LKV_NO_SATURATION. The second is implied where an fp8 cache has no scale */
 } lkv_append_args;
+
+/* Reads the rows of some slots. */
+typedef struct lkv_gather_args {
+  size_t struct_size;
+  const lkv_cache* cache;
+  lkv_tensor slots; /* [rows]; a negative one gives zeros */
+  lkv_tensor out;   /* [rows, R + P], in bfloat16, float16 or float32 */
+  void* stream;
+  uint64_t flags; /* LKV_VALIDATE */
+} lkv_gather_args;
 
 /* Merges partial results over disjoint tokens. */
 typedef struct lkv_merge_args {
@@ -182,7 +233,7 @@ LKV_API lkv_status lkv_describe_system(const char** json);
 LKV_API lkv_status lkv_set_threads(int32_t threads);
 LKV_API int32_t lkv_threads(void);
 
-/* The formats are 1 to lkv_format_count(). */
+/* The formats are 1 to lkv_format_count(). A latent_dim of 0 asks for a format's own widths, or else 512 + rope_dim. */
 LKV_API int32_t lkv_format_count(void);
 LKV_API lkv_status lkv_format_describe(lkv_format format, int32_t latent_dim, int32_t rope_dim, lkv_format_info* info);
 
@@ -223,7 +274,18 @@ LKV_API lkv_status lkv_fp8_fnuz_scale(const lkv_tensor* kv, const lkv_tensor* sc
 /* `out` is float32 [pages, page_size, R + P]. */
 LKV_API lkv_status lkv_dequantize(const lkv_cache* cache, const lkv_tensor* out, void* stream);
 
+LKV_API lkv_status lkv_gather(const lkv_gather_args* args);
+
 LKV_API lkv_status lkv_merge(const lkv_merge_args* args);
+
+/* For each query token and each key that it sees: the sum over heads of weight * max(0, q . key). */
+LKV_API lkv_status lkv_index_scores(const lkv_index_args* args);
+
+/* Each query token's best keys by that score, in the order of their positions, padded with -1. */
+LKV_API lkv_status lkv_select(const lkv_index_args* args);
+
+/* For lkv_select if `chosen` is given, else for lkv_index_scores. It reads no tensor's contents. */
+LKV_API lkv_status lkv_index_workspace_size(const lkv_index_args* args, size_t* bytes);
 
 #ifdef __cplusplus
 }

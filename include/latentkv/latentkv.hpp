@@ -49,8 +49,8 @@ inline lkv_tensor tensor(const void* data, lkv_dtype dtype, std::initializer_lis
   return view;
 }
 
-// What to allocate for a cache.
-inline lkv_format_info describe_format(lkv_format format, int32_t latent_dim = 512, int32_t rope_dim = 64) {
+// What to allocate for a cache. By default its widths are the format's own, or else 512 + 64.
+inline lkv_format_info describe_format(lkv_format format, int32_t latent_dim = 0, int32_t rope_dim = 64) {
   lkv_format_info info{};
   info.struct_size = sizeof info;
   check(lkv_format_describe(format, latent_dim, rope_dim, &info));
@@ -162,6 +162,28 @@ inline void fp8_fnuz_scale(const lkv_tensor& kv, const lkv_tensor& scale, void* 
 
 inline void dequantize(const Cache& cache, const lkv_tensor& out, void* stream = nullptr) {
   check(lkv_dequantize(&cache.fields(), &out, stream));
+}
+
+inline void gather(const Cache& cache, const lkv_gather_args& args) {
+  const lkv_gather_args complete = detail::completed(args, cache);
+  check(lkv_gather(&complete));
+}
+
+inline void index_scores(const Cache& keys, const lkv_index_args& args) {
+  const lkv_index_args complete = detail::completed(args, keys);
+  check(lkv_index_scores(&complete));
+}
+
+inline void select(const Cache& keys, const lkv_index_args& args) {
+  const lkv_index_args complete = detail::completed(args, keys);
+  check(lkv_select(&complete));
+}
+
+inline size_t index_workspace_size(const Cache& keys, const lkv_index_args& args) {
+  const lkv_index_args complete = detail::completed(args, keys);
+  size_t bytes = 0;
+  check(lkv_index_workspace_size(&complete, &bytes));
+  return bytes;
 }
 
 inline void merge(std::span<const lkv_tensor> outs, std::span<const lkv_tensor> lses, const lkv_tensor& out,

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from latentkv._cache import Cache, append, dequantize, quantize
+from latentkv._cache import Cache, append, dequantize, gather, quantize
 from latentkv._decode import Explanation, decode, explain, sparse_decode, workspace_size
+from latentkv._index import index_scores, index_workspace_size, select
 from latentkv._merge import merge
 from latentkv._system import set_threads, system_info, threads
 from latentkv._workspace import Workspace
@@ -32,8 +33,12 @@ __all__ = [
     "decode",
     "dequantize",
     "explain",
+    "gather",
+    "index_scores",
+    "index_workspace_size",
     "merge",
     "quantize",
+    "select",
     "set_threads",
     "sparse_decode",
     "system_info",

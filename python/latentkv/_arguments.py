@@ -18,6 +18,7 @@ NOT_CAUSAL = 1
 BATCH_INVARIANT = 2
 VALIDATE = 4
 NO_SATURATION = 8
+POSITIONS = 16
 
 
 class Decode(NamedTuple):
@@ -43,6 +44,39 @@ class Decode(NamedTuple):
     sm_scale: float = 1.0
     max_q_len: int = 0
     flags: int = 0
+    window: int = 0
+    lengths: Read = None
+    extra_data: Read = None
+    extra_scale: Scale = None
+    extra_rope: Read = None
+    extra_format: int = 0
+    extra_latent_dim: int = 0
+    extra_indices: Read = None
+    extra_lengths: Read = None
+
+
+class Index(NamedTuple):
+    """With `chosen` it is `select`, else `index_scores`."""
+
+    q: Read
+    weights: Read
+    scores: Written
+    chosen: Written
+    counts: Written
+    workspace: Written
+    data: Read
+    scale: Scale
+    rope: Read
+    format: int
+    latent_dim: int
+    block_table: Read = None
+    seq_lens: Read = None
+    kv_indptr: Read = None
+    kv_indices: Read = None
+    qo_indptr: Read = None
+    visible: Read = None
+    max_q_len: int = 0
+    flags: int = 0
 
 
 class Append(NamedTuple):
@@ -65,6 +99,17 @@ class Dequantize(NamedTuple):
     out: Written
     format: int
     latent_dim: int
+
+
+class Gather(NamedTuple):
+    data: Read
+    scale: Scale
+    rope: Read
+    format: int
+    latent_dim: int
+    slots: Read
+    out: Written
+    flags: int = 0
 
 
 class Describe(NamedTuple):
@@ -96,13 +141,20 @@ OPERATIONS: dict[str, type[NamedTuple]] = {
     "decode": Decode,
     "append": Append,
     "dequantize": Dequantize,
+    "gather": Gather,
+    "index": Index,
     "fp8_scale": Fp8Scale,
     "merge": Merge,
     "workspace_prepare": PrepareWorkspace,
 }
 """The functions that write to arrays."""
 
-QUESTIONS: dict[str, type[NamedTuple]] = {"explain": Decode, "workspace_size": Decode, "cache_describe": Describe}
+QUESTIONS: dict[str, type[NamedTuple]] = {
+    "explain": Decode,
+    "workspace_size": Decode,
+    "index_workspace_size": Index,
+    "cache_describe": Describe,
+}
 
 ROLES = {
     name: tuple(

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from latentkv._arguments import NO_SATURATION, VALIDATE, Append, Dequantize, Describe, Fp8Scale
+from latentkv._arguments import NO_SATURATION, VALIDATE, Append, Dequantize, Describe, Fp8Scale, Gather
 from latentkv._call import call, require_writable, run, split_pair
 from latentkv._frameworks import Array, Device, default_framework, framework_of
 from latentkv._pytorch import needs_operator
@@ -42,11 +42,11 @@ class Cache:
     Args:
         data: `[pages, page_size, row]`, or `[tokens, row]` for pages of one token. A KV-head axis of size 1 may follow
             the first or second axis.
-        format: one of `FORMATS`. It is inferred unless `data` is uint8, or is in `fp8_ds_mla`.
-        scale: for `fp8` and `fp8_fnuz`, a float or a one-element float32 array (default 1). For the MXFP4 formats, the
-            e8m0 block scales: `[slots or more, blocks or more]` or `[pages, page_size, blocks or more]`.
+        format: one of `FORMATS`. Without it, the dtype of `data` tells a plain format, `fp8`, `fp8_fnuz` or `mxfp4`.
+        scale: for `fp8` and `fp8_fnuz`, a float or a one-element float32 array (default 1). Block scales, where `data`
+            lacks them: `[slots or more, blocks or more]` or `[pages, page_size, blocks or more]`.
         rope: the rope part, where it is an array of its own.
-        latent_dim: how many of a row's values are latent.
+        latent_dim: how many of a row's values are latent. By default it is the format's own, or else 512.
         saturate: whether `append` clips what is too large for a given `fp8` scale. Otherwise, and where no scale is
             given, a row that the scale would clip or flush is refused, or on a GPU is written as NaN.
     """
@@ -59,14 +59,14 @@ class Cache:
         format: str | None = None,
         scale: Array | float | None = None,
         rope: Array | None = None,
-        latent_dim: int = 512,
+        latent_dim: int | None = None,
         *,
         saturate: bool = True,
     ) -> None:
-        from latentkv._formats import format_code
+        from latentkv._formats import format_code, widths_of
 
         self._arrays = (data, scale, rope)
-        self._numbers = (0 if format is None else format_code(format), latent_dim)
+        self._numbers = (0 if format is None else format_code(format), widths_of(format or "bf16", latent_dim)[0])
         self._saturates = saturate
         self._history: Array | None = None  # see `run`
         self._described = None if needs_operator((data,)) else self._describe()
@@ -78,11 +78,14 @@ class Cache:
         page_size: int,
         format: str,
         device: object = "cpu",
-        latent_dim: int = 512,
-        rope_dim: int = 64,
+        latent_dim: int | None = None,
+        rope_dim: int | None = None,
         scale: Array | float | None = None,
     ) -> "Cache":
         """An uninitialized cache, in PyTorch's memory where it is installed. `scale` is for fp8, which needs it."""
+        from latentkv._formats import widths_of
+
+        latent_dim, rope_dim = widths_of(format, latent_dim, rope_dim)
         layout = _checked_layout(format, latent_dim, rope_dim, scale)
         if layout.has_tensor_scale and scale is None:
             raise ValueError(
@@ -140,8 +143,8 @@ class Cache:
         return _Info(*_CACHE_INFO.unpack_from(call("cache_describe", Describe(*self._arrays, *self._numbers)))[1:])
 
 
-def not_a_cache(value: object) -> TypeError:
-    return TypeError(f"cache is of type {type(value).__name__}; it must be a latentkv.Cache, which wraps an array")
+def not_a_cache(value: object, name: str = "cache") -> TypeError:
+    return TypeError(f"{name} is of type {type(value).__name__}; it must be a latentkv.Cache, which wraps an array")
 
 
 def _checked_layout(format: str, latent_dim: int, rope_dim: int, scale: Array | float | None) -> "Layout":
@@ -166,16 +169,16 @@ def _allocate(
     return Cache(rows(layout.data), format, scale, rope, operator.index(latent_dim))
 
 
-def quantize(kv: Array, format: str, scale: Array | float | None = None, *, latent_dim: int = 512) -> Cache:
+def quantize(kv: Array, format: str, scale: Array | float | None = None, *, latent_dim: int | None = None) -> Cache:
     """A new cache of the rows of `kv`, `[pages, page_size, R + P]` or `[tokens, R + P]`, in its framework.
 
     Without `scale`, fp8's is found on the device, and leaves room for later rows. It never clips or flushes one: a row
     that it doesn't fit is refused, or on a GPU is written as NaN.
     """
-    from latentkv._formats import format_code
+    from latentkv._formats import format_code, widths_of
 
     framework = framework_of("kv", kv)
-    latent_dim = check_size("latent_dim", latent_dim, _WIDTH_STEP, _WIDTH_STEP)
+    latent_dim = check_size("latent_dim", widths_of(format, latent_dim)[0], _WIDTH_STEP, _WIDTH_STEP)
     if not 2 <= kv.ndim <= 4 or kv.shape[-1] < latent_dim or kv.shape[-1] % _WIDTH_STEP:
         raise ValueError(
             f"kv has shape {list(kv.shape)}; it must be [pages, page_size, width] or [tokens, width], with a width "
@@ -205,6 +208,23 @@ def dequantize(cache: Cache) -> Array:
     shape = (cache.pages, cache.page_size, cache.latent_dim + cache.rope_dim)
     out = framework_of("cache.data", cache.data).empty_beside(cache.data, shape, "float32")
     run("dequantize", Dequantize(*cache._arrays, out, *cache._numbers), cache._history)
+    return out
+
+
+def gather(cache: Cache, slots: Array, out: Array | None = None, *, validate: bool = False) -> Array:
+    """The values of some slots, as `[len(slots), R + P]`: bfloat16 in the cache's framework, unless `out` is given.
+
+    `out` is bfloat16, float16 or float32. A negative slot gives zeros. One past the end raises on the CPU. On a GPU it
+    gives NaN, or with `validate` waits and raises as the CPU does.
+    """
+    if not isinstance(cache, Cache):
+        raise not_a_cache(cache)
+    if out is None:
+        framework_of("slots", slots)
+        shape = (*slots.shape[:1], cache.latent_dim + cache.rope_dim)
+        out = framework_of("cache.data", cache.data).empty_beside(cache.data, shape, "bfloat16")
+    require_writable("out", out)
+    run("gather", Gather(*cache._arrays, *cache._numbers, slots, out, VALIDATE if validate else 0), cache._history)
     return out
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from latentkv._arguments import BATCH_INVARIANT, NOT_CAUSAL, VALIDATE, Decode
-from latentkv._cache import Cache, not_a_cache
+from latentkv._cache import Cache, check_size, not_a_cache
 from latentkv._call import call, require_writable, run, split_pair
 from latentkv._frameworks import Array, framework_of
-from latentkv._workspace import Workspace
+from latentkv._workspace import Workspace, bytes_of
 
 
 def decode(
@@ -23,6 +23,7 @@ def decode(
     max_q_len: int | None = None,
     causal: bool = True,
     visible: Array | None = None,
+    window: int | None = None,
     out: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
@@ -48,6 +49,7 @@ def decode(
         max_q_len: the longest range in `qo_indptr`. It only helps to choose a kernel.
         causal: of a request's n query tokens, token i sees all but the last n - 1 - i rows.
         visible: how many rows each query token sees, in place of the causal rule.
+        window: each query token attends at most the last so many rows that it sees. Older table entries are never used.
         out: where to write; q's shape with R last.
         lse: where to write the natural log of each softmax's sum; float32, q's shape without the last axis.
         return_lse: return `(out, lse)`.
@@ -76,6 +78,7 @@ def decode(
         sm_scale=sm_scale,
         max_q_len=0 if max_q_len is None else max_q_len,
         flags=_flags(causal, batch_invariant, validate),
+        window=0 if window is None else check_size("window", window, 1),
     )
     run("decode", arguments, cache._history)
     return (out, lse) if return_lse else out
@@ -87,6 +90,8 @@ def sparse_decode(
     indices: Array,
     *,
     sm_scale: float,
+    lengths: Array | None = None,
+    extra: Sequence[Any] | None = None,
     out: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
@@ -100,6 +105,11 @@ def sparse_decode(
 
     `indices` is `[batch, q_len, topk]` or `[tokens, topk]`, as `q` begins. A slot is `page * page_size + offset`, and
     negative ones are skipped.
+
+    Args:
+        lengths: `indices`' shape without the last axis. Only that prefix of each list counts; the rest is never read.
+        extra: `(cache, indices)` or `(cache, indices, lengths)`: a second cache of the same widths, in any format and
+            page size, under the same softmax.
     """
     if indices is None:
         raise TypeError("indices is None; it must be an array with a row of slots for each query token")
@@ -113,8 +123,10 @@ def sparse_decode(
         latent_dim=cache._numbers[1],
         sm_scale=sm_scale,
         flags=_flags(False, batch_invariant, validate),
+        lengths=lengths,
+        **_extra_fields(extra),
     )
-    run("decode", arguments, cache._history)
+    run("decode", arguments, cache._history if extra is None or extra[0]._history is None else extra[0]._history)
     return (out, lse) if return_lse else out
 
 
@@ -142,6 +154,26 @@ def _flags(causal: bool, batch_invariant: bool, validate: bool) -> int:
     return (0 if causal else NOT_CAUSAL) | (BATCH_INVARIANT if batch_invariant else 0) | (VALIDATE if validate else 0)
 
 
+def _extra_fields(extra: Sequence[Any] | None) -> dict[str, Any]:
+    if extra is None:
+        return {}
+    if not isinstance(extra, tuple | list) or len(extra) not in (2, 3):
+        given = f"a sequence of {len(extra)}" if isinstance(extra, tuple | list) else f"of type {type(extra).__name__}"
+        raise TypeError(f"extra is {given}; it must be (cache, indices) or (cache, indices, lengths)")
+    cache = extra[0]
+    if not isinstance(cache, Cache):
+        raise not_a_cache(cache, "extra[0]")
+    return {
+        "extra_data": cache.data,
+        "extra_scale": cache.scale,
+        "extra_rope": cache.rope,
+        "extra_format": cache._numbers[0],
+        "extra_latent_dim": cache.latent_dim,
+        "extra_indices": extra[1],
+        "extra_lengths": extra[2] if len(extra) == 3 else None,
+    }
+
+
 def _results(
     query: Array | Sequence[Array], cache: Cache, out: Array | None, lse: Array | None, return_lse: bool
 ) -> tuple[Array, Array | None]:
@@ -167,9 +199,7 @@ def _operands(
     query: Array | Sequence[Array], cache: Cache, out: Array | None, lse: Array | None, workspace: Workspace | None
 ) -> tuple[Array, Array, Array, Array, Array, Array, Array, Array]:
     """The fields of `Decode` that have no default."""
-    if workspace is not None and not isinstance(workspace, Workspace):
-        raise TypeError(f"workspace is of type {type(workspace).__name__}; it must be a latentkv.Workspace")
-    return (*split_pair("q", query), out, lse, None if workspace is None else workspace.data, *cache._arrays)
+    return (*split_pair("q", query), out, lse, bytes_of(workspace), *cache._arrays)
 
 
 def _ask(
@@ -180,6 +210,8 @@ def _ask(
     *,
     max_q_len: int | None = None,
     causal: bool = True,
+    window: int | None = None,
+    extra: Sequence[Any] | None = None,
     out: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
@@ -199,6 +231,8 @@ def _ask(
         latent_dim=cache._numbers[1],
         max_q_len=0 if max_q_len is None else max_q_len,
         flags=_flags(causal, batch_invariant, validate),
+        window=0 if window is None else check_size("window", window, 1),
+        **_extra_fields(extra),
         **fields,
     )
     return call(question, arguments)

@@ -7,7 +7,7 @@ from latentkv._frameworks import Array, Device, default_framework
 
 
 class Workspace:
-    """Scratch memory for one decode call at a time; `workspace_size` says how much a call needs.
+    """Scratch memory for one call at a time; `workspace_size` says how much a call needs.
 
     Making one waits for the current stream. It is then ready on any stream, and each call leaves it so.
     """
@@ -35,3 +35,11 @@ class Workspace:
 
     def __repr__(self) -> str:
         return f"<Workspace of {self.nbytes} bytes>"
+
+
+def bytes_of(workspace: Workspace | None) -> Array | None:
+    if workspace is None:
+        return None
+    if not isinstance(workspace, Workspace):
+        raise TypeError(f"workspace is of type {type(workspace).__name__}; it must be a latentkv.Workspace")
+    return workspace.data

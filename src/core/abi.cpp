@@ -81,18 +81,46 @@ void check_values_if_due(const Job& job, lkv_device device, void* stream, uint64
 // No back end sees a call without a row to write.
 bool is_empty(const Problem& problem) { return problem.q_tokens == 0 || problem.heads == 0; }
 
+template <class Job>
+void check_workspace_size(const Job& job, Workspace workspace, const Backend& backend, Queue queue) {
+  if (workspace.memory == nullptr || is_empty(job.problem)) return;
+  const size_t needed = backend.workspace_size(job, queue);
+  if (workspace.bytes < needed) {
+    fail(LKV_ERROR_VALUE, "workspace has ", workspace.bytes, " bytes; this call needs ", needed);
+  }
+}
+
+lkv_decode_args completed(const lkv_decode_args* args) {
+  return checked_copy("args", args, offsetof(lkv_decode_args, window));
+}
+
 void decode(const lkv_decode_args& args) {
-  const auto [problem, device] = check_decode(args, Purpose::kRun);
+  const auto [job, device] = check_decode(args, Purpose::kRun);
   const Backend& backend = backend_for(device);
   const Queue queue{device.index, args.stream};
-  if (args.workspace != nullptr && !is_empty(problem)) {
-    const size_t needed = backend.workspace_size(problem, queue);
-    if (args.workspace_bytes < needed) {
-      fail(LKV_ERROR_VALUE, "workspace has ", args.workspace_bytes, " bytes; this call needs ", needed);
-    }
-  }
-  check_values_if_due(problem, device, args.stream, args.flags);
-  if (!is_empty(problem)) backend.decode(problem, {args.workspace, args.workspace_bytes}, queue);
+  const Workspace workspace{args.workspace, args.workspace_bytes};
+  check_workspace_size(job, workspace, backend, queue);
+  check_values_if_due(job, device, args.stream, args.flags);
+  if (!is_empty(job.problem)) backend.decode(job, workspace, queue);
+}
+
+void run_indexer(const lkv_index_args& args, IndexResult result) {
+  const auto [job, device] = check_index(args, result, Purpose::kRun);
+  const Backend& backend = backend_for(device);
+  const Queue queue{device.index, args.stream};
+  const Workspace workspace{args.workspace, args.workspace_bytes};
+  check_workspace_size(job, workspace, backend, queue);
+  check_values_if_due(job, device, args.stream, args.flags);
+  if (!is_empty(job.problem)) backend.index(job, workspace, queue);
+}
+
+// Without max_q_len a call's kernel follows its mean query length, which a smaller batch can raise.
+template <class Job>
+size_t largest_workspace(Checked<Job> checked, int64_t max_q_len, void* stream) {
+  Problem& problem = checked.job.problem;
+  if (problem.qo_indptr && max_q_len == 0) problem.q_len = problem.q_tokens;
+  return is_empty(problem) ? 0
+                           : backend_for(checked.device).workspace_size(checked.job, {checked.device.index, stream});
 }
 
 void choose_scale(Codec codec, const lkv_tensor* kv, const lkv_tensor* scale, void* stream) {
@@ -151,7 +179,7 @@ lkv_status lkv_cache_describe(const lkv_cache* cache, lkv_cache_info* info) {
 }
 
 lkv_status lkv_decode(const lkv_decode_args* args) {
-  return guarded([&] { decode(checked_struct("args", args)); });
+  return guarded([&] { decode(completed(args)); });
 }
 
 lkv_status lkv_explain(const lkv_decode_args* args, const char** kernel, const char** reason) {
@@ -159,9 +187,9 @@ lkv_status lkv_explain(const lkv_decode_args* args, const char** kernel, const c
     thread_local KernelChoice choice;
     const char*& kernel_result = checked_pointer("kernel", kernel);
     const char*& reason_result = checked_pointer("reason", reason);
-    const auto [problem, device] = check_decode(checked_struct("args", args), Purpose::kAsk);
-    choice = is_empty(problem) ? KernelChoice{"none", "the call has no query rows"}
-                               : backend_for(device).explain(problem, {device.index, args->stream});
+    const auto [job, device] = check_decode(completed(args), Purpose::kAsk);
+    choice = is_empty(job.problem) ? KernelChoice{"none", "the call has no query rows"}
+                                   : backend_for(device).explain(job, {device.index, args->stream});
     kernel_result = choice.kernel.c_str();
     reason_result = choice.reason.c_str();
   });
@@ -170,10 +198,8 @@ lkv_status lkv_explain(const lkv_decode_args* args, const char** kernel, const c
 lkv_status lkv_workspace_size(const lkv_decode_args* args, size_t* bytes) {
   return guarded([&] {
     size_t& result = checked_pointer("bytes", bytes);
-    auto [problem, device] = check_decode(checked_struct("args", args), Purpose::kAsk);
-    // Without max_q_len a call's kernel follows its mean query length, which a smaller batch can raise.
-    if (problem.qo_indptr && args->max_q_len == 0) problem.q_len = problem.q_tokens;
-    result = is_empty(problem) ? 0 : backend_for(device).workspace_size(problem, {device.index, args->stream});
+    const lkv_decode_args complete = completed(args);
+    result = largest_workspace(check_decode(complete, Purpose::kAsk), complete.max_q_len, complete.stream);
   });
 }
 
@@ -233,6 +259,31 @@ lkv_status lkv_dequantize(const lkv_cache* cache, const lkv_tensor* out, void* s
     const auto [job, device] = check_dequantize(cache, checked_pointer("out", out));
     if (!serving_kind(device).is_gpu) check_values(job.cache);
     if (job.cache.pages != 0) backend_for(device).dequantize(job, {device.index, stream});
+  });
+}
+
+lkv_status lkv_gather(const lkv_gather_args* args) {
+  return guarded([&] {
+    const auto [job, device] = check_gather(checked_struct("args", args));
+    check_values_if_due(job, device, args->stream, args->flags);
+    if (job.count != 0) backend_for(device).gather(job, {device.index, args->stream});
+  });
+}
+
+lkv_status lkv_index_scores(const lkv_index_args* args) {
+  return guarded([&] { run_indexer(checked_struct("args", args), IndexResult::kScores); });
+}
+
+lkv_status lkv_select(const lkv_index_args* args) {
+  return guarded([&] { run_indexer(checked_struct("args", args), IndexResult::kSelection); });
+}
+
+lkv_status lkv_index_workspace_size(const lkv_index_args* args, size_t* bytes) {
+  return guarded([&] {
+    size_t& result = checked_pointer("bytes", bytes);
+    const bool selects = checked_struct("args", args).chosen.dtype != LKV_ABSENT;
+    const IndexResult wanted = selects ? IndexResult::kSelection : IndexResult::kScores;
+    result = largest_workspace(check_index(*args, wanted, Purpose::kAsk), args->max_q_len, args->stream);
   });
 }
 

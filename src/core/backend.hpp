@@ -37,15 +37,18 @@ class Backend {
   // A JSON object: this back end's devices and kernels. It never fails for want of a device.
   [[nodiscard]] virtual std::string describe() const = 0;
 
-  // These two look at shapes alone.
-  [[nodiscard]] virtual KernelChoice explain(const Problem& problem, Queue queue) const = 0;
-  [[nodiscard]] virtual size_t workspace_size(const Problem& problem, Queue queue) const = 0;
+  // These look at shapes alone.
+  [[nodiscard]] virtual KernelChoice explain(const DecodeJob& job, Queue queue) const = 0;
+  [[nodiscard]] virtual size_t workspace_size(const DecodeJob& job, Queue queue) const = 0;
+  [[nodiscard]] virtual size_t workspace_size(const IndexJob& job, Queue queue) const = 0;
 
   // The core has compared a given workspace with workspace_size. On the CPU it has also checked the index values.
-  virtual void decode(const Problem& problem, Workspace workspace, Queue queue) const = 0;
+  virtual void decode(const DecodeJob& job, Workspace workspace, Queue queue) const = 0;
+  virtual void index(const IndexJob& job, Workspace workspace, Queue queue) const = 0;
   virtual void append(const AppendJob& job, Queue queue) const = 0;
   virtual void fp8_scale(const SourceRows& rows, Codec codec, float* scale, Queue queue) const = 0;
   virtual void dequantize(const DequantizeJob& job, Queue queue) const = 0;
+  virtual void gather(const GatherJob& job, Queue queue) const = 0;
   virtual void merge(const MergeJob& job, Queue queue) const = 0;
 
   virtual void init_workspace(Workspace workspace, Queue queue) const = 0;       // in the queue's order

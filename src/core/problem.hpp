@@ -20,6 +20,11 @@ struct TokenSpan {
   bool valid = true;
 };
 
+struct TokenRange {
+  int32_t begin = 0;
+  int32_t end = 0;
+};
+
 // A request's query tokens, in the numbering that HeadRows takes. Even a span that is not valid lies within q.
 struct QuerySpan {
   int32_t first_token = 0;
@@ -46,9 +51,9 @@ struct Problem {
   HeadRows q_latent;
   HeadRows q_rope;
   HeadRows out;
-  HeadRows lse;       // base is null where it is not wanted
-  Indices qo_indptr;  // query tokens that it gives to no request are padding, with nothing to attend
-  Indices visible;
+  HeadRows lse;                // base is null where it is not wanted
+  Indices qo_indptr;           // query tokens that it gives to no request are padding, with nothing to attend
+  Indices visible;             // where sparse, the length of each query token's list
   int64_t visible_stride = 0;  // entries from one request to the next; 0 under qo_indptr
   const float* sink = nullptr;
   Factor q_scale;
@@ -60,8 +65,9 @@ struct Problem {
   Scalar q_type = Scalar::kBf16;
   Scalar out_type = Scalar::kBf16;
   bool causal = true;
-  bool sparse = false;  // each query token has its own row of slots in map.table. Never with qo_indptr or visible
+  bool sparse = false;  // each query token has its own row of slots in map.table. Never with qo_indptr or a window
   bool batch_invariant = false;
+  int32_t window = 0;  // 0: none
 
   // Dense calls only. A caller that knows lengths and indptr to be int32 saves instructions by saying so.
   template <bool MayBeWide = true>
@@ -97,6 +103,24 @@ struct Problem {
       return seen < 0 || seen > length ? -1 : static_cast<int32_t>(seen);
     }
     return causal ? max(length - (queries.count - 1 - i), 0) : length;
+  }
+
+  // The first token that a query token attends, if it sees those before `seen`.
+  [[nodiscard]] LKV_SHARED int32_t window_start(int32_t seen) const { return window == 0 ? 0 : max(seen - window, 0); }
+
+  // From the first token that any of a request's query tokens begin..end - 1 attends, to just past the last.
+  [[nodiscard]] LKV_SHARED TokenRange attended_by(int32_t request, QuerySpan queries, int32_t begin, int32_t end,
+                                                  int32_t length) const {
+    TokenRange range{length, 0};
+    if (!visible && begin < end) {
+      return {window_start(seen_by(request, queries, begin, length)), seen_by(request, queries, end - 1, length)};
+    }
+    LKV_KEEP_ROLLED
+    for (int32_t i = begin; i < end; ++i) {
+      const int32_t seen = seen_by(request, queries, i, length);
+      if (seen > 0) range = {min(range.begin, window_start(seen)), max(range.end, seen)};
+    }
+    return range.end == 0 ? TokenRange{} : range;
   }
 };
 

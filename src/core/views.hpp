@@ -68,11 +68,11 @@ struct Plane {
   }
 };
 
-// Every format is three planes. Where parts share a tensor, their planes point into the same rows.
+// Every format is three planes: its two segments and its scales. Where they share a tensor, they point into it.
 struct CacheView {
   Plane latent;
-  Plane rope;           // unused where rope_dim is 0
-  Plane scales;         // block scales, of either kind
+  Plane rope;           // unused where that segment is empty
+  Plane scales;         // block scales, of any kind
   Factor tensor_scale;  // 1 in a format that has none
   int64_t pages = 0;
   int32_t page_size = 1;
@@ -81,6 +81,7 @@ struct CacheView {
   Format format = Format::kBf16;
 
   [[nodiscard]] LKV_SHARED int64_t slots() const { return pages * page_size; }
+  [[nodiscard]] LKV_SHARED Widths widths() const { return {latent_dim, rope_dim}; }
 };
 
 // An array with a vector for each query token and head. Strides count bytes.

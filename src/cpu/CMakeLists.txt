@@ -1,6 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(latentkv_cpu OBJECT backend.cpp cache.cpp decode.cpp dispatch.cpp division.cpp fork.cpp merge.cpp threads.cpp)
+add_library(latentkv_cpu OBJECT arena.cpp backend.cpp cache.cpp decode.cpp dispatch.cpp division.cpp fork.cpp index.cpp
+                                merge.cpp threads.cpp top_k.cpp)
 target_link_libraries(latentkv_cpu PUBLIC latentkv_options OpenMP::OpenMP_CXX)
 
 # Only these files see an instruction set's flags. They are optimized in every kind of build, so that nothing they share

@@ -27,4 +27,16 @@ class Arena {
   size_t used_ = 0;
 };
 
+// Kept from call to call, since fresh pages would cost more than a short call does.
+uint8_t* memory_of_this_caller(size_t bytes);
+
+// Calls lay_out(arena) once to measure, and again over the calling thread's memory.
+template <class LayOut>
+void lay_out_in_own_memory(const LayOut& lay_out) {
+  Arena measure(nullptr);
+  lay_out(measure);
+  Arena arena(memory_of_this_caller(measure.used()));
+  lay_out(arena);
+}
+
 }  // namespace lkv::cpu

@@ -28,23 +28,30 @@ class CpuBackend final : public Backend {
                 json_names(false), R"(, "threads": )", threads(), '}');
   }
 
-  [[nodiscard]] KernelChoice explain(const Problem& problem, Queue /*queue*/) const override {
-    return explain_kernel(chosen_set(), problem);
+  [[nodiscard]] KernelChoice explain(const DecodeJob& job, Queue /*queue*/) const override {
+    KernelChoice choice = explain_kernel(chosen_set(), job.problem);
+    if (job.extra) choice.reason += text("; the extra cache takes ", choose_kernel(chosen_set(), *job.extra).name);
+    return choice;
   }
 
   // Scratch memory belongs to the calling thread, so that no workspace has to know the thread count.
-  [[nodiscard]] size_t workspace_size(const Problem& /*problem*/, Queue /*queue*/) const override { return 0; }
+  [[nodiscard]] size_t workspace_size(const DecodeJob& /*job*/, Queue /*queue*/) const override { return 0; }
+  [[nodiscard]] size_t workspace_size(const IndexJob& /*job*/, Queue /*queue*/) const override { return 0; }
   void init_workspace(Workspace /*workspace*/, Queue /*queue*/) const override {}
   void prepare_workspace(Workspace /*workspace*/, Queue /*queue*/) const override {}
 
-  void decode(const Problem& problem, Workspace /*workspace*/, Queue /*queue*/) const override {
-    cpu::decode(problem, chosen_set());
+  void decode(const DecodeJob& job, Workspace /*workspace*/, Queue /*queue*/) const override {
+    cpu::decode(job, chosen_set());
+  }
+  void index(const IndexJob& job, Workspace /*workspace*/, Queue /*queue*/) const override {
+    cpu::index(job, *chosen_set().indexer);
   }
   void append(const AppendJob& job, Queue /*queue*/) const override { cpu::append(job, row_routines()); }
   void fp8_scale(const SourceRows& rows, Codec codec, float* scale, Queue /*queue*/) const override {
     *scale = cpu::fp8_scale(rows, codec, row_routines());
   }
   void dequantize(const DequantizeJob& job, Queue /*queue*/) const override { cpu::dequantize(job, row_routines()); }
+  void gather(const GatherJob& job, Queue /*queue*/) const override { cpu::gather(job, row_routines()); }
   void merge(const MergeJob& job, Queue /*queue*/) const override { cpu::merge(job, row_routines()); }
 
   [[nodiscard]] void* allocate(size_t bytes, int32_t /*device*/) const override {

@@ -1,4 +1,5 @@
 // Writing and reading whole rows of a cache.
+#include <algorithm>
 #include <mutex>
 
 #include "cpu/operations.hpp"
@@ -83,6 +84,22 @@ void dequantize(const DequantizeJob& job, const RowRoutines& routines) {
       const int64_t page = slot / cache.page_size;
       const int64_t offset = slot % cache.page_size;
       routines.read(cache, row_at(cache, page, offset), reinterpret_cast<float*>(job.out.row(page, offset)));
+    }
+  });
+}
+
+void gather(const GatherJob& job, const RowRoutines& routines) {
+  const CacheView& cache = job.cache;
+  const int64_t width = cache.latent_dim + cache.rope_dim;
+  for_row_ranges(job.count, width, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t slot = job.slots[i];
+      uint8_t* out = job.out + i * job.out_stride;
+      if (slot < 0) {
+        std::fill_n(out, width * bytes_of(job.type), 0);
+      } else {
+        routines.read_as(cache, row_at(cache, slot / cache.page_size, slot % cache.page_size), job.type, out);
+      }
     }
   });
 }

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "core/backend.hpp"
 #include "cpu/arena.hpp"
@@ -16,20 +15,6 @@ namespace {
 
 // Longer work items are summed in runs of this many tokens, so that rounding errors don't build up with the length.
 constexpr int32_t kRunTokens = 6144;
-
-// Kept from call to call, since fresh pages would cost more than a short call does.
-uint8_t* memory_of_this_caller(size_t bytes) {
-  struct Release {
-    void operator()(void* memory) const { backend().free(memory, 0); }
-  };
-  thread_local std::unique_ptr<void, Release> memory;
-  thread_local size_t capacity = 0;
-  if (bytes > capacity) {
-    memory.reset(backend().allocate(bytes, 0));
-    capacity = bytes;
-  }
-  return static_cast<uint8_t*>(memory.get());
-}
 
 void write_lse(uint8_t* target, float lse) { std::memcpy(target, &lse, sizeof lse); }
 
@@ -50,20 +35,19 @@ void write_padding(const Problem& problem) {
 
 class Call {
  public:
-  Call(const Problem& problem, const InstructionSet& set)
-      : problem_(problem),
-        kernel_(choose_kernel(set, problem)),
+  Call(const DecodeJob& job, const InstructionSet& set)
+      : problem_(job.problem),
+        extra_(job.extra ? &*job.extra : nullptr),
+        kernel_(choose_kernel(set, problem_)),
+        extra_kernel_(job.extra ? choose_kernel(set, *job.extra) : kernel_),
         routines_(set.routines->rows),
         threads_(threads()),
-        row_tiles_(list_row_tiles(problem, kernel_.max_rows)),
-        waves_(problem.batch_invariant ? divide_invariantly(row_tiles_, threads_)
-                                       : divide_evenly(row_tiles_, threads_)) {
+        row_tiles_(list_row_tiles(job, min(kernel_.max_rows, extra_kernel_.max_rows))),
+        waves_(problem_.batch_invariant ? divide_invariantly(row_tiles_, threads_)
+                                        : divide_evenly(row_tiles_, threads_)) {
     for (const RowTile& row_tile : row_tiles_) rows_ = max(rows_, ceil_div(row_tile.rows, kGroup) * kGroup);
     if (waves_.front().range_ends.size() <= 1 && waves_.size() == 1) threads_ = 1;
-    Arena measure(nullptr);
-    lay_out(measure);
-    Arena arena(memory_of_this_caller(measure.used()));
-    lay_out(arena);
+    lay_out_in_own_memory([this](Arena& arena) { lay_out(arena); });
   }
 
   void run() const {
@@ -107,7 +91,9 @@ class Call {
     const auto take_sums = [&] {
       return Sums{arena.take<float>(rows_ * stride), stride, arena.take<SoftmaxState>(rows_)};
     };
-    const auto scratch_bytes = static_cast<int64_t>(kernel_.scratch_bytes(problem_.cache, rows_));
+    const auto scratch_bytes =
+        static_cast<int64_t>(max(kernel_.scratch_bytes(problem_.cache, rows_),
+                                 extra_ != nullptr ? extra_kernel_.scratch_bytes(extra_->cache, rows_) : 0));
     workers_.resize(threads_);
     for (Worker& worker : workers_) worker = {arena.take<uint8_t>(scratch_bytes), take_sums(), take_sums()};
     for (const Wave& wave : waves_) slots_.resize(max<size_t>(slots_.size(), wave.slots));
@@ -117,16 +103,28 @@ class Call {
   void attend(const WorkItem& item, const Worker& worker) const {
     const RowTile& row_tile = row_tiles_[item.row_tile];
     const Sums& sums = item.slot == kWhole ? worker.item : slots_[item.slot];
-    const auto attend_run = [&](int32_t begin, const Sums& target) {
-      kernel_.attend({&problem_, &row_tile, begin, min(begin + kRunTokens, item.end), worker.scratch, target});
-    };
-    attend_run(item.begin, sums);
-    for (int32_t begin = item.begin + kRunTokens; begin < item.end; begin += kRunTokens) {
-      attend_run(begin, worker.run);
+    for (int32_t done = attend_run(row_tile, item.begin, item.end, worker, sums); done < item.end;) {
+      done = attend_run(row_tile, done, item.end, worker, worker.run);
       for (int32_t row = 0; row < row_tile.rows; ++row) fold(sums, worker.run, row);
     }
     if (item.slot != kWhole) return;
     for (int32_t row = 0; row < row_tile.rows; ++row) finish(row_tile, sums, row);
+  }
+
+  // Attends a row tile's tokens from `begin` on, as far as one run in one cache goes, and returns where it stopped.
+  [[nodiscard]] int32_t attend_run(const RowTile& row_tile, int32_t begin, int32_t end, const Worker& worker,
+                                   const Sums& target) const {
+    end = min(end, begin + kRunTokens);
+    const int32_t extra_begin = row_tile.reach - row_tile.extra_tokens.length;
+    if (begin >= extra_begin && begin < end) {
+      extra_kernel_.attend({extra_, &row_tile, row_tile.extra_tokens.first_entry, begin - extra_begin,
+                            end - extra_begin, worker.scratch, target});
+      return end;
+    }
+    end = min(end, extra_begin);
+    kernel_.attend({&problem_, &row_tile, row_tile.tokens.first_entry, row_tile.start + begin, row_tile.start + end,
+                    worker.scratch, target});
+    return end;
   }
 
   void merge_split(const SplitRowTile& split, int32_t row) const {
@@ -162,7 +160,9 @@ class Call {
   }
 
   const Problem& problem_;
+  const Problem* extra_;  // null where there is one cache
   const DecodeKernel& kernel_;
+  const DecodeKernel& extra_kernel_;
   const RowRoutines& routines_;
   int threads_;
   std::vector<RowTile> row_tiles_;
@@ -174,9 +174,9 @@ class Call {
 
 }  // namespace
 
-void decode(const Problem& problem, const InstructionSet& set) {
-  const Call call(problem, set);
-  write_padding(problem);
+void decode(const DecodeJob& job, const InstructionSet& set) {
+  const Call call(job, set);
+  write_padding(job.problem);
   call.run();
 }
 

@@ -41,16 +41,16 @@ std::vector<InstructionSet> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool bf16 = avx512 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16");
-  sets.push_back({"amx", bf16 && amx_is_usable(), &kAvx512Routines, &kAmxKernel});
-  sets.push_back({"avx512_bf16", bf16, &kAvx512Routines, &kAvx512Bf16Kernel});
-  sets.push_back({"avx512", avx512, &kAvx512Routines, nullptr});
+  sets.push_back({"amx", bf16 && amx_is_usable(), &kAvx512Routines, &kAmxKernel, &kAmxIndexer});
+  sets.push_back({"avx512_bf16", bf16, &kAvx512Routines, &kAvx512Bf16Kernel, &kAvx512Bf16Indexer});
+  sets.push_back({"avx512", avx512, &kAvx512Routines, nullptr, &kAvx512Routines.index});
   // The bf16 dot product has twice the rate of the float32 multiply-add on AMD's cores, and half of it on Intel's.
   if (__builtin_cpu_is("intel")) std::swap(sets[1], sets[2]);
-  sets.push_back({"avx2", avx2, &kAvx2Routines, nullptr});
+  sets.push_back({"avx2", avx2, &kAvx2Routines, nullptr, &kAvx2Routines.index});
 #elif defined(__aarch64__)
-  sets.push_back({"neon", true, &kNeonRoutines, nullptr});
+  sets.push_back({"neon", true, &kNeonRoutines, nullptr, &kNeonRoutines.index});
 #endif
-  sets.push_back({"portable", true, &kPortableRoutines, nullptr});
+  sets.push_back({"portable", true, &kPortableRoutines, nullptr, &kPortableRoutines.index});
   return sets;
 }
 
@@ -75,9 +75,7 @@ struct KernelEntry {
 };
 
 bool is_exact_in_bf16(Segment segment) {
-  return segment.coding == Coding::kPlain
-             ? segment.codec == Codec::kBf16
-             : segment.scale == ScaleKind::kPerTensor || segment.coding == Coding::kE8m0BlockE2m1;
+  return segment.coding == Coding::kPlain ? segment.codec == Codec::kBf16 : segment.scale != ScaleKind::kFloatBlocks;
 }
 
 const char* bf16_obstacle(const Problem& problem) {

@@ -14,6 +14,7 @@ struct InstructionSet {
   bool present;  // on this machine
   const Routines* routines;
   const DecodeKernel* bf16_kernel;  // null where the set has no bf16 product
+  const IndexKernel* indexer;
 };
 
 // The sets of this build, best first.

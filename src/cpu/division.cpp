@@ -16,13 +16,19 @@ constexpr int32_t kMostInvariantSplits = 32;
 int64_t groups_of(const RowTile& row_tile) { return ceil_div(row_tile.rows, kGroup); }
 int64_t work_of(const RowTile& row_tile) { return groups_of(row_tile) * (row_tile.reach + kRowTileWork); }
 
-int32_t reach_of(const Problem& problem, const RowTile& row_tile) {
-  int32_t reach = 0;
+void find_reach(const Problem& problem, RowTile& row_tile) {
   const int32_t last = (row_tile.first_row + row_tile.rows - 1) / problem.heads;
-  for (int32_t i = row_tile.first_row / problem.heads; i <= last; ++i) {
-    reach = max(reach, problem.seen_by(row_tile.request, row_tile.queries, i, row_tile.tokens.length));
-  }
-  return reach;
+  const TokenRange range = problem.attended_by(row_tile.request, row_tile.queries, row_tile.first_row / problem.heads,
+                                               last + 1, row_tile.tokens.length);
+  row_tile.start = range.begin;
+  row_tile.reach = range.end - range.begin;
+}
+
+// The part of a query token's list that counts.
+TokenSpan list_of(const Problem& problem, int32_t request, QuerySpan queries, int32_t i) {
+  const PageMap& map = problem.map;
+  return {request * map.table_stride + i * map.token_stride,
+          problem.seen_by(request, queries, i, static_cast<int32_t>(map.entries)), true};
 }
 
 // Gives slots to the last `count` work items, which make up one row tile, unless it is whole.
@@ -45,23 +51,25 @@ int64_t count_ranges(int64_t work, int threads) {
 
 }  // namespace
 
-std::vector<RowTile> list_row_tiles(const Problem& problem, int32_t max_rows) {
+std::vector<RowTile> list_row_tiles(const DecodeJob& job, int32_t max_rows) {
+  const Problem& problem = job.problem;
   std::vector<RowTile> row_tiles;
   const auto add_rows = [&](RowTile row_tile, int32_t begin, int32_t end) {
     for (row_tile.first_row = begin; row_tile.first_row < end; row_tile.first_row += max_rows) {
       row_tile.rows = min(max_rows, end - row_tile.first_row);
-      row_tile.reach = problem.sparse ? row_tile.tokens.length : reach_of(problem, row_tile);
+      if (!problem.sparse) find_reach(problem, row_tile);
       row_tiles.push_back(row_tile);
     }
   };
-  const PageMap& map = problem.map;
   for (int32_t request = 0; request < problem.batch; ++request) {
     RowTile row_tile;
     row_tile.request = request;
     row_tile.queries = problem.queries_of(request);
     if (problem.sparse) {
       for (int32_t i = 0; i < row_tile.queries.count; ++i) {
-        row_tile.tokens = {request * map.table_stride + i * map.token_stride, static_cast<int32_t>(map.entries), true};
+        row_tile.tokens = list_of(problem, request, row_tile.queries, i);
+        if (job.extra) row_tile.extra_tokens = list_of(*job.extra, request, row_tile.queries, i);
+        row_tile.reach = row_tile.tokens.length + row_tile.extra_tokens.length;
         add_rows(row_tile, i * problem.heads, (i + 1) * problem.heads);
       }
     } else {

@@ -10,7 +10,7 @@ namespace lkv::cpu {
 
 constexpr int32_t kWhole = -1;
 
-// Tokens [begin, end) of a row tile.
+// Tokens [begin, end) of a row tile's reach.
 struct WorkItem {
   int32_t row_tile = 0;
   int32_t begin = 0;
@@ -33,7 +33,7 @@ struct Wave {
   int32_t slots = 0;
 };
 
-std::vector<RowTile> list_row_tiles(const Problem& problem, int32_t max_rows);
+std::vector<RowTile> list_row_tiles(const DecodeJob& job, int32_t max_rows);
 
 // One wave of equal ranges, cut wherever they end.
 std::vector<Wave> divide_evenly(const std::vector<RowTile>& row_tiles, int threads);

@@ -23,6 +23,18 @@ std::string describe_device(const DeviceInfo& device) {
               R"(, "memory_bytes": )", device.memory_bytes, R"(, "l2_bytes": )", device.l2_bytes, '}');
 }
 
+[[noreturn]] void refuse(const char* what, const char* instead) {
+  fail(LKV_ERROR_UNSUPPORTED, what, ", which only the CPU and AMD GPUs take", instead);
+}
+
+const Problem& plain_problem(const DecodeJob& job) {
+  const Problem& problem = job.problem;
+  if (job.extra) refuse("extra is given", "; on CUDA, attend each cache and merge the results");
+  if (problem.sparse && problem.visible) refuse("lengths is given", "; on CUDA, end each list with -1");
+  if (problem.window != 0) refuse("window is given", "; on CUDA, list the window's slots for sparse_decode");
+  return problem;
+}
+
 class CudaBackend final : public Backend {
  public:
   [[nodiscard]] std::string describe() const override {
@@ -40,21 +52,29 @@ class CudaBackend final : public Backend {
         R"(, "architectures": ")" LATENTKV_ARCHITECTURES R"(", "devices": [)", list, R"(], "error": )", error, '}');
   }
 
-  [[nodiscard]] KernelChoice explain(const Problem& problem, Queue queue) const override {
-    return explain_decode(problem, device_info(queue.device));
+  [[nodiscard]] KernelChoice explain(const DecodeJob& job, Queue queue) const override {
+    return explain_decode(plain_problem(job), device_info(queue.device));
   }
 
-  [[nodiscard]] size_t workspace_size(const Problem& problem, Queue queue) const override {
-    return max(decode_workspace_size(problem, device_info(queue.device)), kCounterBytes);
+  [[nodiscard]] size_t workspace_size(const DecodeJob& job, Queue queue) const override {
+    return max(decode_workspace_size(plain_problem(job), device_info(queue.device)), kCounterBytes);
   }
 
-  void decode(const Problem& problem, Workspace workspace, Queue queue) const override {
+  void decode(const DecodeJob& job, Workspace workspace, Queue queue) const override {
     const DeviceGuard guard(queue.device);
-    launch_decode(problem, guard.device(), workspace.memory, stream_of(queue));
+    launch_decode(plain_problem(job), guard.device(), workspace.memory, stream_of(queue));
+  }
+
+  [[nodiscard]] size_t workspace_size(const IndexJob& /*job*/, Queue /*queue*/) const override {
+    refuse("the call is the indexer's", "");
+  }
+
+  void index(const IndexJob& /*job*/, Workspace /*workspace*/, Queue /*queue*/) const override {
+    refuse("the call is the indexer's", "");
   }
 
   void append(const AppendJob& job, Queue queue) const override {
-    refuse_fnuz("the cache", format_row(job.cache.format).latent.codec);
+    require_known_format(job.cache);
     const DeviceGuard guard(queue.device);
     launch_append(job, guard.device(), stream_of(queue));
   }
@@ -66,9 +86,15 @@ class CudaBackend final : public Backend {
   }
 
   void dequantize(const DequantizeJob& job, Queue queue) const override {
-    refuse_fnuz("the cache", format_row(job.cache.format).latent.codec);
+    require_known_format(job.cache);
     const DeviceGuard guard(queue.device);
     launch_dequantize(job, guard.device(), stream_of(queue));
+  }
+
+  void gather(const GatherJob& job, Queue queue) const override {
+    require_known_format(job.cache);
+    const DeviceGuard guard(queue.device);
+    launch_gather(job, guard.device(), stream_of(queue));
   }
 
   void merge(const MergeJob& job, Queue queue) const override {

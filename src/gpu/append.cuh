@@ -32,30 +32,50 @@ struct OctetWriter {
     store_packet(codes + place.column, packet, place.count);
   }
 
-  __device__ __forceinline__ void float_block_e4m3(const Octet& octet) const {
-    const float scale =
-        ds_mla_scale(largest_of<Wave, kDsBlock>(octet, [](float x) { return finite_magnitude_bits(x); }));
+  // Returns the block's scale.
+  __device__ __forceinline__ float block_e4m3(const Octet& octet, BlockScales blocks) const {
+    const uint32_t largest = largest_of<Wave>(octet, blocks.block, [](float x) { return finite_magnitude_bits(x); });
+    const float scale = e4m3_block_scale(blocks.rule, largest);
     const float inverse = Wave::rcp(scale);  // exact, for a power of two
     e4m3(Octet::of([&](int i) { return octet.value[i] * inverse; }));
-    if (place.count > 0 && place.column % kDsBlock == 0) {
-      store_packet(scales + sizeof(float) * (place.column / kDsBlock), bits_as<Packet<1>>(scale));
+    return scale;
+  }
+
+  __device__ __forceinline__ void float_block_e4m3(const Octet& octet, BlockScales blocks) const {
+    const float scale = block_e4m3(octet, blocks);
+    if (place.count > 0 && opens(blocks)) {
+      store_packet(scales + sizeof(float) * blocks.index_of(place.column), bits_as<Packet<1>>(scale));
     }
   }
 
-  __device__ __forceinline__ void e8m0_block_e2m1(const Octet& octet, int32_t latent_dim) const {
-    const uint8_t scale = mxfp4_scale(largest_of<Wave, kMxBlock>(octet, [](float x) { return magnitude_bits(x); }));
+  __device__ __forceinline__ void e8m0_block_e4m3(const Octet& octet, BlockScales blocks, int32_t latent_width) const {
+    const float scale = block_e4m3(octet, blocks);
+    if (place.count > 0 && opens(blocks)) scales[blocks.index_of(place.column_in_row(latent_width))] = to_e8m0(scale);
+  }
+
+  __device__ __forceinline__ void block_e2m1(const Octet& octet, BlockScales blocks, int32_t latent_width) const {
+    const uint32_t largest = largest_of<Wave>(octet, blocks.block, [](float x) { return magnitude_bits(x); });
+    const uint8_t scale = e2m1_block_scale(blocks.rule, largest);
     if (place.count <= 0) return;
-    const auto encode_pair = [&](float x, float y) { return to_mxfp4(x, scale) | uint32_t{to_mxfp4(y, scale)} << 4; };
+    const auto encode_pair = [&](float x, float y) {
+      return to_block_e2m1(blocks.rule, x, scale) | uint32_t{to_block_e2m1(blocks.rule, y, scale)} << 4;
+    };
     store_packet(codes + place.column / 2, octet.pack<4>(encode_pair));
-    if (place.column % kMxBlock == 0) scales[place.mx_block(latent_dim)] = scale;
+    if (opens(blocks)) scales[blocks.index_of(place.column_in_row(latent_width))] = scale;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool opens(BlockScales blocks) const {
+    return (place.column & (blocks.block - 1)) == 0;
   }
 };
 
-template <class Wave>
-__device__ __forceinline__ void append(const AppendJob& job, Segments segments) {
+template <class Wave, class Coded>
+__device__ __forceinline__ void append(const AppendJob& job, Coded coded) {
   const CacheView& cache = job.cache;
+  const Segments segments = coded.segments;
+  const Widths stored = coded.stored(cache);
   Wave::pdl_launch_dependents();
-  for_each_octet<Wave>(job.rows.count, cache.latent_dim, cache.rope_dim, [&](int64_t row, Place place) {
+  for_each_octet<Wave>(job.rows.count, stored.latent, stored.rope, [&](int64_t row, Place place) {
     const PlainOctet source = load_source<Wave>(job.rows, row, place);
     const int64_t slot = job.slots ? job.slots[row] : row;
     // The shuffle keeps this load beside the other two. Left alone, it would start only once the slot has come.
@@ -69,6 +89,10 @@ __device__ __forceinline__ void append(const AppendJob& job, Segments segments) 
     const int64_t offset = slot % cache.page_size;
     const OctetWriter<Wave> write{place, place.row_in(cache.latent, cache.rope, page, offset),
                                   cache.scales.row(page, offset)};
+    if constexpr (Coded::kMayBeAny) {
+      const bool opens_tail = coded.value_tail > 0 && place.rope && place.column == 0;
+      if (opens_tail) write.scales[coded.blocks.index_of(stored.latent)] = 0;
+    }
 
     const Segment segment = place.segment_in(segments);
     const Octet octet = source.decode<Wave>(job.rows.type);
@@ -78,11 +102,21 @@ __device__ __forceinline__ void append(const AppendJob& job, Segments segments) 
       case Coding::kTensorE4m3:
         return write.e4m3(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
       case Coding::kFloatBlockE4m3:
-        return write.float_block_e4m3(octet);
+        return write.float_block_e4m3(octet, coded.e4m3_blocks());
+      case Coding::kE4m3BlockE2m1:
+        if constexpr (!Coded::kMayBeAny) return;
+        [[fallthrough]];
       case Coding::kE8m0BlockE2m1:
-        return write.e8m0_block_e2m1(octet, cache.latent_dim);
+        return write.block_e2m1(octet, coded.e2m1_blocks(), stored.latent);
       case Coding::kTensorFnuz:
-        if constexpr (kMayMeetFnuz) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+        if constexpr (Coded::kMayBeAny) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+        return;
+      case Coding::kUnscaledE4m3:
+        if constexpr (Coded::kMayBeAny) write.e4m3(octet);
+        return;
+      case Coding::kE8m0BlockE4m3:
+        if constexpr (Coded::kMayBeAny) write.e8m0_block_e4m3(octet, coded.e4m3_blocks(), stored.latent);
+        return;
     }
   });
 }

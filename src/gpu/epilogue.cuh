@@ -51,9 +51,13 @@ struct RowTotal {
   float log_sum;
   float normalizer;  // for values that were added under the same weights as the sum
 
-  // `sum` adds 2^(score - row max). Only the work item that opens a pass counts the sink.
+  // `sum` adds 2^(score - row max).
+  __device__ RowTotal(float row_max, float sum)
+      : log_sum(row_max + Wave::lg2(sum)), normalizer(sum == 0 ? 0 : Wave::rcp(sum)) {}
+
+  // With the sink, which only the work item that opens a pass counts.
   __device__ RowTotal(const Problem& problem, const WorkItem& item, int head, float row_max, float sum)
-      : log_sum(row_max + Wave::lg2(sum)), normalizer(sum == 0 ? 0 : Wave::rcp(sum)) {
+      : RowTotal(row_max, sum) {
     if (problem.sink == nullptr || item.first_tile > 0) return;
     const float sink = problem.sink[head] * kLog2E;
     const float top = fmaxf(fmaxf(log_sum, sink), kNoScore);
@@ -77,14 +81,14 @@ __device__ __forceinline__ void fill_row(const Problem& problem, QueryRow row, b
 
 // Writes the rows that belong to no work item: those of jobs without tokens, and query tokens outside qo_indptr's
 // range. One wave of every block calls it.
-template <class Wave>
-__device__ __forceinline__ void fill_idle_rows(const Call& call) {
+template <class Wave, class AnySchedule>
+__device__ __forceinline__ void fill_idle_rows(const Call& call, const AnySchedule& schedule) {
   const Problem& problem = call.problem;
   const int first = Wave::block();
   const int step = Wave::blocks();
   LKV_KEEP_ROLLED
-  for (int index = first; index < call.schedule.jobs; index += step) {
-    const Job job = call.schedule.job(problem, index);
+  for (int index = first; index < schedule.jobs; index += step) {
+    const Job job = schedule.job(problem, index);
     LKV_KEEP_ROLLED
     for (int i = 0; job.length == 0 && i < job.queries.count * problem.heads; ++i) {
       const QueryRow row(call, job, i);

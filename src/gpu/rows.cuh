@@ -5,6 +5,7 @@
 
 #include "core/jobs.hpp"
 #include "gpu/octet.cuh"
+#include "gpu/row_coding.hpp"
 #include "gpu/wave.cuh"
 
 namespace lkv::gpu {
@@ -34,8 +35,8 @@ struct Place {
     return rope ? segments.rope : segments.latent;
   }
 
-  [[nodiscard]] __device__ __forceinline__ int32_t mx_block(int32_t latent_dim) const {
-    return ((rope ? latent_dim : 0) + column) / kMxBlock;
+  [[nodiscard]] __device__ __forceinline__ int32_t column_in_row(int32_t latent_width) const {
+    return (rope ? latent_width : 0) + column;
   }
 };
 
@@ -59,14 +60,16 @@ __device__ __forceinline__ PlainOctet load_source(const SourceRows& rows, int64_
   return place.count > 0 ? PlainOctet::load(from, place.column, rows.type, place.count) : PlainOctet{};
 }
 
-// The largest bits_of(value) among the `Values` that this lane shares with its neighbours.
-template <class Wave, int Values, class Bits>
-__device__ __forceinline__ uint32_t largest_of(const Octet& octet, Bits bits_of) {
+// The largest bits_of(value) among the `values` that this lane shares with its neighbours.
+template <class Wave, class Bits>
+__device__ __forceinline__ uint32_t largest_of(const Octet& octet, int values, Bits bits_of) {
   uint32_t largest = 0;
 #pragma unroll
   for (const float value : octet.value) largest = max(largest, bits_of(value));
 #pragma unroll
-  for (int step = 1; step < Values / kOctet; step *= 2) largest = max(largest, Wave::shuffle_xor(largest, step));
+  for (int step = 1; step < kLargestBlock / kOctet; step *= 2) {
+    if (step < values / kOctet) largest = max(largest, Wave::shuffle_xor(largest, step));
+  }
   return largest;
 }
 
@@ -79,7 +82,7 @@ __device__ __forceinline__ uint32_t row_peak(const SourceRows& rows, int64_t row
     const bool rope = column >= rows.latent_dim;
     const PlainOctet stored = load_source<Wave>(rows, row, {column - (rope ? rows.latent_dim : 0), kOctet, rope});
     const auto bits_of = [&](float x) { return finite_magnitude_bits(x, limit); };
-    peak = max(peak, largest_of<Wave, kOctet>(stored.decode<Wave>(rows.type), bits_of));
+    peak = max(peak, largest_of<Wave>(stored.decode<Wave>(rows.type), kOctet, bits_of));
   }
   return Wave::reduce_max(peak);
 }

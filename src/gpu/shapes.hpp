@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/error.hpp"
-#include "core/problem.hpp"
+#include "core/jobs.hpp"
 
 namespace lkv::gpu {
 

@@ -67,6 +67,10 @@ __device__ __forceinline__ void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+__device__ __forceinline__ void add_in_lds(int32_t& sum, int32_t value) {
+  __scoped_atomic_fetch_add(&sum, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+}
+
 // Costs no instruction, but keeps the compiler from moving a wave's LDS accesses across it.
 __device__ __forceinline__ void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");

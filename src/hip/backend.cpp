@@ -8,6 +8,7 @@
 #include "core/error.hpp"
 #include "hip/check/check.hpp"
 #include "hip/decode/decode.hpp"
+#include "hip/index/index.hpp"
 #include "hip/ops/ops.hpp"
 #include "hip/runtime/device.hpp"
 #include "hip/workspace/workspace.hpp"
@@ -61,17 +62,27 @@ class HipBackend final : public Backend {
                 R"(], "error": )", error, '}');
   }
 
-  [[nodiscard]] KernelChoice explain(const Problem& problem, Queue queue) const override {
-    return explain_decode(problem, device_info(queue.device));
+  [[nodiscard]] KernelChoice explain(const DecodeJob& job, Queue queue) const override {
+    return explain_decode(job, device_info(queue.device));
   }
 
-  [[nodiscard]] size_t workspace_size(const Problem& problem, Queue queue) const override {
-    return decode_workspace_size(problem, device_info(queue.device));
+  [[nodiscard]] size_t workspace_size(const DecodeJob& job, Queue queue) const override {
+    return decode_workspace_size(job, device_info(queue.device));
   }
 
-  void decode(const Problem& problem, Workspace workspace, Queue queue) const override {
+  void decode(const DecodeJob& job, Workspace workspace, Queue queue) const override {
     const CheckedDevice guard(queue.device);
-    launch_decode(problem, guard.device(), workspace.memory, stream_of(queue));
+    launch_decode(job, guard.device(), workspace.memory, stream_of(queue));
+  }
+
+  [[nodiscard]] size_t workspace_size(const IndexJob& job, Queue queue) const override {
+    device_info(queue.device);
+    return index_workspace_size(job);
+  }
+
+  void index(const IndexJob& job, Workspace workspace, Queue queue) const override {
+    const CheckedDevice guard(queue.device);
+    launch_index(job, guard.device(), workspace.memory, stream_of(queue));
   }
 
   void append(const AppendJob& job, Queue queue) const override {
@@ -87,6 +98,11 @@ class HipBackend final : public Backend {
   void dequantize(const DequantizeJob& job, Queue queue) const override {
     const CheckedDevice guard(queue.device);
     launch_dequantize(job, guard.device(), stream_of(queue));
+  }
+
+  void gather(const GatherJob& job, Queue queue) const override {
+    const CheckedDevice guard(queue.device);
+    launch_gather(job, guard.device(), stream_of(queue));
   }
 
   void merge(const MergeJob& job, Queue queue) const override {

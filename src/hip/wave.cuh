@@ -70,4 +70,14 @@ struct Wave {
   }
 };
 
+// The sum of the values of this lane and those below it.
+__device__ __forceinline__ int64_t sum_through_lane(int64_t value) {
+#pragma unroll
+  for (int step = 1; step < Wave::kLanes; step *= 2) {
+    const int64_t below = Wave::shuffle(value, max(Wave::lane() - step, 0));
+    if (Wave::lane() >= step) value += below;
+  }
+  return value;
+}
+
 }  // namespace lkv::hip

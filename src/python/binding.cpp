@@ -39,7 +39,8 @@ void run_on_stream(PackedCall& call, lkv_device device, const Launch& launch) {
   if (!call.done() && call.integer("wait") != 0) check(lkv_synchronize(device, stream));
 }
 
-void use_workspace(const lkv_tensor& workspace, lkv_decode_args& args) {
+template <class Args>
+void use_workspace(const lkv_tensor& workspace, Args& args) {
   if (workspace.dtype == LKV_ABSENT) return;
   const lkv_device needed = args.cache->data.device;
   if (workspace.device.type != needed.type || workspace.device.index != needed.index) {
@@ -55,10 +56,11 @@ void use_workspace(const lkv_tensor& workspace, lkv_decode_args& args) {
   args.workspace = args.workspace_bytes == 0 ? &nothing : workspace.data;
 }
 
-// Not copyable, since `args` points at `cache`.
+// Not copyable, since `args` points at the caches.
 struct DecodeCall {
   lkv_decode_args args = blank<lkv_decode_args>();
   lkv_cache cache = blank<lkv_cache>();
+  lkv_cache extra_cache = blank<lkv_cache>();
 
   explicit DecodeCall(PackedCall& call) {
     call.read("q", args.q);
@@ -82,9 +84,47 @@ struct DecodeCall {
     args.sm_scale = call.number("sm_scale");
     args.max_q_len = call.integer("max_q_len");
     args.flags = call.small_integer("flags");
+    args.window = call.integer("window");
+    call.read("lengths", args.lengths);
+    call.read("extra_data", extra_cache.data);
+    call.scale("extra_scale", extra_cache.scale, extra_cache.scale_value);
+    call.read("extra_rope", extra_cache.rope);
+    extra_cache.format = call.small_integer("extra_format");
+    extra_cache.latent_dim = call.small_integer("extra_latent_dim");
+    call.read("extra_indices", args.extra_indices);
+    call.read("extra_lengths", args.extra_lengths);
+    if (extra_cache.data.dtype != LKV_ABSENT) args.extra_cache = &extra_cache;
   }
   DecodeCall(const DecodeCall&) = delete;
   DecodeCall& operator=(const DecodeCall&) = delete;
+};
+
+struct IndexCall {
+  lkv_index_args args = blank<lkv_index_args>();
+  lkv_cache keys = blank<lkv_cache>();
+
+  explicit IndexCall(PackedCall& call) {
+    call.read("q", args.q);
+    call.read("weights", args.weights);
+    call.read("scores", args.scores);
+    call.read("chosen", args.chosen);
+    call.read("counts", args.counts);
+    const lkv_tensor workspace = call.tensor("workspace");
+    read_cache_tensors(call, keys);
+    read_cache_numbers(call, keys);
+    args.cache = &keys;
+    call.read("block_table", args.block_table);
+    call.read("seq_lens", args.seq_lens);
+    call.read("kv_indptr", args.kv_indptr);
+    call.read("kv_indices", args.kv_indices);
+    call.read("qo_indptr", args.qo_indptr);
+    call.read("visible", args.visible);
+    use_workspace(workspace, args);
+    args.max_q_len = call.integer("max_q_len");
+    args.flags = call.small_integer("flags");
+  }
+  IndexCall(const IndexCall&) = delete;
+  IndexCall& operator=(const IndexCall&) = delete;
 };
 
 void decode(PackedCall& call) {
@@ -109,6 +149,23 @@ void workspace_size(PackedCall& call) {
   call.end_of_arguments();
   size_t bytes = 0;
   check(lkv_workspace_size(&decode.args, &bytes));
+  call.give(static_cast<int64_t>(bytes));
+}
+
+void index(PackedCall& call) {
+  IndexCall index(call);
+  const auto run = index.args.chosen.dtype == LKV_ABSENT ? lkv_index_scores : lkv_select;
+  run_on_stream(call, index.keys.data.device, [&](void* stream) {
+    index.args.stream = stream;
+    return run(&index.args);
+  });
+}
+
+void index_workspace_size(PackedCall& call) {
+  const IndexCall index(call);
+  call.end_of_arguments();
+  size_t bytes = 0;
+  check(lkv_index_workspace_size(&index.args, &bytes));
   call.give(static_cast<int64_t>(bytes));
 }
 
@@ -181,6 +238,21 @@ void dequantize(PackedCall& call) {
   run_on_stream(call, out.device, [&](void* stream) { return lkv_dequantize(&cache, &out, stream); });
 }
 
+void gather(PackedCall& call) {
+  auto cache = blank<lkv_cache>();
+  read_cache_tensors(call, cache);
+  read_cache_numbers(call, cache);
+  auto args = blank<lkv_gather_args>();
+  args.cache = &cache;
+  call.read("slots", args.slots);
+  call.read("out", args.out);
+  args.flags = call.small_integer("flags");
+  run_on_stream(call, cache.data.device, [&](void* stream) {
+    args.stream = stream;
+    return lkv_gather(&args);
+  });
+}
+
 void merge(PackedCall& call) {
   auto args = blank<lkv_merge_args>();
   const std::vector<lkv_tensor> outs = call.tensors("outs");
@@ -249,7 +321,10 @@ LKV_EXPORT_WITH_PARAMETERS(cache_describe)
 LKV_EXPORT_WITH_PARAMETERS(append)
 LKV_EXPORT_WITH_PARAMETERS(fp8_scale)
 LKV_EXPORT_WITH_PARAMETERS(dequantize)
+LKV_EXPORT_WITH_PARAMETERS(gather)
 LKV_EXPORT_WITH_PARAMETERS(merge)
+LKV_EXPORT_WITH_PARAMETERS(index)
+LKV_EXPORT_WITH_PARAMETERS(index_workspace_size)
 LKV_EXPORT(set_graph_pool_query)
 LKV_EXPORT(format_names)
 LKV_EXPORT(format_describe)

@@ -8,7 +8,7 @@ import pytest
 from adapter_tools import run_example
 
 ADAPTERS = [
-    *(f"compat.{name}" for name in ("contest", "aiter", "aiter.ops.attention", "flash_mla", "flashinfer")),
+    *(f"compat.{name}" for name in ("contest", "aiter", "aiter.ops.attention", "deep_gemm", "flash_mla", "flashinfer")),
     *(f"integrations.{name}" for name in ("context_parallel", "transformers", "vllm")),
 ]
 

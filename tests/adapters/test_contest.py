@@ -7,7 +7,7 @@ import latentkv as lkv
 from adapter_tools import graphed
 from harness import reference
 from harness.checker import check_result
-from harness.spec import FP8_TYPES, skip_fnuz_on_nvidia
+from harness.spec import FP8_TYPES, skip_what_nvidia_lacks
 from latentkv.compat import contest
 from latentkv.compat.contest import custom_kernel
 
@@ -59,7 +59,7 @@ def test_refusals():
 @pytest.mark.parametrize("format", FP8_TYPES)
 def test_an_fp8_cache_is_what_its_dtype_says_or_else_the_gpus_own(device, monkeypatch, format, native, raw_bytes):
     read_as = native if raw_bytes else format
-    skip_fnuz_on_nvidia(device, format, read_as)
+    skip_what_nvidia_lacks(device, format, read_as)
     monkeypatch.setattr(contest, "native_fp8_is_fnuz", lambda: native == "fp8_fnuz")
     data, _ = contest_input(device)
     q, kv_data, _, kv_indptr, config = data

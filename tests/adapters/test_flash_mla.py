@@ -10,7 +10,7 @@ import latentkv as lkv
 from adapter_tools import from_plus_infinity, graphed
 from harness.cases import Case
 from harness.checker import assert_same_bits, check_result
-from harness.sparse import SparseCase
+from harness.sparse import SparseCase, TwoCacheCase
 from harness.spec import Spec, named
 from latentkv.compat import flash_mla
 
@@ -20,7 +20,7 @@ TOPK = 48
 
 def k_cache_of(case):
     cache = case.pool.cache
-    return cache.data.view(cache.pages, cache.page_size, 1, -1)
+    return cache.data.reshape(cache.pages, cache.page_size, 1, -1)
 
 
 def call(case, function=flash_mla.flash_mla_with_kvcache, **changes):
@@ -157,11 +157,66 @@ def test_bytes_of_another_type_are_refused(dtype):
             call(case, **changes)
 
 
-@pytest.mark.parametrize("row_bytes", [584, 528, 352, 288])
-def test_later_models_rows_are_refused(row_bytes):
-    case = sparse_case("cpu", rope_dim=0)
-    with pytest.raises(NotImplementedError, match=f"k_cache has rows of {row_bytes} bytes; .* rows of 656 bytes"):
-        call(case, k_cache=torch.zeros(2, 64, 1, row_bytes, dtype=torch.uint8))
+@pytest.mark.parametrize(
+    ("rope_dim", "row_bytes", "sizes"), [(64, 584, "656, 352, 576"), (0, 352, "656, 584, 528, 288")]
+)
+def test_a_row_size_that_fits_no_layout_is_refused(rope_dim, row_bytes, sizes):
+    with pytest.raises(NotImplementedError, match=f"k_cache has rows of {row_bytes} bytes; .* one of {sizes}"):
+        call(sparse_case("cpu", rope_dim=rope_dim), k_cache=torch.zeros(2, 64, 1, row_bytes, dtype=torch.uint8))
+
+
+def test_nvfp4_rows(device):
+    case = sparse_case(device, format="nvfp4_ds_mla")
+    check(case, *call(case))
+
+
+def test_a_query_without_rope_over_656_bytes(device):
+    case = sparse_case(device, rope_dim=0, row_gap=128)
+    rows = k_cache_of(case)
+    check(case, *call(case, k_cache=rows.as_strided((*rows.shape[:3], 656), rows.stride())))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "split_pages"),
+    [
+        ("fp8_ds_v4", "fp8_ds_v4", False),
+        ("fp8_ds_v41", "fp8_ds_v41", False),
+        ("fp8_ds_v41", "nvfp4_ds_v41", False),
+        ("fp8_ds_v41", "nvfp4_ds_v41", True),
+    ],
+)
+def test_a_window_and_compressed_rows_are_one_call(device, first, second, split_pages):
+    spec = BASE.but(q_len=1, page_gap=560, split_pages=split_pages)
+    compressed = SparseCase(spec.but(format=second, page_size=2, seed=1), device, 100).cut_lists()
+    case = TwoCacheCase(spec.but(format=first), device, TOPK, compressed).cut_lists()
+    with mock.patch.object(lkv, "sparse_decode", wraps=lkv.sparse_decode) as core:
+        results = call(
+            case,
+            k_cache=case.pool.whole[:, :, None],
+            topk_length=case.arguments["lengths"][:, 0],
+            extra_k_cache=compressed.pool.whole[:, :, None],
+            extra_indices_in_kvcache=compressed.arguments["indices"],
+            extra_topk_length=compressed.arguments["lengths"][:, 0],
+            split_pages=split_pages,
+        )
+    assert core.call_count == 1
+    check(case, *results)
+
+
+@pytest.mark.parametrize("rope_dim", [64, 0])
+def test_sparse_prefill(device, rope_dim):
+    case = sparse_case(device, format="bf16", rope_dim=rope_dim, q_len=1, page_size=1)
+    indices, lengths = case.arguments["indices"].clone(), case.indices([TOPK + 9, 5, 0, 20])
+    case.arguments["indices"].masked_fill_(torch.arange(TOPK, device=device) >= lengths[:, None, None], -1)
+    operands, out = (case.q[:, 0], k_cache_of(case)[:, 0], indices, case.spec.sm_scale), case.out.tensor[:, 0]
+    written, _, lse = flash_mla.flash_mla_sparse_fwd(*operands, topk_length=lengths, out=out)
+    assert written is out
+    case.check(out, from_plus_infinity(lse))
+
+    sink = case.arguments["sink"] = torch.linspace(-3, 9, 16, device=device)
+    out, _, same_lse = flash_mla.flash_mla_sparse_fwd(*operands, 512, sink, lengths)
+    case.check(out)
+    assert_same_bits(same_lse, lse)
 
 
 @pytest.mark.parametrize("format", ["fp8_ds_mla", "bf16"])
@@ -215,7 +270,7 @@ def test_refusals():
         (dense, dict(out=True), TypeError, "out is True"),
         (sparse, dict(kv_format="V32_NO_ROPE"), NotImplementedError, "kv_format is 'V32_NO_ROPE'"),
         (sparse, dict(heads_per_group=8), NotImplementedError, "heads_per_group is 8"),
-        (sparse, dict(function=flash_mla.flash_mla_sparse_fwd), NotImplementedError, "flash_mla_sparse_fwd is"),
+        (sparse_case("cpu", format="fp8_ds_v41"), dict(kv_format="V32"), ValueError, "rows of 528 bytes"),
     ]:
         with pytest.raises(error, match=message):
             call(case, **changes)

@@ -210,15 +210,23 @@ def test_every_kind_of_gpu_case_runs_in_small_on_the_cpu(runner):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_bytes_counted_are_the_bytes_in_the_cache(format):
-    case = Case((128,), format, padded_scales=False)
+    case = Case.of((128,), format, padded_scales=False)
     cache = Inputs(case, CPU, copies=1).caches[0]
     planes = [cache.data, cache.rope, cache.scale if "mxfp4" in format else None]
     assert sum(plane.nbytes for plane in planes if plane is not None) == 128 * case.row_bytes
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("topk", [None, 20])
+def test_a_wrong_indexer_is_seen(runner, monkeypatch, topk):
+    name = "index_scores" if topk is None else "select"
+    right = getattr(lkv, name)
+    monkeypatch.setattr(lkv, name, lambda q, weights, *rest, **named: right(q, weights.abs(), *rest, **named))
+    assert runner.run(Case.of((99, 70), "fp8_index", topk=topk)).status == "wrong"
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "nvfp4_ds_mla"])
 def test_every_format_runs_without_a_rope_part(runner, format):
-    result = runner.run(Case((70,), format, rope_dim=0))
+    result = runner.run(Case.of((70,), format, rope_dim=0))
     assert result.status == "ok", result.note
 
 

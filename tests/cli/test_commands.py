@@ -20,7 +20,7 @@ def without_torch(*arguments):
 def test_verify_passes_without_pytorch():
     done = without_torch("verify")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.splitlines()[-1].startswith("Passed: 106 ok")
+    assert done.stdout.splitlines()[-1].startswith("Passed: 194 ok")
     assert all(check in done.stdout for check in CHECKS)
 
 

@@ -92,7 +92,7 @@ TEST_F(AbiCache, FormatsDescribeTheirRows) {
   lkv_format_info info{};
   info.struct_size = sizeof info;
   for (lkv_format format = 1; format <= lkv_format_count(); ++format) {
-    ASSERT_EQ(lkv_format_describe(format, 512, 64, &info), LKV_OK);
+    ASSERT_EQ(lkv_format_describe(format, 0, 64, &info), LKV_OK);
     rows += info.name;
     for (const int64_t bytes : {info.data_bytes, info.scale_bytes, info.rope_bytes})
       rows += ' ' + std::to_string(bytes);
@@ -100,7 +100,9 @@ TEST_F(AbiCache, FormatsDescribeTheirRows) {
   }
   EXPECT_EQ(rows,
             "bf16 1152 0 0; fp16 1152 0 0; fp32 2304 0 0; fp8 576 0 0; mxfp4 288 18 0; mxfp4_rope16 256 16 128; "
-            "fp8_ds_mla 656 0 0; fp8_fnuz 576 0 0; ");
+            "fp8_ds_mla 656 0 0; fp8_fnuz 576 0 0; fp8_ds_v4 584 0 0; fp8_ds_v41 528 0 0; nvfp4_ds_v41 288 0 0; "
+            "nvfp4_ds_mla 352 0 0; mxfp4_block16 288 36 0; fp8_index 132 0 0; mxfp4_index 68 0 0; ");
+  EXPECT_TRUE(refused(lkv_format_describe(LKV_FORMAT_FP8_DS_V4, 512, 64, &info), LKV_ERROR_VALUE, "it must be 0"));
   EXPECT_TRUE(refused(lkv_format_describe(0, 512, 64, &info), LKV_ERROR_VALUE, "format is 0"));
   EXPECT_TRUE(refused(lkv_format_describe(LKV_FORMAT_MXFP4, 512, 48, &info), LKV_ERROR_VALUE, "rope_dim is 48"));
 }
@@ -127,6 +129,43 @@ TEST_F(AbiCache, DequantizeAndFp8Scale) {
   EXPECT_TRUE(refused(lkv_fp8_scale(&values, &args.lse, nullptr), LKV_ERROR_VALUE, "scale has shape [2, 1, 2]"));
   latentkv::fp8_scale(values, scale);
   EXPECT_FLOAT_EQ(lse[0], 16.0F / 448);
+}
+
+TEST_F(AbiCache, Gather) {
+  lkv_gather_args call{};
+  call.slots = integers({-1, 15});
+  call.out = tensor(floats.data(), LKV_FLOAT32, {2, 96});
+  latentkv::gather(latentkv::Cache(cache), call);
+  EXPECT_EQ(std::vector<float>(floats.begin() + 95, floats.begin() + 97), (std::vector<float>{0, 1}));
+}
+
+// Key i is all 2^i, and the one head's query all 1.
+TEST_F(AbiCache, TheIndexer) {
+  std::vector<uint8_t> bytes(4 * latentkv::describe_format(LKV_FORMAT_FP8_INDEX).data_bytes);
+  lkv_cache fields{};
+  fields.data = tensor(bytes.data(), LKV_UINT8, {1, 4, 132});
+  fields.format = LKV_FORMAT_FP8_INDEX;
+  const latentkv::Cache keys(fields);
+  for (int i = 0; i < 4 * 128; ++i) floats[i] = static_cast<float>(1 << i / 128);
+  lkv_append_args rows{};
+  rows.kv = tensor(floats.data(), LKV_FLOAT32, {4, 128});
+  latentkv::append(keys, rows);
+
+  const float weight = 0.5F;
+  lkv_index_args call{};
+  call.q = tensor(pool.data(), LKV_BFLOAT16, {1, 1, 128});
+  call.weights = tensor(&weight, LKV_FLOAT32, {1, 1});
+  call.kv_indptr = integers({0, 1});
+  call.scores = tensor(lse.data(), LKV_FLOAT32, {1, 4});
+  latentkv::index_scores(keys, call);
+  EXPECT_EQ(lse, (std::vector<float>{64, 128, 256, 512}));
+
+  std::vector<int32_t> chosen(2);
+  call.scores = {};
+  call.chosen = tensor(chosen.data(), LKV_INT32, {1, 2});
+  EXPECT_EQ(latentkv::index_workspace_size(keys, call), 0);
+  latentkv::select(keys, call);
+  EXPECT_EQ(chosen, (std::vector<int32_t>{2, 3}));
 }
 
 TEST_F(AbiCache, Merge) {

@@ -43,6 +43,35 @@ TEST_F(AbiDecode, AStructOfALaterReleasePassesWhileItsNewFieldsAreZero) {
   EXPECT_EQ(lkv_decode(&later.known), LKV_OK);
 }
 
+TEST_F(AbiDecode, AStructOfTheFirstReleasePassesWhateverFollowsIt) {
+  args.struct_size = offsetof(lkv_decode_args, window);
+  args.reserved = ~0U;
+  args.window = -1;
+  ASSERT_TRUE(decodes());
+  EXPECT_NEAR(lse[0], std::log(5.0), 1e-5);
+}
+
+TEST_F(AbiDecode, AWindow) {
+  EXPECT_TRUE(refuses("window is -1", [&] { args.window = -1; }));
+  args.window = 1;
+  table[0] = -1;
+  ASSERT_TRUE(decodes());
+  EXPECT_EQ(lse, std::vector<float>(4, 0));
+}
+
+TEST_F(AbiDecode, ASecondCache) {
+  EXPECT_TRUE(refuses("extra_cache is given without indices", [&] { args.extra_cache = &cache; }));
+  args.block_table = args.seq_lens = {};
+  args.indices = args.extra_indices = tensor(table.data(), LKV_INT32, {2, 1, 2});
+  EXPECT_TRUE(refuses("extra_indices is given without extra_cache", [] {}));
+  args.extra_cache = &cache;
+  const std::vector<int32_t> counts{1, 0};
+  args.extra_lengths = tensor(counts.data(), LKV_INT32, {2, 1});
+  ASSERT_TRUE(decodes());
+  EXPECT_NEAR(lse[0], std::log(3.0), 1e-5);
+  EXPECT_NEAR(lse[3], 0, 1e-5);
+}
+
 TEST_F(AbiDecode, Dtypes) {
   EXPECT_TRUE(refuses("q has dtype float64", [&] { args.q.dtype = LKV_FLOAT64; }, LKV_ERROR_TYPE));
   EXPECT_TRUE(refuses("q has dtype unknown", [&] { args.q.dtype = 99; }, LKV_ERROR_TYPE));
@@ -210,10 +239,10 @@ TEST_F(AbiDecode, SparseSlots) {
 
 TEST_F(AbiDecode, CopiesFromADeviceGetTheSameCheck) {
   args.visible = integers({5, 3});
-  const Problem problem = check_decode(args, Purpose::kRun).job;
-  EXPECT_NO_THROW(check_values_on_device(problem, cpu::backend(), {}));
+  const Problem problem = check_decode(args, Purpose::kRun).job.problem;
+  EXPECT_NO_THROW(check_values_on_device(DecodeJob{problem}, cpu::backend(), {}));
   table[2] = 4;
-  EXPECT_THROW(check_values_on_device(problem, cpu::backend(), {}), Failure);
+  EXPECT_THROW(check_values_on_device(DecodeJob{problem}, cpu::backend(), {}), Failure);
 }
 
 TEST_F(AbiDecode, AnEmptyBatchNeedsNoAddresses) {

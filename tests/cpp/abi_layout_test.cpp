@@ -34,10 +34,13 @@ TEST(AbiLayout, CacheInfo) {
 
 TEST(AbiLayout, FormatInfo) {
   using T = lkv_format_info;
-  EXPECT_EQ((Numbers{offsetof(T, struct_size), offsetof(T, name), offsetof(T, data_bytes), offsetof(T, scale_bytes),
-                     offsetof(T, rope_bytes), offsetof(T, data_dtype), offsetof(T, scale_dtype),
-                     offsetof(T, rope_dtype), sizeof(T)}),
-            (Numbers{0, 8, 16, 24, 32, 40, 44, 48, 56}));
+  EXPECT_EQ(
+      (Numbers{offsetof(T, struct_size), offsetof(T, name), offsetof(T, data_bytes), offsetof(T, scale_bytes),
+               offsetof(T, rope_bytes), offsetof(T, data_dtype), offsetof(T, scale_dtype), offsetof(T, rope_dtype)}),
+      (Numbers{0, 8, 16, 24, 32, 40, 44, 48}));
+  EXPECT_EQ((Numbers{offsetof(T, latent_dim), offsetof(T, rope_dim), offsetof(T, has_fixed_widths),
+                     offsetof(T, holds_index_keys), sizeof(T)}),
+            (Numbers{52, 56, 60, 64, 72}));
 }
 
 TEST(AbiLayout, DecodeArgs) {
@@ -49,8 +52,30 @@ TEST(AbiLayout, DecodeArgs) {
                      offsetof(T, indices), offsetof(T, qo_indptr), offsetof(T, visible), offsetof(T, sink)}),
             (Numbers{456, 544, 632, 720, 808, 896, 984, 1072}));
   EXPECT_EQ((Numbers{offsetof(T, workspace), offsetof(T, workspace_bytes), offsetof(T, stream), offsetof(T, max_q_len),
-                     offsetof(T, sm_scale), offsetof(T, q_scale_value), offsetof(T, flags), sizeof(T)}),
-            (Numbers{1160, 1168, 1176, 1184, 1192, 1196, 1200, 1208}));
+                     offsetof(T, sm_scale), offsetof(T, q_scale_value), offsetof(T, flags)}),
+            (Numbers{1160, 1168, 1176, 1184, 1192, 1196, 1200}));
+  EXPECT_EQ((Numbers{offsetof(T, window), offsetof(T, lengths), offsetof(T, extra_cache), offsetof(T, extra_indices),
+                     offsetof(T, extra_lengths), sizeof(T)}),
+            (Numbers{1208, 1216, 1304, 1312, 1400, 1488}));
+}
+
+TEST(AbiLayout, IndexArgs) {
+  using T = lkv_index_args;
+  EXPECT_EQ((Numbers{offsetof(T, struct_size), offsetof(T, cache), offsetof(T, q), offsetof(T, weights),
+                     offsetof(T, block_table), offsetof(T, seq_lens), offsetof(T, kv_indptr), offsetof(T, kv_indices),
+                     offsetof(T, qo_indptr), offsetof(T, visible)}),
+            (Numbers{0, 8, 16, 104, 192, 280, 368, 456, 544, 632}));
+  EXPECT_EQ((Numbers{offsetof(T, scores), offsetof(T, chosen), offsetof(T, counts), offsetof(T, workspace),
+                     offsetof(T, workspace_bytes), offsetof(T, stream), offsetof(T, max_q_len), offsetof(T, flags),
+                     sizeof(T)}),
+            (Numbers{720, 808, 896, 984, 992, 1000, 1008, 1016, 1024}));
+}
+
+TEST(AbiLayout, GatherArgs) {
+  using T = lkv_gather_args;
+  EXPECT_EQ((Numbers{offsetof(T, struct_size), offsetof(T, cache), offsetof(T, slots), offsetof(T, out),
+                     offsetof(T, stream), offsetof(T, flags), sizeof(T)}),
+            (Numbers{0, 8, 16, 104, 192, 200, 208}));
 }
 
 TEST(AbiLayout, AppendArgs) {
@@ -77,8 +102,12 @@ TEST(AbiLayout, Constants) {
   EXPECT_EQ((Numbers{LKV_FORMAT_INFER, LKV_FORMAT_BF16, LKV_FORMAT_FP16, LKV_FORMAT_FP32, LKV_FORMAT_FP8,
                      LKV_FORMAT_MXFP4, LKV_FORMAT_MXFP4_ROPE16, LKV_FORMAT_FP8_DS_MLA, LKV_FORMAT_FP8_FNUZ}),
             (Numbers{0, 1, 2, 3, 4, 5, 6, 7, 8}));
+  EXPECT_EQ((Numbers{LKV_FORMAT_FP8_DS_V4, LKV_FORMAT_FP8_DS_V41, LKV_FORMAT_NVFP4_DS_V41, LKV_FORMAT_NVFP4_DS_MLA,
+                     LKV_FORMAT_MXFP4_BLOCK16, LKV_FORMAT_FP8_INDEX, LKV_FORMAT_MXFP4_INDEX}),
+            (Numbers{9, 10, 11, 12, 13, 14, 15}));
   EXPECT_EQ((Numbers{LKV_DEVICE_CPU, LKV_DEVICE_CUDA, LKV_DEVICE_HIP}), (Numbers{0, 1, 2}));
-  EXPECT_EQ((Numbers{LKV_NOT_CAUSAL, LKV_BATCH_INVARIANT, LKV_VALIDATE, LKV_NO_SATURATION}), (Numbers{1, 2, 4, 8}));
+  EXPECT_EQ((Numbers{LKV_NOT_CAUSAL, LKV_BATCH_INVARIANT, LKV_VALIDATE, LKV_NO_SATURATION, LKV_POSITIONS}),
+            (Numbers{1, 2, 4, 8, 16}));
 }
 
 }  // namespace

@@ -157,7 +157,7 @@ class Case {
 
   // Decodes, and holds each request to the error bounds of its output type.
   void check(const InstructionSet& set) const {
-    decode(problem, set);
+    decode({problem}, set);
     for (int32_t request = 0; request < problem.batch; ++request) check_request(request);
   }
 

@@ -23,6 +23,7 @@ TEST_P(CpuDecode, TakesEveryFormatWithEveryQueryType) {
 TEST_P(CpuDecode, TakesAnyMultipleOf32) {
   for (const Format format : {Format::kBf16, Format::kFp8, Format::kMxfp4, Format::kFp8DsMla}) {
     for (const auto& [latent, rope] : {std::pair{512, 64}, {512, 0}, {256, 32}, {32, 0}, {96, 96}}) {
+      if (format == Format::kFp8DsMla && latent % kDsBlock != 0) continue;  // the checks refuse it
       SCOPED_TRACE(testing::Message() << "format " << int(format) << ", " << latent << " + " << rope);
       Case({.lengths = {37}, .format = format, .latent_dim = latent, .rope_dim = rope}).check(GetParam());
     }
@@ -129,7 +130,7 @@ TEST_P(CpuDecode, KeepsNanWithinItsRequest) {
     std::fill_n(row.scales != nullptr ? row.scales : row.latent,
                 row.scales != nullptr && format != Format::kFp8DsMla ? 1 : 4,
                 format == Format::kFp8Fnuz ? kFnuzNan : kPoison);
-    decode(call.problem, GetParam());
+    decode({call.problem}, GetParam());
     EXPECT_TRUE(std::isnan(get(call.problem.out_type, call.out.data(), 40)));
     EXPECT_TRUE(std::isnan(get(Scalar::kFp32, call.lse.data(), 0)));
     call.check_request(1);
@@ -158,7 +159,7 @@ TEST_P(CpuDecode, GivesTheSameBitsToCallersOnSeveralThreads) {
     caller = std::jthread([&] {
       const Case call(shape);
       for (int round = 0; round < 5; ++round) {
-        decode(call.problem, GetParam());
+        decode({call.problem}, GetParam());
         EXPECT_EQ(call.out, serial.out);
       }
     });

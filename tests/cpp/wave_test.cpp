@@ -38,18 +38,19 @@ TYPED_TEST(GpuCode, AppendAndDequantizeAgreeWithTheCpu) {
                         kLatent,
                         kRope,
                         Scalar::kFp32};
-  for (const FormatRow& format : kFormats) {
+  for (const Format id : cpu::test::kTestedFormats) {
+    const FormatRow& format = format_row(id);
+    const auto coding = gpu::RowCoding::of(format);
     const OwnedCache expected(format.format, 1, 2, kLatent, kRope);
     cpu::append({expected.view, rows, {}}, cpu::kPortableRoutines.rows);
     const OwnedCache cache(format.format, 1, 2, kLatent, kRope);
-    TypeParam::run(
-        [&] { gpu::append<TypeParam>({cache.view, rows, {}, format.has_tensor_scale()}, format.segments()); });
+    TypeParam::run([&] { gpu::append<TypeParam>({cache.view, rows, {}, format.has_tensor_scale()}, coding); });
     EXPECT_TRUE(cache.latent == expected.latent && cache.rope == expected.rope && cache.scales == expected.scales)
         << format.name;
 
     std::vector<float> values(source.size());
     const DequantizeJob job{cache.view, {bytes(values.data()), 2 * kStride, kStride}};
-    TypeParam::run([&] { gpu::dequantize<TypeParam>(job, format.segments()); });
+    TypeParam::run([&] { gpu::dequantize<TypeParam>(job, coding); });
     for (int i = 0; i < 2 * kWidth; ++i) ASSERT_EQ(values[i], expected.value(i / kWidth, i % kWidth)) << format.name;
   }
 }

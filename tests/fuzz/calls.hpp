@@ -94,9 +94,14 @@ struct CacheCall {
 
   CacheCall(Input& input, Memory& memory) : pages(draw(input, 1, 5)), page_size(draw(input, 1, 20)) {
     cache.struct_size = sizeof cache;
-    cache.format = static_cast<lkv_format>(draw(input, LKV_FORMAT_BF16, LKV_FORMAT_FP8_FNUZ));
+    cache.format = static_cast<lkv_format>(draw(input, LKV_FORMAT_BF16, lkv_format_count()));
+    lkv_format_info own{};
+    own.struct_size = sizeof own;
+    require(lkv_format_describe(cache.format, 0, 0, &own) == LKV_OK, "every format describes itself");
+    holds_keys = own.holds_index_keys != 0;
     latent = cache.format == LKV_FORMAT_FP8_DS_MLA ? 128 : 32 * draw(input, 1, 2);
     rope = cache.format == LKV_FORMAT_MXFP4_ROPE16 ? 32 : 32 * draw(input, 0, 1);
+    if (own.has_fixed_widths != 0) latent = own.latent_dim, rope = own.rope_dim;
     cache.latent_dim = static_cast<int32_t>(latent);
     const auto plane = [&](lkv_dtype dtype, int64_t row) {
       return memory.tensor(dtype, {pages, page_size, row}, kFill);
@@ -110,6 +115,10 @@ struct CacheCall {
         cache.data = plane(LKV_UINT8, latent / 2);
         cache.scale = plane(LKV_UINT8, latent / 32);
         cache.rope = plane(LKV_BFLOAT16, rope);
+        break;
+      case LKV_FORMAT_MXFP4_BLOCK16:
+        cache.data = plane(LKV_UINT8, width() / 2);
+        cache.scale = plane(LKV_UINT8, width() / 16);
         break;
       case LKV_FORMAT_FP8_DS_MLA:
         cache.data = plane(LKV_UINT8, latent + 4 + 2 * rope);
@@ -125,7 +134,7 @@ struct CacheCall {
         }
         break;
       default:  // the plain formats are numbered as their dtypes are
-        cache.data = plane(cache.format, width());
+        cache.data = own.has_fixed_widths != 0 ? plane(LKV_UINT8, own.data_bytes) : plane(cache.format, width());
     }
   }
 
@@ -137,6 +146,7 @@ struct CacheCall {
   int64_t page_size;
   int64_t latent = 0;
   int64_t rope = 0;
+  bool holds_keys = false;
 };
 
 // Its query is zero, so a row's lse is the logarithm of the number of tokens that it attends.
@@ -147,18 +157,22 @@ struct DecodeCall {
     args.cache = &paged.cache;
     args.sm_scale = 1;
     args.flags = static_cast<uint32_t>(draw(input, 0, LKV_NOT_CAUSAL | LKV_BATCH_INVARIANT | LKV_VALIDATE));
-    if (draw(input, 0, 3) == 3) {
-      args.indices = memory.indices(input, {batch, q_len, draw(input, 0, 40)},
-                                    [&](int64_t i) { return i % (paged.slots() + 1) - 1; });
+    if (!paged.holds_keys && draw(input, 0, 3) == 3) {
+      list_slots(input, memory, paged, args.indices, args.lengths);
+      if (input.ConsumeBool()) {
+        args.extra_cache = &paged.cache;
+        list_slots(input, memory, paged, args.extra_indices, args.extra_lengths);
+      }
     } else {
+      if (!paged.holds_keys && input.ConsumeBool()) args.window = draw(input, 1, 30);
       address_densely(input, memory, paged);
     }
     add_rows(input, memory, paged);
   }
 
   std::vector<lkv_tensor*> index_tensors() {
-    return {&args.block_table, &args.seq_lens,  &args.kv_indptr, &args.kv_indices,
-            &args.indices,     &args.qo_indptr, &args.visible};
+    return {&args.block_table, &args.seq_lens, &args.kv_indptr, &args.kv_indices,    &args.indices,
+            &args.qo_indptr,   &args.visible,  &args.lengths,   &args.extra_indices, &args.extra_lengths};
   }
 
   lkv_decode_args args{};
@@ -167,6 +181,14 @@ struct DecodeCall {
   int64_t heads;
 
  private:
+  void list_slots(Input& input, Memory& memory, const CacheCall& paged, lkv_tensor& indices,
+                  lkv_tensor& lengths) const {
+    const int64_t topk = draw(input, 0, 40);
+    indices = memory.indices(input, {batch, q_len, topk}, [&](int64_t i) { return i % (paged.slots() + 1) - 1; });
+    if (input.ConsumeBool())
+      lengths = memory.indices(input, {batch, q_len}, [&](int64_t) { return draw(input, 0, topk); });
+  }
+
   void address_densely(Input& input, Memory& memory, const CacheCall& paged) {
     const int64_t way = draw(input, 0, 2);
     const int64_t entries = way == 1 ? paged.pages / std::max<int64_t>(batch, 1) : draw(input, 0, 4);
@@ -202,5 +224,30 @@ struct DecodeCall {
     args.lse = rows(LKV_FLOAT32, 0, 0xFF);
   }
 };
+
+// Its query is zero, so all scores tie. It addresses the keys as `dense` does its cache.
+inline lkv_index_args select_call(Input& input, Memory& memory, const DecodeCall& dense) {
+  const lkv_decode_args& like = dense.args;
+  const auto rows = [&](lkv_dtype dtype, std::initializer_list<int64_t> row) {
+    std::vector<int64_t> shape(like.q.shape, like.q.shape + like.q.ndim - 2);
+    shape.insert(shape.end(), row);
+    return memory.tensor(dtype, shape);
+  };
+  lkv_index_args args{};
+  args.struct_size = sizeof args;
+  args.cache = like.cache;
+  args.q = rows(input.ConsumeBool() ? LKV_BFLOAT16 : LKV_FLOAT8_E4M3, {dense.heads, 128});
+  args.weights = rows(LKV_FLOAT32, {dense.heads});
+  args.block_table = like.block_table;
+  args.seq_lens = like.seq_lens;
+  args.kv_indptr = like.kv_indptr;
+  args.kv_indices = like.kv_indices;
+  args.qo_indptr = like.qo_indptr;
+  args.visible = like.visible;
+  args.chosen = rows(LKV_INT32, {draw(input, 0, 50)});
+  args.counts = rows(LKV_INT32, {});
+  args.flags = like.flags & (LKV_NOT_CAUSAL | LKV_VALIDATE);
+  return args;
+}
 
 }  // namespace fuzz

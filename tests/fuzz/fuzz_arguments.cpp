@@ -3,6 +3,7 @@
 #include <functional>
 #include <limits>
 #include <string_view>
+#include <utility>
 
 #include "calls.hpp"
 
@@ -192,8 +193,30 @@ class Target {
   int damage_count_ = 0;
 };
 
+void fuzz_index(Input& input, Memory& memory, const DecodeCall& dense, Target& target) {
+  lkv_index_args args = select_call(input, memory, dense);
+  const bool selects = input.ConsumeBool();
+  if (!selects) {
+    args.scores = std::exchange(args.chosen, {});
+    args.scores.dtype = LKV_FLOAT32;
+    args.counts = {};
+  }
+  target.add({&args.q, &args.weights, &args.block_table, &args.seq_lens, &args.kv_indptr, &args.kv_indices,
+              &args.qo_indptr, &args.visible, &args.scores, &args.chosen, &args.counts});
+  target.add_size(args.struct_size);
+  target.add_number(args.max_q_len);
+  target.add_number(args.flags);
+  target.damage();
+  size_t bytes = 0;
+  target.expect([&] { return lkv_index_workspace_size(&args, &bytes); });
+  if (!target.is_backed()) return;
+  target.expect([&] { return (selects ? lkv_select : lkv_index_scores)(&args); },
+                {args.scores.data, args.chosen.data, args.counts.data});
+}
+
 void fuzz_decode(Input& input, Memory& memory, CacheCall& paged, Target& target) {
   DecodeCall call(input, memory, paged);
+  if (paged.holds_keys) return fuzz_index(input, memory, call, target);
   lkv_decode_args& args = call.args;
   if (input.ConsumeBool()) args.sink = memory.tensor(LKV_FLOAT32, {call.heads});
   target.add({&args.q, &args.q_rope, &args.q_scale, &args.out, &args.lse, &args.sink});
@@ -201,6 +224,7 @@ void fuzz_decode(Input& input, Memory& memory, CacheCall& paged, Target& target)
   target.add_size(args.struct_size);
   target.add_number(args.max_q_len);
   target.add_number(args.flags);
+  target.add_number(args.window);
   target.add_float(args.sm_scale);
   target.add_float(args.q_scale_value);
   target.add_damage([&] { args.cache = nullptr; });
@@ -253,6 +277,19 @@ void fuzz_dequantize(Input& /*input*/, Memory& memory, CacheCall& paged, Target&
   target.expect([&] { return lkv_dequantize(&paged.cache, &out, nullptr); }, {out.data});
 }
 
+void fuzz_gather(Input& input, Memory& memory, CacheCall& paged, Target& target) {
+  const int64_t rows = draw(input, 0, paged.slots());
+  lkv_gather_args args{};
+  args.struct_size = sizeof args;
+  args.cache = &paged.cache;
+  args.slots = memory.indices(input, {rows}, [](int64_t i) { return i - 1; });
+  args.out = memory.tensor(static_cast<lkv_dtype>(draw(input, LKV_BFLOAT16, LKV_FLOAT32)), {rows, paged.width()});
+  target.add({&args.slots, &args.out});
+  target.add_size(args.struct_size);
+  target.damage();
+  if (target.is_backed()) target.expect([&] { return lkv_gather(&args); }, {args.out.data});
+}
+
 void fuzz_merge(Input& input, Memory& memory, CacheCall& /*paged*/, Target& target) {
   const auto type = static_cast<lkv_dtype>(draw(input, LKV_BFLOAT16, LKV_FLOAT32));
   const int64_t count = draw(input, 1, 3);
@@ -288,7 +325,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {  // NO
   Memory memory;
   CacheCall paged(input, memory);
   Target target(input, memory, paged.cache);
-  input.PickValueInArray({fuzz_decode, fuzz_decode, fuzz_append, fuzz_dequantize, fuzz_merge})(input, memory, paged,
-                                                                                               target);
+  input.PickValueInArray({fuzz_decode, fuzz_decode, fuzz_append, fuzz_dequantize, fuzz_gather, fuzz_merge})(
+      input, memory, paged, target);
   return 0;
 }

@@ -9,6 +9,7 @@ namespace fuzz {
 namespace {
 
 using Counts = std::vector<int64_t>;  // one for each query token
+constexpr int64_t kNoToken = int64_t{1} << 40;
 
 bool given(const lkv_tensor& tensor) { return tensor.dtype != LKV_ABSENT; }
 
@@ -21,24 +22,38 @@ bool rises_within(const lkv_tensor& indptr, int64_t limit) {
   return true;
 }
 
-std::optional<Counts> sparse_counts(const DecodeCall& call, const CacheCall& paged) {
-  const lkv_tensor& indices = call.args.indices;
-  Counts counts(call.batch * call.q_len);
-  for (int64_t i = 0; i < count_of(indices); ++i) {
-    if (index_at(indices, i) >= paged.slots()) return std::nullopt;
-    if (index_at(indices, i) >= 0) ++counts[i / indices.shape[2]];
+// Returns whether the lists are valid.
+bool add_lists(const lkv_tensor& indices, const lkv_tensor& lengths, const CacheCall& paged, Counts& counts) {
+  const int64_t topk = indices.shape[2];
+  for (int64_t token = 0; given(indices) && token < std::ssize(counts); ++token) {
+    const int64_t length = given(lengths) ? index_at(lengths, token) : topk;
+    if (length < 0 || length > topk) return false;
+    for (int64_t i = token * topk; i < token * topk + length; ++i) {
+      if (index_at(indices, i) >= paged.slots()) return false;
+      if (index_at(indices, i) >= 0) ++counts[token];
+    }
   }
-  return counts;
+  return true;
 }
 
-std::optional<int64_t> length_of(const lkv_decode_args& args, const CacheCall& paged, int64_t request) {
+std::optional<Counts> sparse_counts(const DecodeCall& call, const CacheCall& paged) {
+  const lkv_decode_args& args = call.args;
+  Counts counts(call.batch * call.q_len);
+  const bool valid = add_lists(args.indices, args.lengths, paged, counts) &&
+                     add_lists(args.extra_indices, args.extra_lengths, paged, counts);
+  return valid ? std::optional(counts) : std::nullopt;
+}
+
+// The pages before that of token `first_used` may be anything.
+std::optional<int64_t> length_of(const lkv_decode_args& args, const CacheCall& paged, int64_t request,
+                                 int64_t first_used) {
   const bool by_rows = given(args.block_table);
   const lkv_tensor& table = by_rows ? args.block_table : args.kv_indices;
   const int64_t first = by_rows ? request * table.shape[1] : index_at(args.kv_indptr, request);
   const int64_t pages = by_rows ? table.shape[1] : index_at(args.kv_indptr, request + 1) - first;
   const int64_t length = given(args.seq_lens) ? index_at(args.seq_lens, request) : pages * paged.page_size;
   if (length < 0 || length > pages * paged.page_size) return std::nullopt;
-  for (int64_t i = 0; given(table) && i * paged.page_size < length; ++i) {
+  for (int64_t i = first_used / paged.page_size; given(table) && i * paged.page_size < length; ++i) {
     if (index_at(table, first + i) < 0 || index_at(table, first + i) >= paged.pages) return std::nullopt;
   }
   return length;
@@ -54,16 +69,29 @@ std::optional<Counts> dense_counts(const DecodeCall& call, const CacheCall& page
     return given(args.qo_indptr) ? index_at(args.qo_indptr, request) : request * call.q_len;
   };
   for (int64_t request = 0; request < call.batch; ++request) {
-    const std::optional<int64_t> length = length_of(args, paged, request);
+    const std::optional<int64_t> length = length_of(args, paged, request, kNoToken);
     if (!length) return std::nullopt;
+    int64_t first_used = args.window == 0 ? 0 : kNoToken;
     const int64_t end = first_token(request + 1);
     for (int64_t token = first_token(request); token < end; ++token) {
       const int64_t hidden = (args.flags & LKV_NOT_CAUSAL) != 0 ? 0 : end - 1 - token;
       counts[token] = given(args.visible) ? index_at(args.visible, token) : std::max<int64_t>(*length - hidden, 0);
       if (counts[token] < 0 || counts[token] > *length) return std::nullopt;
+      if (args.window == 0 || counts[token] == 0) continue;
+      first_used = std::min(first_used, std::max<int64_t>(counts[token] - args.window, 0));
+      counts[token] = std::min(counts[token], args.window);
     }
+    if (!length_of(args, paged, request, first_used)) return std::nullopt;
   }
   return counts;
+}
+
+void check_select(const lkv_index_args& args, const std::optional<Counts>& seen) {
+  require(lkv_select(&args) == (seen ? LKV_OK : LKV_ERROR_VALUE), "bad values are refused, and no others");
+  const int64_t topk = args.chosen.shape[args.chosen.ndim - 1];
+  for (int64_t token = 0; seen && token < std::ssize(*seen); ++token) {
+    require(index_at(args.counts, token) == std::min((*seen)[token], topk), "a list is as long as it can be");
+  }
 }
 
 void fuzz_decode(Input& input, Memory& memory, const CacheCall& paged) {
@@ -77,6 +105,7 @@ void fuzz_decode(Input& input, Memory& memory, const CacheCall& paged) {
   }
 
   const auto counts = given(call.args.indices) ? sparse_counts(call, paged) : dense_counts(call, paged);
+  if (paged.holds_keys) return check_select(select_call(input, memory, call), counts);
   const std::deque<Bytes> before = memory.blocks();
   require(lkv_decode(&call.args) == (counts ? LKV_OK : LKV_ERROR_VALUE), "bad values are refused, and no others");
   if (!counts) {
@@ -107,7 +136,10 @@ void fuzz_append(Input& input, Memory& memory, const CacheCall& paged) {
   require(lkv_append(&args) == (valid ? LKV_OK : LKV_ERROR_VALUE), "bad slots are refused, and no others");
   const lkv_tensor& data = paged.cache.data;
   for (int64_t slot = 0; slot < paged.slots(); ++slot) {
-    const uint8_t first = static_cast<const uint8_t*>(data.data)[slot * data.shape[2] * element_bytes(data.dtype)];
+    const int64_t row_bytes = data.shape[2] * element_bytes(data.dtype);
+    const int64_t later_scales = paged.holds_keys ? 4 : paged.cache.format == LKV_FORMAT_FP8_DS_V4 ? 8 : 0;
+    const uint8_t first =
+        static_cast<const uint8_t*>(data.data)[slot * row_bytes - slot % paged.page_size * later_scales];
     require((first != CacheCall::kFill) == (valid && named[slot]),
             "append writes the slots of a valid call, and no others");
   }

@@ -10,7 +10,7 @@ import latentkv as lkv
 from harness import formats, inputs, reference
 from harness.checker import check_result, ranges
 from harness.formats import upload
-from harness.memory import Guarded, Pool, filled_workspace
+from harness.memory import Guarded, filled_workspace, make_pool
 from harness.spec import FP8_TYPES
 
 SPARE_PAGES = 3
@@ -43,6 +43,8 @@ class Case:
         self._place_rows(rows.to(device), scale)
         self._place_queries(q.to(device), q_scale)
         self._choose_options()
+        if spec.window:
+            self._free_what_the_window_has_left()
         self.out = Guarded(self.shape, spec.latent_dim, formats.DTYPES[spec.out_type], device, spec.out_layout)
         self.lse = Guarded(self.shape, None, torch.float32, device, spec.out_layout)
 
@@ -81,7 +83,7 @@ class Case:
         self.lengths, self.starts = spec.lengths, starts_of(spec.lengths)
         if spec.format in FP8_TYPES and scale is None:
             scale = formats.fp8_scale_of(rows, spec.format)
-        self.pool = Pool(spec, int(pages), self.device, scale)
+        self.pool = make_pool(spec, int(pages), self.device, scale)
         self.planes = self.pool.encode(rows)
         self.pool.write(self.slots, self.planes)
 
@@ -128,6 +130,24 @@ class Case:
         if spec.batch_invariant:
             self.arguments["batch_invariant"] = True
 
+    def _free_what_the_window_has_left(self):
+        spec = self.spec
+        self.arguments["window"] = spec.window
+        for request, limits in enumerate(np.split(self.limits(), starts_of(spec.q_lens)[1:])[:-1]):
+            left = (limits[limits > 0] - spec.window).min(initial=self.lengths[request]).clip(0)
+            self.pool.write(self.slots_of(request)[:left], dict.fromkeys(self.planes, formats.nan_byte(spec.format)))
+            if "block_table" in self.arguments:
+                self.arguments["block_table"][request, : left // spec.page_size] = 2**31 - 1
+
+    def limits(self):
+        """How many rows each query token sees, before any window."""
+        spec = self.spec
+        if spec.mask == "visible":
+            return self.visible
+        request, place = positions_within(spec.q_lens)
+        hidden = (np.array(spec.q_lens, np.int64)[request] - 1 - place) * (spec.mask == "causal")
+        return np.pad((np.array(self.lengths, np.int64)[request] - hidden).clip(0), (0, spec.padding))
+
     def slots_of(self, request):
         return self.slots[self.starts[request] : self.starts[request] + self.lengths[request]]
 
@@ -147,15 +167,14 @@ class Case:
         groups = collections.defaultdict(list)
         for request, shape in enumerate(zip(self.lengths, spec.q_lens, strict=True)):
             groups[shape].append(request)
-        values, first_tokens = self.pool.unscaled_at(self.slots), starts_of(spec.q_lens)
+        values, first_tokens, limits = self.pool.unscaled_at(self.slots), starts_of(spec.q_lens), self.limits()
         for (length, count), requests in groups.items():
             tokens = first_tokens[requests, None] + np.arange(count)
-            if spec.mask == "visible":
-                limits = self.visible[tokens]
-            else:
-                limits = length - (count - 1 - np.arange(count)[None]) * (spec.mask == "causal")
-            seen = upload(np.arange(length) < limits[..., None], device)
+            ages = limits[tokens][..., None] - np.arange(length)
+            seen = upload((ages > 0) & (ages <= (spec.window or length)), device)
             rows = values[upload(self.starts[requests, None] + np.arange(length), device)]
+            if spec.window:
+                rows = rows.masked_fill((seen.any(1).cumsum(-1) == 0)[..., None], 0)
             tokens = upload(tokens, device)
             for whole, piece in zip(result, self._attend(self.q_values[tokens], rows, seen), strict=True):
                 whole[tokens] = piece

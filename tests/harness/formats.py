@@ -36,11 +36,11 @@ def upload(values, device):
     return torch.as_tensor(values).to(device, non_blocking=True)
 
 
-def _look_up(table, codes):
+def look_up(table, codes):
     return upload(table, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
-def _blocks(values, size):
+def blocks_of(values, size):
     return values.unflatten(-1, (values.shape[-1] // size, size))
 
 
@@ -66,9 +66,9 @@ def nan_byte(format):
 
 def encode_mxfp4(values):
     """Finite values by the EVEN rule, with ties to even: (pairs, scale bytes)."""
-    blocks = _blocks(values, 32)
+    blocks = blocks_of(values, 32)
     scales = (((blocks.abs().amax(-1).view(torch.int32) + 0x200000) >> 23) - 2).clamp(0, 254)
-    size = (blocks / _look_up(E8M0, scales)[..., None]).abs().flatten(-2)
+    size = (blocks / look_up(E8M0, scales)[..., None]).abs().flatten(-2)
     codes = torch.signbit(values).to(torch.uint8) << 3
     for code in range(7):
         midpoint = (E2M1[code] + E2M1[code + 1]).item() / 2
@@ -78,7 +78,7 @@ def encode_mxfp4(values):
 
 def decode_mxfp4(pairs, scales):
     codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
-    return (_blocks(_look_up(E2M1, codes), 32) * _look_up(E8M0, scales)[..., None]).flatten(-2)
+    return (blocks_of(look_up(E2M1, codes), 32) * look_up(E8M0, scales)[..., None]).flatten(-2)
 
 
 def encode(rows, format, latent_dim=512, scale=1.0, power_of_two_scales=True):
@@ -92,17 +92,17 @@ def encode(rows, format, latent_dim=512, scale=1.0, power_of_two_scales=True):
         pairs, scales = encode_mxfp4(latent)
         return {"data": pairs, "scale": scales, "rope": as_bytes(rope.bfloat16())}
     if format == "fp8_ds_mla":
-        blocks = _blocks(latent, 128)
+        blocks = blocks_of(latent, 128)
         scales = _divide(blocks.abs().amax(-1), E4M3_MAX).clamp(min=2.0**-126)
         if power_of_two_scales:
             exponents = (blocks.abs().amax(-1).double() / E4M3_MAX).log2().sub(1e-12).ceil().clamp(min=-126)
-            scales = _look_up(E8M0, exponents + 127)
+            scales = look_up(E8M0, exponents + 127)
         codes = encode_e4m3(blocks, scales[..., None]).flatten(-2)
         return {"data": torch.cat([codes, as_bytes(scales), as_bytes(rope.bfloat16())], -1)}
     return {"data": as_bytes(rows.to(DTYPES[format]))}
 
 
-def _floats(plane, dtype):
+def floats_of(plane, dtype):
     if plane.numel() == 0:
         return torch.empty((len(plane), plane.shape[1] // dtype.itemsize), device=plane.device)
     return plane.clone(memory_format=torch.contiguous_format).view(dtype).float()
@@ -112,16 +112,16 @@ def decode(planes, format, latent_dim=512, scale=1.0):
     """The float32 rows that planes hold."""
     data = planes["data"]
     if format == "mxfp4_rope16":
-        return torch.cat([decode_mxfp4(data, planes["scale"]), _floats(planes["rope"], torch.bfloat16)], -1)
+        return torch.cat([decode_mxfp4(data, planes["scale"]), floats_of(planes["rope"], torch.bfloat16)], -1)
     if "rope" in planes:
         data = torch.cat([data, planes["rope"]], -1)
     if format == "fp8_ds_mla":
         rope_start = latent_dim + latent_dim // 128 * 4
-        scales = _floats(data[:, latent_dim:rope_start], torch.float32)
-        latent = _blocks(_look_up(E4M3, data[:, :latent_dim]), 128) * scales[..., None]
-        return torch.cat([latent.flatten(-2), _floats(data[:, rope_start:], torch.bfloat16)], -1)
+        scales = floats_of(data[:, latent_dim:rope_start], torch.float32)
+        latent = blocks_of(look_up(E4M3, data[:, :latent_dim]), 128) * scales[..., None]
+        return torch.cat([latent.flatten(-2), floats_of(data[:, rope_start:], torch.bfloat16)], -1)
     if format in FP8_TYPES:
-        return _look_up(E4M3 if format == "fp8" else FNUZ, data) * scale
+        return look_up(E4M3 if format == "fp8" else FNUZ, data) * scale
     if format == "mxfp4":
         return decode_mxfp4(data, planes["scale"])
-    return _floats(data, DTYPES[format])
+    return floats_of(data, DTYPES[format])

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import latentkv as lkv
-from harness import formats
-from harness.spec import FP8_TYPES, MIXED_FORMATS, backend_of
+from harness import engine_formats, formats
+from harness.spec import FIXED_WIDTHS, FP8_TYPES, INDEX_FORMATS, MIXED_FORMATS, backend_of
 
 POISON = 0xFF
 GUARD_BYTES = 1 << 17  # more than a tile of 64 output rows
@@ -22,7 +22,7 @@ class Guarded:
     """A poisoned tensor [..., heads, width] between guard bytes. Without `width`, heads is the last axis."""
 
     def __init__(self, shape, width, dtype, device, layout="packed"):
-        sizes = [*shape, width] if width else list(shape)
+        sizes = list(shape) if width is None else [*shape, width]
         stored = [*sizes[:-1], sizes[-1] + (48 if layout == "wide" else 0)]
         order = list(range(len(sizes)))
         if layout == "head_major" and width:
@@ -51,12 +51,15 @@ class Pool:
         self.spec, self.pages, self.device = spec, pages, device
         self.scale = float(np.float32(scale)) if spec.format in FP8_TYPES else 1.0
         self.buffers, self.planes = {}, {}
-        for name, plane in self.encode(torch.zeros(0, spec.width)).items():
-            self._allocate(name, plane.shape[1])
+        self._allocate({name: plane.shape[1] for name, plane in self.encode(torch.zeros(0, spec.width)).items()})
         self.poison()
         self.cache = lkv.Cache(format=spec.format, latent_dim=spec.latent_dim, **self.tensors())
 
-    def _allocate(self, name, size):
+    def _allocate(self, sizes):
+        for name, size in sizes.items():
+            self._allocate_plane(name, size)
+
+    def _allocate_plane(self, name, size):
         spec, is_scale = self.spec, name == "scale"
         row = size + (spec.scale_gap if is_scale else spec.row_gap)
         scale_page_gap = 5 if spec.paged_scales and spec.page_gap else 0
@@ -91,7 +94,10 @@ class Pool:
 
     def encode(self, rows):
         spec = self.spec
-        planes = formats.encode(rows, spec.format, spec.latent_dim, self.scale, spec.power_of_two_scales)
+        if spec.format in engine_formats.BLOCKS:
+            planes = engine_formats.encode(rows, spec.format)
+        else:
+            planes = formats.encode(rows, spec.format, spec.latent_dim, self.scale, spec.power_of_two_scales)
         if spec.separate_rope and "rope" not in planes:
             size = planes["data"].shape[1]
             cut = size - 2 * spec.rope_dim if spec.format == "fp8_ds_mla" else size * spec.latent_dim // spec.width
@@ -111,10 +117,36 @@ class Pool:
 
     def unscaled_at(self, slots):
         """Without fp8's scale, since its product with a code doesn't fit a float32."""
+        if self.spec.format in engine_formats.BLOCKS:
+            return engine_formats.decode(self.bytes_at(slots), self.spec.format)
         return formats.decode(self.bytes_at(slots), self.spec.format, self.spec.latent_dim)
 
     def snapshot(self):
         return torch.cat(list(self.buffers.values()))
+
+
+class OneTensorPool(Pool):
+    """For a format whose pages hold both codes and scales: row by row, or all the codes first."""
+
+    def _allocate(self, sizes):
+        spec, codes, both = self.spec, sizes["data"], sum(sizes.values())
+        is_split = spec.split_pages or spec.format in ("fp8_ds_v4", *INDEX_FORMATS)
+        row = both + (0 if is_split else spec.row_gap)
+        page = row * spec.page_size + spec.page_gap
+        buffer = self.buffers["data"] = torch.empty(self.pages * page, dtype=torch.uint8, device=self.device)
+        self.whole = buffer.as_strided((self.pages, spec.page_size, both), (page, row, 1))
+        for name, offset in (("data", 0), ("scale", codes * (spec.page_size if is_split else 1))):
+            strides = (page, sizes[name] if is_split else row, 1)
+            self.planes[name] = buffer.as_strided((self.pages, spec.page_size, sizes[name]), strides, offset)
+
+    def tensors(self):
+        if self.spec.split_pages:
+            return dict(self.planes)
+        return {"data": {2: self.whole[:, 0], 3: self.whole, 4: self.whole[:, :, None]}[self.spec.cache_axes]}
+
+
+def make_pool(spec, *arguments, **options):
+    return (OneTensorPool if spec.format in FIXED_WIDTHS else Pool)(spec, *arguments, **options)
 
 
 def filled_workspace(size, device, byte=POISON):

@@ -1,10 +1,11 @@
-"""A case for sparse_decode."""
+"""Cases for sparse_decode."""
 
 import numpy as np
 import torch
 
 from harness import reference
 from harness.cases import Case
+from harness.spec import skip_what_nvidia_lacks
 
 TOKENS_AT_A_TIME = 32
 
@@ -28,12 +29,47 @@ class SparseCase(Case):
             self.arguments.pop(name, None)
         self.arguments["indices"] = self.indices(slots.reshape(*self.shape[:-1], topk))
 
+    def cut_lists(self):
+        """Gives each list a length, some 0 and some full, and fills the rest with slots that must not be used."""
+        skip_what_nvidia_lacks(self.device, "lengths")
+        indices = self.arguments["indices"]
+        topk, random = indices.shape[-1], np.random.default_rng(self.spec.seed + 1)
+        lengths = self.indices((random.uniform(-0.25, 1.25, indices.shape[:-1]).clip(0, 1) * topk).round())
+        indices.masked_fill_(torch.arange(topk, device=self.device) >= lengths[..., None], 2**31 - 1)
+        self.arguments["lengths"] = lengths
+        return self
+
+    def picked(self, tokens):
+        """The rows that a slice of the query tokens lists, without fp8's scale, and which of them count."""
+        picks = self.arguments["indices"].flatten(0, -2).long()[tokens]
+        live = (picks >= 0) & (picks < self.pool.pages * self.spec.page_size)
+        if "lengths" in self.arguments:
+            live &= torch.arange(picks.shape[1], device=self.device) < self.arguments["lengths"].flatten()[tokens, None]
+        rows = self.pool.unscaled_at((picks * live).flatten()).view(*picks.shape, self.spec.width)
+        return rows.masked_fill(~live[..., None], 0), live
+
     def expected(self):
-        spec = self.spec
-        slots, parts = self.arguments["indices"].flatten(0, -2).long(), []
-        for q, picks in zip(self.q_values.split(TOKENS_AT_A_TIME), slots.split(TOKENS_AT_A_TIME), strict=True):
-            live = (picks >= 0) & (picks < self.pool.pages * spec.page_size)
-            rows = self.pool.unscaled_at((picks * live).flatten()).view(*picks.shape, spec.width)
-            rows = rows.masked_fill(~live[..., None], 0)
-            parts.append(self._attend(q[:, None], rows, live[:, None]))
+        parts = []
+        for first in range(0, max(len(self.q_values), 1), TOKENS_AT_A_TIME):
+            tokens = slice(first, first + TOKENS_AT_A_TIME)
+            rows, live = self.picked(tokens)
+            parts.append(self._attend(self.q_values[tokens, None], rows, live[:, None]))
         return reference.Expected(*(torch.cat(pieces)[:, 0] for pieces in zip(*parts, strict=True)))
+
+
+class TwoCacheCase(SparseCase):
+    """`second` gives the other cache and its lists. Its own queries are not used."""
+
+    def __init__(self, spec, device, topk, second, holes=0.2):
+        skip_what_nvidia_lacks(device, "extra")
+        super().__init__(spec, device, topk, holes)
+        self.second, lists = second, second.arguments
+        self.arguments["extra"] = (
+            second.pool.cache,
+            *(lists[name] for name in ("indices", "lengths") if name in lists),
+        )
+
+    def picked(self, tokens):
+        (rows, live), (other_rows, other_live) = super().picked(tokens), self.second.picked(tokens)
+        other_rows = other_rows.double() * (self.second.pool.scale / self.pool.scale)
+        return torch.cat([rows.double(), other_rows], 1), torch.cat([live, other_live], 1)

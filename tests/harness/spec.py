@@ -14,6 +14,11 @@ BASIC_FORMATS = ("bf16", "fp16", "fp8", "mxfp4")
 MIXED_FORMATS = ("mxfp4_rope16", "fp8_ds_mla")
 FP8_TYPES = ("fp8", "fp8_fnuz")  # of a query, and the formats that have one scale
 FORMATS = (*BASIC_FORMATS, *(pytest.param(name, marks=pytest.mark.extended) for name in (*MIXED_FORMATS, "fp8_fnuz")))
+# Those that an engine defines for a model, with their widths where those are fixed. NVIDIA has no kernels for them.
+FIXED_WIDTHS = dict.fromkeys(("fp8_ds_v4", "fp8_ds_v41", "nvfp4_ds_v41"), (512, 0)) | {"nvfp4_ds_mla": (512, 64)}
+ENGINE_FORMATS = (*FIXED_WIDTHS, "mxfp4_block16")
+INDEX_FORMATS = ("fp8_index", "mxfp4_index")
+FIXED_WIDTHS |= dict.fromkeys(INDEX_FORMATS, (128, 0))
 every_format = pytest.mark.parametrize("format", FORMATS)
 one_format_of_each_size = pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
 narrow_and_wide = pytest.mark.parametrize("heads", [16, 64])
@@ -28,9 +33,10 @@ def runs_gpu_code(device):
     return backend_of(device) != "cpu"
 
 
-def skip_fnuz_on_nvidia(device, *types):
-    if "fp8_fnuz" in types and backend_of(device) == "cuda":
-        pytest.skip("e4m3fnuz is for the CPU and AMD")
+def skip_what_nvidia_lacks(device, *names):
+    for name in {"fp8_fnuz", *ENGINE_FORMATS, *INDEX_FORMATS, "window", "lengths", "extra"}.intersection(names):
+        if backend_of(device) == "cuda":
+            pytest.skip(f"{name} is for the CPU and AMD")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,6 +58,7 @@ class Spec:
     q_layout: str = "packed"  # or flat (no batch axis), pair, sliced_pair, wide, head_major
     out_layout: str = "packed"  # or wide, head_major
     mask: str = "causal"  # or none, visible
+    window: int | None = None  # what lies before it is poisoned, and its table entries are garbage
     sink: bool = False
     batch_invariant: bool = False
 
@@ -72,8 +79,13 @@ class Spec:
     scale_gap: int = 0  # bytes after a slot's MXFP4 scales
     scale_offset: int = 0  # of the first MXFP4 scale from an aligned address
     paged_scales: bool = False  # [pages, page_size, n], not [slots, n]
+    split_pages: bool = False  # a V4.1 page has its scales after all its codes
     power_of_two_scales: bool = False  # of fp8_ds_mla
     scale_tensors: bool = False  # fp8 scales are tensors, not floats
+
+    def __post_init__(self):
+        for name, width in zip(("latent_dim", "rope_dim"), FIXED_WIDTHS.get(self.format, ()), strict=False):
+            object.__setattr__(self, name, width)
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -101,7 +113,7 @@ class Spec:
     def skip_unless_valid_on(self, device):
         if "fp32" in (self.format, self.query_type) and runs_gpu_code(device):
             pytest.skip("fp32 is for the CPU")
-        skip_fnuz_on_nvidia(device, self.format, self.query_type)
+        skip_what_nvidia_lacks(device, self.format, self.query_type, self.window and "window")
 
     def __repr__(self):
         def brief(value):

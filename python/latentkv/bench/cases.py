@@ -3,15 +3,16 @@
 import math
 import random
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from latentkv._formats import layout_of
+from latentkv._formats import INDEX_FORMATS, layout_of, widths_of
 
 MX_BLOCK = 32
 
 # decode: time on the device. host: time that an eager decode holds its caller. append: time on the device.
 # workspace: the size that decode asks for. memory: how far a decode raises the process's peak.
-Kind = Literal["decode", "host", "append", "workspace", "memory"]
+# index: time of the indexer's scores, or with `topk` of its selection.
+Kind = Literal["decode", "host", "append", "workspace", "memory", "index"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Case:
     threads: int | None = None
     kind: Kind = "decode"
     appended: int = 0
+
+    @classmethod
+    def of(cls, lengths: tuple[int, ...], format: str, **fields: Any) -> "Case":
+        """By default, in the format's own widths, and of the call that reads it."""
+        own: dict[str, Any] = dict(zip(("latent_dim", "rope_dim"), widths_of(format), strict=True))
+        own["kind"] = "index" if format in INDEX_FORMATS else "decode"
+        return cls(lengths, format, **own | fields)
 
     @property
     def batch(self) -> int:
@@ -58,7 +66,7 @@ class Case:
     @property
     def rows_read(self) -> int:
         """A dense request is read once for all its query tokens; a sparse one picks rows for each."""
-        if self.topk is None:
+        if self.topk is None or self.kind == "index":
             return sum(self.lengths)
         return self.q_len * sum(min(length, self.topk) for length in self.lengths)
 
@@ -85,7 +93,7 @@ class Case:
             (True, f"{self.batch}x{longest}" if shortest == longest else f"{self.batch}x({shortest}..{longest})"),
             (self.heads != 16 or self.q_len != 1, f"rows={self.heads}x{self.q_len}"),
             (self.page_size != 64, f"page={self.page_size}"),
-            ((self.latent_dim, self.rope_dim) != (512, 64), f"width={self.latent_dim}+{self.rope_dim}"),
+            ((self.latent_dim, self.rope_dim) != widths_of(self.format), f"width={self.latent_dim}+{self.rope_dim}"),
             (not self.padded_scales, f"scales={self.width // MX_BLOCK}"),
             (self.separate_rope, "rope-apart"),
             (self.topk is not None, f"topk={self.topk}"),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import latentkv as lkv
-from latentkv._formats import layout_of
+from latentkv._formats import FIXED_WIDTH_FORMATS, layout_of
 from latentkv.bench.cases import Case
 from latentkv.verify.arrays import query_dtype
 
@@ -22,18 +22,20 @@ class _Pattern:
     planes: dict[str, torch.Tensor]  # the Cache arguments that have a row for each slot
     tensor_scale: Any
     values: torch.Tensor  # dequantized
+    source: torch.Tensor
 
 
 @functools.cache
 def _pattern(format: str, latent_dim: int, rope_dim: int, device: torch.device) -> _Pattern:
     """Quantized on the CPU, so that the reference shares no code with a GPU kernel."""
     kv = torch.randn(_PATTERN, latent_dim + rope_dim, generator=torch.Generator().manual_seed(0))
-    cache = lkv.quantize(kv if format == "fp32" else kv.bfloat16(), format, latent_dim=latent_dim)
+    kv = kv if format == "fp32" else kv.bfloat16()
+    cache = lkv.quantize(kv, format, latent_dim=latent_dim)
     has_tensor_scale = layout_of(format, latent_dim, rope_dim).has_tensor_scale
     parts = {"data": cache.data, "rope": cache.rope, "scale": None if has_tensor_scale else cache.scale}
     planes = {name: part.flatten(0, -2).to(device) for name, part in parts.items() if part is not None}
     tensor_scale = torch.tensor([float(cache.scale)], device=device) if has_tensor_scale else None
-    return _Pattern(planes, tensor_scale, lkv.dequantize(cache).reshape(_PATTERN, -1).to(device))
+    return _Pattern(planes, tensor_scale, lkv.dequantize(cache).reshape(_PATTERN, -1).to(device), kv)
 
 
 def _tile(rows: torch.Tensor, copies: int, slots: int, pad_to: int) -> torch.Tensor:
@@ -62,7 +64,19 @@ def _caches(case: Case, pattern: _Pattern, pages: int, copies: int) -> list[lkv.
         parts = {name: plane[copy].unflatten(0, (pages, case.page_size)) for name, plane in tiled.items()}
         scale = parts.get("scale", pattern.tensor_scale)
         caches.append(lkv.Cache(parts["data"], case.format, scale, parts.get("rope"), case.latent_dim))
+    if case.format in FIXED_WIDTH_FORMATS:
+        _write_in_pages(caches, pattern)
     return caches
+
+
+def _write_in_pages(caches: list[lkv.Cache], pattern: _Pattern) -> None:
+    """Where a page keeps its scales after all its codes, copying rows would misplace them."""
+    first, *others = caches
+    source = pattern.source.to(first.data.device)
+    for slots in torch.arange(first.pages * first.page_size, device=source.device).split(_PATTERN):
+        lkv.append(first, source[: len(slots)], slots)
+    for cache in others:
+        cache.data.copy_(first.data)
 
 
 class Inputs:
@@ -88,7 +102,7 @@ class Inputs:
         if not one_page:
             self.block_table[self.used_entries] = self.shuffled(sum(counts)).int()
         self.caches = _caches(case, self._pattern, 1 if one_page else sum(counts), copies)
-        self.indices = None if case.topk is None else self._pick_slots(case.topk)
+        self.indices = None if case.topk is None or case.kind == "index" else self._pick_slots(case.topk)
 
     def shuffled(self, count: int) -> torch.Tensor:
         return torch.randperm(count, device=self.q.device, generator=self._generator)
@@ -110,13 +124,16 @@ class Inputs:
 
     def error(self, out: torch.Tensor) -> float:
         """The worst relative L2 error of the first, middle, last and longest requests; infinite for a NaN anywhere."""
-        case = self.case
         out = out.reshape(self.out.shape)
         errors = []
-        for request in {0, case.batch // 2, case.batch - 1, case.lengths.index(max(case.lengths))}:
+        for request in self.checked_requests():
             expected = self._reference(request)
             errors.append((out[request].double() - expected).norm() / expected.norm().clamp(min=1e-100))
         return float(torch.stack(errors).max()) if out.isfinite().all() else math.inf
+
+    def checked_requests(self) -> set[int]:
+        case = self.case
+        return {0, case.batch // 2, case.batch - 1, case.lengths.index(max(case.lengths))}
 
     def _pick_slots(self, topk: int) -> torch.Tensor:
         """Each query token's own random choice among its request's slots; -1 where the request is too short."""

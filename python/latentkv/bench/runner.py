@@ -15,10 +15,11 @@ import latentkv as lkv
 from latentkv.bench import probe
 from latentkv.bench.cases import Case
 from latentkv.bench.clock import Call, Clock
+from latentkv.bench.indexer import IndexCall
 from latentkv.bench.inputs import Inputs
 from latentkv.bench.peers import Peer
 from latentkv.bench.report import FAILED, SKIPPED, UNSUPPORTED, WRONG, PeerResult, Result
-from latentkv.verify.checks import error_bound
+from latentkv.verify.checks import SCORE_BOUND, error_bound
 
 # Peers round more than we do. Past this, a peer was given a different job, and its time means nothing.
 _PEER_ERROR_BOUND = 5e-2
@@ -70,6 +71,7 @@ class Runner:
         result = self.results[case] = Result(case.name, case.format, case.batch, sum(case.lengths))
         measure = {
             "decode": self._decode,
+            "index": self._index,
             "host": self._host,
             "append": self._append,
             "workspace": self._workspace,
@@ -87,7 +89,7 @@ class Runner:
         except (RuntimeError, ValueError, TypeError) as error:
             result.status, result.note = FAILED, _summary(error)
         if result.us is not None:
-            result.peers = self._peers_for(case)
+            result.peers |= self._peers_for(case)
         return result
 
     def _inputs(self, case: Case, copies: int | None = None, one_page: bool = False) -> Inputs:
@@ -125,6 +127,22 @@ class Runner:
             result.peak_us = case.flops / probe.usable_peak_gflops(instruction_set, lkv.threads()) / 1e3
             # AMX multiplies so fast that memory bounds it.
             result.peak_share = (result.floor_us if instruction_set == "amx" else result.peak_us) / result.us
+
+    def _index(self, case: Case, result: Result) -> None:
+        call = IndexCall(self._inputs(case))
+        ours = call.ours()
+        self._clock.rest()
+        result.us = self._clock.time_us(ours)
+        self._judge_error(call.error(ours[0]()), SCORE_BOUND, result)
+        key_bytes = case.rows_read * case.row_bytes
+        result.floor_us, result.gbps = self._floor.time_us(key_bytes), key_bytes / result.us / 1e3
+        if not any(peer.name == "PyTorch" for peer in self._peers):
+            return
+        for variant, theirs in call.pytorch_variants():
+            best = result.peers.get("PyTorch", PeerResult()).us or math.inf
+            us = self._clock.time_us([theirs], give_up_us=2 * best)
+            if us < best:
+                result.peers["PyTorch"] = PeerResult(us, call.error(theirs()), variant)
 
     def _host(self, case: Case, result: Result) -> None:
         inputs = self._inputs(case, copies=1)

@@ -7,7 +7,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 from latentkv import FORMATS
-from latentkv._formats import formats_of
+from latentkv._formats import INDEX_FORMATS, formats_of
 from latentkv.bench.cases import Case, equal_lengths, log_normal_lengths
 from latentkv.bench.metrics import Metric, Suite
 from latentkv.bench.report import Result
@@ -34,7 +34,7 @@ def _time_a_token(result: Result) -> float | None:
 
 
 def _case(batch: int, length: int, format: str = "bf16", **options: Any) -> Case:
-    return Case(equal_lengths(batch, length), format, **options)
+    return Case.of(equal_lengths(batch, length), format, **options)
 
 
 def _cases(shapes: Iterable[tuple[int, int]], format: str, **options: Any) -> list[Case]:
@@ -163,8 +163,9 @@ def _formats(device: str) -> Iterator[Metric]:
     nearest[_case(64, 8192, "bf16", separate_rope=True)] = "bf16"
     nearest[_case(64, 8192, "fp8_ds_mla")] = "fp8"
     nearest[_case(64, 8192, "mxfp4_rope16")] = "mxfp4"
-    if "fp8_fnuz" in formats_of(device):
-        nearest[_case(64, 8192, "fp8_fnuz")] = "fp8"
+    for format in formats_of(device):
+        if format not in formats_of("cuda"):
+            nearest[_case(64, 8192, format)] = "fp8" if format.startswith("fp8") else "mxfp4"
     for case, format in nearest.items():
         name = f"{case.format} {case.name}, time a byte over {format}"
         yield Metric(name, [case], [_case(64, 8192, format)], _time_a_byte)
@@ -189,6 +190,20 @@ def _cpu_headline() -> Iterator[Metric]:
         yield Metric(f"{format} share of peak", cases, quantity=attrgetter("peak_share"))
         name = f"{format} speed over vLLM, worst shape"
         yield Metric(name, cases, quantity=methodcaller("speedup", "vLLM"), combine=min)
+
+
+def _indexer(shapes: Sequence[tuple[int, int]]) -> Iterator[Metric]:
+    for format in INDEX_FORMATS:
+        scores = [case for heads in (32, 64) for case in _cases(shapes, format, heads=heads)]
+        name = f"{format} speed over PyTorch, worst shape"
+        yield Metric(name, scores, quantity=methodcaller("speedup", "PyTorch"), combine=min)
+        yield Metric(f"{format} select of 2048, over the scores", [replace(case, topk=2048) for case in scores], scores)
+        yield Metric(f"{format} 3 query tokens, over one", [replace(scores[-1], q_len=3)], scores[-1:])
+
+
+def _cpu_formats() -> Iterator[Metric]:
+    for format in formats_of("cpu"):
+        yield Metric(f"{format} 4x8192, over bf16", [_case(4, 8192, format)], [_case(4, 8192)])
 
 
 def _cpu_threads() -> Iterator[Metric]:
@@ -226,6 +241,8 @@ SUITES: dict[str, dict[str, tuple[str, Callable[[], Iterator[Metric]]]]] = {
     },
     "cpu": {
         "headline": ("16 heads, one query token, pages of 64", _cpu_headline),
+        "formats": ("Every format", _cpu_formats),
+        "indexer": ("The indexer, with an fp8 query", partial(_indexer, [(1, 131072), (8, 32768)])),
         "threads": ("One long request on more threads", _cpu_threads),
         "memory": ("Memory beyond inputs and output", _cpu_memory),
     },
@@ -234,6 +251,10 @@ SUITES["hip"] = {name: suite for name, suite in SUITES["cuda"].items() if name !
     name: (SUITES["cuda"][name][0], partial(build, "hip"))
     for name, build in (("append", _append), ("formats", _formats))
 }
+SUITES["hip"]["indexer"] = (
+    SUITES["cpu"]["indexer"][0],
+    partial(_indexer, [(1, 131072), (8, 32768), (32, 32768), (64, 131072)]),
+)
 
 
 def named_suites(names: Sequence[str], device: str, formats: Sequence[str] = FORMATS) -> list[Suite]:

@@ -91,7 +91,7 @@ def _choose_suites(options: argparse.Namespace, device: str) -> list[Suite]:
         batches.append(tuple(options.lengths))
     formats = options.format or suites.HEADLINE_FORMATS
     fields = shared.call_fields(options)
-    return [suites.custom_suite([Case(lengths, format, **fields) for format in formats for lengths in batches])]
+    return [suites.custom_suite([Case.of(lengths, format, **fields) for format in formats for lengths in batches])]
 
 
 def _choose_device(options: argparse.Namespace, output: Output) -> str:

@@ -59,7 +59,7 @@ def _outline(fields: dict[str, Any], indent: str = "") -> Iterator[str]:
 def run(options: argparse.Namespace) -> int:
     devices = shared.devices(options)
     unusable = {device: reason for device in devices if (reason := shared.why_unusable(device))}
-    cases = [Case(equal_lengths(*options.shape), format, **shared.call_fields(options)) for format in options.format]
+    cases = [Case.of(equal_lengths(*options.shape), format, **shared.call_fields(options)) for format in options.format]
     calls = [_explain(case, device) for device in devices if device not in unusable for case in cases]
     system = lkv.system_info()
     if options.json:

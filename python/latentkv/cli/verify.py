@@ -4,10 +4,12 @@ import argparse
 from collections import Counter
 
 from latentkv import FORMATS
-from latentkv._formats import formats_of
+from latentkv._formats import INDEX_FORMATS, formats_of
 from latentkv.cli import options as shared
 from latentkv.cli.table import Output, Table
 from latentkv.verify.checks import CHECKS, Finding, run_check
+
+_FORMATS_A_TABLE = 8
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +28,11 @@ def _verify(device: str, formats: list[str], output: Output) -> list[Finding]:
     def cell(finding: Finding) -> str:
         return finding.status if finding.error is None else f"{finding.error:.1e} {finding.status}"
 
-    rows = [[check, *(cell(findings[check, format]) for format in formats)] for check in CHECKS]
+    checks = [check for check in CHECKS if any(findings[check, format].status != "-" for format in formats)]
+    rows = [[check, *(cell(findings[check, format]) for format in formats)] for check in checks]
     notes = [f"{check}, {format}: {finding.note}" for (check, format), finding in findings.items() if finding.note]
     kernels = dict.fromkeys(finding.kernel for finding in findings.values() if finding.kernel)
-    title = f"{device}: worst relative error, on {', '.join(kernels) or 'no kernel'}"
+    title = f"{device}: worst relative error" + (f", on {', '.join(kernels)}" if kernels else "")
     output.table(Table(title, ["check", *formats], rows, range(1, len(formats) + 1), notes))
     return list(findings.values())
 
@@ -42,8 +45,10 @@ def run(options: argparse.Namespace) -> int:
         if reason:
             output.line(f"{device} was NOT checked: {reason}.")
             continue
-        formats = [format for format in dict.fromkeys(options.format) if format in formats_of(device)]
-        findings += _verify(device, formats, output)
+        known = (*formats_of(device), *(() if device.startswith("cuda") else INDEX_FORMATS))
+        formats = [format for format in dict.fromkeys(options.format) if format in known]
+        for first in range(0, len(formats), _FORMATS_A_TABLE):
+            findings += _verify(device, formats[first : first + _FORMATS_A_TABLE], output)
     if not options.device and not shared.gpus():
         output.line("No GPU was checked: this build of latentkv sees none.")
 

@@ -1,14 +1,13 @@
-"""FlashMLA's decode calls: its old and new forms, and those of vLLM's and SGLang's forks."""
+"""FlashMLA's decode and sparse prefill calls: its old and new forms, and those of vLLM's and SGLang's forks."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import latentkv as lkv
 from latentkv.compat._common import (
-    ds_mla_cache,
     keep_first,
     mark_empty_rows,
     require_axes,
@@ -16,6 +15,7 @@ from latentkv.compat._common import (
     result_dtype,
     unsupported,
 )
+from latentkv.compat._flash_mla_caches import fp8_scale, head_caches
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -95,11 +95,13 @@ def flash_mla_with_kvcache(
     kv_format: str | None = None,
     use_legacy: bool = True,
     heads_per_group: int = 0,
+    split_pages: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Dense attention, or with `indices` sparse. Returns `out` and `lse`, which is `[batch, heads, q_len]`.
 
-    A cache of bytes whose rows are as wide as `q` is fp8 with the one scale `descale_k`. Any other is in DeepSeek
-    V3.2's layout. `lse` is +inf for a row with nothing to attend, and leaves `attn_sink` out.
+    A cache of bytes whose rows are as wide as `q` is fp8 with the one scale `descale_k`. Any other has the format
+    that its rows' size tells. With `split_pages`, a page of 528 or 288 bytes a token has its scales after all its codes.
+    `lse` is +inf for a row with nothing to attend, and leaves `attn_sink` out.
     """
     out, lse = _results_for(q, head_dim_v, out)
     if kv_format not in (None, "V32"):
@@ -117,13 +119,16 @@ def flash_mla_with_kvcache(
         extra_topk_length=extra_topk_length,
     )
     require_dtype("q", q, "bfloat16", "float16", "float32", "float8_e4m3fn")
-    layout = (q.shape[-1], head_dim_v, is_fp8_kvcache, descale_k)
-    caches = _head_caches("k_cache", k_cache, *layout)
+    layout = (q.shape[-1], head_dim_v, is_fp8_kvcache, descale_k, split_pages)
+    caches = head_caches("k_cache", k_cache, *layout)
     options = {
         "sm_scale": 1 / math.sqrt(q.shape[-1]) if softmax_scale is None else softmax_scale,
-        "q_scale": _fp8_scale("descale_q", descale_q, "q", q.element_size() == 1),
+        "q_scale": fp8_scale("descale_q", descale_q, "q", q.element_size() == 1),
         "batch_invariant": enable_batch_invariant or _has_one_part(tile_scheduler_metadata),
     }
+
+    if kv_format == "V32" and k_cache.shape[-1] in (584, 528, 352, 288):
+        raise ValueError(f"kv_format is 'V32', but k_cache has rows of {k_cache.shape[-1]} bytes; they must have 656")
 
     if indices is None:
         _attend_dense(q, caches, block_table, cache_seqlens, out, lse, causal=causal, **options)
@@ -132,7 +137,7 @@ def flash_mla_with_kvcache(
     else:
         lists = [_top_k("indices", caches, indices, topk_length)]
         if extra_k_cache is not None and extra_indices_in_kvcache is not None:
-            extra = _head_caches("extra_k_cache", extra_k_cache, *layout)
+            extra = head_caches("extra_k_cache", extra_k_cache, *layout)
             lists.append(_top_k("extra_indices_in_kvcache", extra, extra_indices_in_kvcache, extra_topk_length))
         _attend_sparse(q, lists, out, lse, **options)
 
@@ -162,28 +167,36 @@ def flash_mla_with_kvcache_fp8(
     return flash_mla_with_kvcache(*leading, softmax_scale, causal, descale_q=descale_q, descale_k=descale_k)
 
 
-def flash_mla_sparse_fwd(*arguments: Any, **named: Any) -> NoReturn:
-    """Refuses. Engines import this name along with the decode calls."""
-    raise NotImplementedError(
-        "flash_mla_sparse_fwd is FlashMLA's sparse prefill; latentkv takes its decode calls, flash_mla_with_kvcache "
-        "and flash_mla_with_kvcache_fp8"
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, None, Tensor]:
+    """Sparse prefill over unpaged rows. Returns `out`, None in place of the largest scores, and the natural `lse`."""
+    require_axes("q", q, "tokens", "heads", "width")
+    require_axes("kv", kv, "tokens", "KV heads", "width")
+    require_axes("indices", indices, "tokens", "KV heads", "topk")
+    require_dtype("kv", kv, "bfloat16", "float16")
+    result, lse = flash_mla_with_kvcache(
+        *(q[:, None], kv[:, None], None, None, d_v, FlashMLASchedMeta()),
+        softmax_scale=sm_scale,
+        indices=indices,
+        attn_sink=attn_sink,
+        topk_length=topk_length,
+        out=None if out is None else out[:, None],
     )
+    return result[:, 0] if out is None else out, None, lse[..., 0]
 
 
 def _has_one_part(schedule: FlashMLASchedMeta | Tensor | None) -> bool:
     """vLLM makes FlashMLA batch-invariant by putting a schedule of one part in the metadata, and passes no flag."""
     own = getattr(schedule, "tile_scheduler_metadata", None)
     return getattr(schedule if own is None else own, "shape", ())[:1] == (1,)
-
-
-def _fp8_scale(name: str, scale: Tensor | None, owner: str, has_scale: bool) -> Tensor | float | None:
-    if scale is None:
-        return 1.0 if has_scale else None
-    if scale.numel() != 1:
-        raise unsupported(name, scale, "one scale for the whole tensor")
-    if not has_scale:
-        raise ValueError(f"{name} is given; it must be None unless {owner} is fp8 with one scale")
-    return scale
 
 
 def _require_with(needed: str, value: Tensor | None, **dependents: Tensor | None) -> None:
@@ -203,26 +216,6 @@ def _results_for(q: Tensor, head_dim_v: int, out: Tensor | None) -> tuple[Tensor
     elif not isinstance(out, torch.Tensor):
         raise TypeError(f"out is {out!r}; it must be a tensor or None, and enable_batch_invariant comes after it")
     return out, q.new_empty((batch, heads, q_len), dtype=torch.float32).mT
-
-
-def _head_caches(
-    name: str, k_cache: Tensor, width: int, head_dim_v: int, is_fp8_kvcache: bool | None, descale_k: Tensor | None
-) -> list[lkv.Cache]:
-    """A cache for each KV head."""
-    require_axes(name, k_cache, "pages", "page_size", "KV heads", "row")
-    is_bytes = k_cache.element_size() == 1
-    if is_fp8_kvcache not in (None, is_bytes):
-        raise TypeError(
-            f"{name} has dtype {k_cache.dtype} and is_fp8_kvcache is {is_fp8_kvcache}; it must be True for a cache of "
-            "bytes, and only then"
-        )
-    scale = _fp8_scale("descale_k", descale_k, name, is_bytes and k_cache.shape[-1] == width)
-    if scale is not None:
-        require_dtype(name, k_cache, "float8_e4m3fn", "uint8")
-        return [lkv.Cache(rows, "fp8", scale, latent_dim=head_dim_v) for rows in k_cache.unbind(2)]
-    if is_bytes:
-        return [ds_mla_cache(name, rows, head_dim_v) for rows in k_cache.unbind(2)]
-    return [lkv.Cache(rows, latent_dim=head_dim_v) for rows in k_cache.unbind(2)]
 
 
 def _attend_dense(
@@ -248,8 +241,14 @@ def _attend_dense(
         lkv.decode(group_q, cache, out=group_out, lse=group_lse, **options)
 
 
-def _top_k(name: str, caches: list[lkv.Cache], indices: Tensor, lengths: Tensor | None) -> tuple[lkv.Cache, Tensor]:
-    """The cache and its slots, with -1 for those that FlashMLA skips: past the cache's end, or past `lengths`."""
+class _TopK(NamedTuple):
+    cache: lkv.Cache
+    indices: Tensor
+    lengths: Tensor | None
+
+
+def _top_k(name: str, caches: list[lkv.Cache], indices: Tensor, lengths: Tensor | None) -> _TopK:
+    """With -1 for the slots past the cache's end, which FlashMLA skips."""
     import torch
 
     require_axes(name, indices, "batch", "q_len", "topk")
@@ -261,13 +260,30 @@ def _top_k(name: str, caches: list[lkv.Cache], indices: Tensor, lengths: Tensor 
             raise ValueError(
                 f"the top-k lengths of {name} have shape {list(lengths.shape)}; it must be [{len(indices)}]"
             )
-        indices = keep_first(indices, lengths[:, None])
-    return caches[0], torch.where(indices > last_slot, -1, indices)
+        lengths = lengths[:, None]
+    return _TopK(caches[0], torch.where(indices > last_slot, -1, indices), lengths)
 
 
-def _attend_sparse(q: Tensor, lists: list[tuple[lkv.Cache, Tensor]], out: Tensor, lse: Tensor, **options: Any) -> None:
-    if len(lists) == 1:
-        lkv.sparse_decode(q, *lists[0], out=out, lse=lse, **options)
+def _attend_sparse(q: Tensor, lists: list[_TopK], out: Tensor, lse: Tensor, **options: Any) -> None:
+    import torch
+
+    if not q.is_cuda or torch.version.hip is not None:
+        (cache, indices, lengths), *extra = map(_with_a_length_for_each_token, lists)
+        lkv.sparse_decode(
+            q, cache, indices, lengths=lengths, extra=next(iter(extra), None), out=out, lse=lse, **options
+        )
         return
-    outs, lses = zip(*(lkv.sparse_decode(q, *each, return_lse=True, **options) for each in lists), strict=True)
+    # NVIDIA's kernels take neither `lengths` nor `extra`.
+    masked = [(cache, indices if ends is None else keep_first(indices, ends)) for cache, indices, ends in lists]
+    if len(masked) == 1:
+        lkv.sparse_decode(q, *masked[0], out=out, lse=lse, **options)
+        return
+    outs, lses = zip(*(lkv.sparse_decode(q, *each, return_lse=True, **options) for each in masked), strict=True)
     lkv.merge(outs, lses, out=out, lse=lse)
+
+
+def _with_a_length_for_each_token(lists: _TopK) -> _TopK:
+    if lists.lengths is None:
+        return lists
+    _, q_len, topk = lists.indices.shape
+    return lists._replace(lengths=lists.lengths.expand(-1, q_len).clamp(0, topk).contiguous())

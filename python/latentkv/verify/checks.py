@@ -1,36 +1,36 @@
-"""What `latentkv verify` runs: the writers, decode in each of its modes, and merge."""
+"""What `latentkv verify` runs: the writers, decode in each of its modes, merge and the indexer."""
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 import latentkv as lkv
+from latentkv._formats import INDEX_FORMATS, takes_widths, widths_of
 from latentkv.verify.arrays import host_values, query_dtype, to_device
 from latentkv.verify.reference import Floats, attend, cache_rows
 
 _SM_SCALE = 0.1352  # DeepSeek V3's
 _LSE_BOUND = 1e-2
-# The most that quantizing may change normally distributed rows, as relative L2.
+SCORE_BOUND = 2e-3
+# The most that quantizing may change normally distributed rows, as relative L2, by the first word of a format.
 _QUANTIZATION_BOUNDS = {
     "bf16": 2**-9,
     "fp16": 2**-12,
     "fp32": 0.0,
     "fp8": 2**-5,
-    "fp8_fnuz": 2**-5,
-    "fp8_ds_mla": 2**-5,
     "mxfp4": 2**-3,
-    "mxfp4_rope16": 2**-3,
+    "nvfp4": 2**-3,
 }
 
 
 @dataclass(frozen=True)
 class Finding:
-    status: Literal["ok", "wrong", "failed", "unsupported", "-"]  # "-": no model uses the format at that width
+    status: Literal["ok", "wrong", "failed", "unsupported", "-"]  # "-": the check is not for that format or device
     error: float | None = None
     note: str = ""
     kernel: str = ""
@@ -45,9 +45,20 @@ class _Scenario:
     latent_dim: int = 512
     rope_dim: int = 64
     addressing: Literal["table", "indptr", "sparse"] = "table"
+    window: int | None = None
+    two_caches: bool = False  # the second half of each list goes to `extra`
     outliers: bool = False
     sink: bool = False
     batch_invariant: bool = False
+
+    def in_widths_of(self, format: str) -> "_Scenario":
+        """The usual widths stand for a format's own."""
+        latent_dim, rope_dim = widths_of(format)
+        return replace(self, latent_dim=latent_dim, rope_dim=rope_dim) if self.has_usual_widths else self
+
+    @property
+    def has_usual_widths(self) -> bool:
+        return (self.latent_dim, self.rope_dim) == (512, 64)
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,8 @@ def _make_batch(scenario: _Scenario) -> _Batch:
 
     addressing: dict[str, Any]
     seen = [[owned[: max(0, len(owned) - q_len + 1 + token)] for token in range(q_len)] for owned in slots]
+    if scenario.window:
+        seen = [[visible[-scenario.window :] for visible in request] for request in seen]
     if scenario.addressing == "sparse":
         holes = np.full(100, -1)
         indices = [[random.choice(np.append(owned, holes), 256) for _ in range(q_len)] for owned in slots]
@@ -124,6 +137,11 @@ class _Call:
         self.cache = lkv.quantize(to_device(batch.kv, device), format, latent_dim=scenario.latent_dim)
         self.options: dict[str, Any] = {name: to_device(array, device) for name, array in batch.addressing.items()}
         self.options.update(sm_scale=_SM_SCALE, batch_invariant=scenario.batch_invariant)
+        if scenario.window:
+            self.options["window"] = scenario.window
+        if scenario.two_caches:
+            first, second = (to_device(half, device) for half in np.split(batch.addressing["indices"], 2, axis=-1))
+            self.options.update(indices=first, extra=(self.cache, second))
         sink = None
         if scenario.sink:
             sink = np.arange(scenario.heads, dtype=np.float64)
@@ -138,9 +156,11 @@ class _Call:
 
 
 def _check_decode(scenario: _Scenario, format: str, device: str) -> Finding:
-    if format in ("fp8_ds_mla", "mxfp4_rope16") and (scenario.latent_dim, scenario.rope_dim) != (512, 64):
+    has_own_widths = format in ("fp8_ds_mla", "mxfp4_rope16") or not takes_widths(format, 256, 32)
+    is_not_for_nvidia = device.startswith("cuda") and (scenario.window or scenario.two_caches)
+    if format in INDEX_FORMATS or is_not_for_nvidia or (has_own_widths and not scenario.has_usual_widths):
         return Finding("-")
-    call = _Call(scenario, format, device)
+    call = _Call(scenario.in_widths_of(format), format, device)
     kernel = lkv.explain(call.q, call.cache, **call.options).kernel
     decode: Callable[..., Any] = lkv.sparse_decode if scenario.addressing == "sparse" else lkv.decode
     out, lse = decode(call.q, call.cache, return_lse=True, **call.options)
@@ -149,7 +169,9 @@ def _check_decode(scenario: _Scenario, format: str, device: str) -> Finding:
 
 def _check_merge(format: str, device: str) -> Finding:
     """Two shards of each request, the second empty for some, merged into the whole."""
-    scenario = _Scenario((300, 100, 129))
+    if format in INDEX_FORMATS:
+        return Finding("-")
+    scenario = _Scenario((300, 100, 129)).in_widths_of(format)
     call = _Call(scenario, format, device)
     table, lengths = _make_batch(scenario).addressing["block_table"], np.array(scenario.lengths, np.int32)
     first = np.minimum(lengths, 2 * scenario.page_size)
@@ -168,19 +190,48 @@ def _check_merge(format: str, device: str) -> Finding:
     return _judge(out, lse, call.expected, format)
 
 
+def _check_indexer(format: str, device: str) -> Finding:
+    """The scores against float64, and the selection against a sort of those scores."""
+    if format not in INDEX_FORMATS:
+        return Finding("-")
+    topk, batch = 200, _make_batch(_Scenario((3000, 0, 70), heads=40, q_len=2, page_size=24).in_widths_of(format))
+    q, weights = batch.q.astype(query_dtype(format)), batch.q[..., 0].copy()
+    keys = lkv.quantize(to_device(batch.kv, device), format)
+    operands = (to_device(q, device), to_device(weights, device), keys)
+    pages = {name: to_device(array, device) for name, array in batch.addressing.items()}
+    scores = host_values(lkv.index_scores(*operands, **pages))
+    chosen, counts = map(host_values, lkv.select(*operands, topk, **pages))
+
+    rows, error = cache_rows(keys, 128), 0.0
+    for token in np.ndindex(*q.shape[:2]):
+        slots = batch.seen[token[0]][token[1]]
+        got = scores[token][: len(slots)]
+        error = max(error, _relative_error(got, weights[token] @ np.maximum(host_values(q[token]) @ rows[slots].T, 0)))
+        best = slots[np.sort(np.argsort(-got, kind="stable")[:topk])]
+        if counts[token] != len(best) or not np.array_equal(chosen[token], [*best, *[-1] * (topk - len(best))]):
+            return Finding("wrong", error, "select does not give the best keys")
+    if error > SCORE_BOUND:
+        return Finding("wrong", error, f"a token's error is {error:.1e}, above {SCORE_BOUND:g}")
+    return Finding("ok", error)
+
+
 def _check_writers(format: str, device: str) -> Finding:
-    """`quantize` keeps the values, `dequantize` reads its bytes, and `append` writes the same ones."""
+    """`quantize` keeps the values, `dequantize` and `gather` read its bytes, and `append` writes the same ones."""
     random = np.random.default_rng(0)
-    kv = random.standard_normal((8, 16, 576), np.float32)
+    kv = random.standard_normal((8, 16, sum(widths_of(format))), np.float32)
     cache = lkv.quantize(to_device(kv, device), format)
     rows = cache_rows(cache, 512)
     error = _relative_error(rows, host_values(kv).reshape(rows.shape))
-    if error > _QUANTIZATION_BOUNDS[format]:
+    if error > _QUANTIZATION_BOUNDS[format.partition("_")[0]]:
         return Finding("wrong", error, f"quantize changed the values by {error:.1e}")
     if not np.allclose(host_values(lkv.dequantize(cache)).reshape(rows.shape), rows, rtol=2**-23, atol=0):
         return Finding("wrong", error, "dequantize does not give what the bytes hold")
 
     slots = random.permutation(len(rows))
+    gathered = lkv.gather(cache, to_device(slots, device), to_device(np.zeros(rows.shape, np.float32), device))
+    if not np.allclose(host_values(gathered), rows[slots], rtol=2**-23, atol=0):
+        return Finding("wrong", error, "gather does not give what the bytes hold")
+
     lkv.append(cache, to_device(kv.reshape(rows.shape), device), to_device(slots, device))
     if not np.array_equal(cache_rows(cache, 512)[slots], rows):
         return Finding("wrong", error, "append does not write what quantize does")
@@ -198,6 +249,8 @@ _SCENARIOS = {
     "width 256 + 64": _Scenario((300, 70), heads=32, latent_dim=256),
     "width 256 + 32": _Scenario((300, 70), heads=40, latent_dim=256, rope_dim=32),
     "sparse": _Scenario((500, 0, 90), q_len=2, addressing="sparse"),
+    "two caches": _Scenario((500, 0, 90), addressing="sparse", two_caches=True, sink=True),
+    "window": _Scenario((700, 0, 90), q_len=2, window=128),
     "sink": _Scenario((300, 0, 5), sink=True),
     "batch_invariant": _Scenario((2500, 40), batch_invariant=True),
 }
@@ -206,6 +259,7 @@ CHECKS: dict[str, Callable[[str, str], Finding]] = {
     "quantize and append": _check_writers,
     **{name: functools.partial(_check_decode, scenario) for name, scenario in _SCENARIOS.items()},
     "merge": _check_merge,
+    "indexer": _check_indexer,
 }
 
 

@@ -149,16 +149,16 @@ void Argument::require_shape(const Shape& wanted, const char* meaning) const {
   }
 }
 
-void Argument::require_vector_alignment() const {
+void Argument::require_vector_alignment(int64_t bytes) const {
   if (count_ == 0 || !serving_kind(device_).is_gpu) return;
-  if (address_of(data_) % kVectorBytes != 0) {
+  if ((address_of(data_) & (bytes - 1)) != 0) {
     fail(LKV_ERROR_VALUE, name_, " is at address ", static_cast<const void*>(data_), "; on ",
-         serving_kind(device_).name, " it must be aligned to ", kVectorBytes, " bytes");
+         serving_kind(device_).name, " it must be aligned to ", bytes, " bytes");
   }
   for (int axis = 0; axis + 1 < ndim(); ++axis) {
-    if (size(axis) > 1 && strides_[axis] % kVectorBytes != 0) {
+    if (size(axis) > 1 && (strides_[axis] & (bytes - 1)) != 0) {
       fail(LKV_ERROR_VALUE, name_, " has a stride of ", strides_[axis], " bytes on axis ", axis, "; on ",
-           serving_kind(device_).name, " strides must be aligned to ", kVectorBytes, " bytes");
+           serving_kind(device_).name, " strides must be aligned to ", bytes, " bytes");
     }
   }
 }

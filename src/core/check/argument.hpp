@@ -78,7 +78,7 @@ class Argument {
   // The rest pass an absent tensor.
   void require_ndim(int least, int most, const char* meaning) const;
   void require_shape(const Shape& wanted, const char* meaning) const;
-  void require_vector_alignment() const;  // on a GPU
+  void require_vector_alignment(int64_t bytes = kVectorBytes) const;  // on a GPU
   void require_beside(std::initializer_list<const Argument*> others) const;
 
   // For a tensor that the call writes: no two of its elements share memory, and it shares none with the others.

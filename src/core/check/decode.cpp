@@ -1,64 +1,73 @@
-// Turns a decode call's arguments, and its way of addressing the cache, into a Problem.
+// Turns a decode call's arguments into a Problem for each of its caches.
 #include <cmath>
+#include <optional>
 
-#include "core/check/check.hpp"
+#include "core/check/requests.hpp"
 
 namespace lkv {
 namespace {
 
 constexpr DtypeSet kQueryTypes{LKV_BFLOAT16, LKV_FLOAT16, LKV_FLOAT32, LKV_FLOAT8_E4M3, LKV_FLOAT8_E4M3_FNUZ};
 
-void refuse_both(const Argument& one, const Argument& other) {
-  if (one && other) fail(LKV_ERROR_VALUE, one.name(), " and ", other.name(), " are both given; at most one may be");
+constexpr CacheNames kExtraNames{"extra_cache",      "extra_cache.data",   "extra_cache.scale",
+                                 "extra_cache.rope", "extra_cache.format", "extra_cache.latent_dim"};
+
+// Each query token's slots in one cache.
+struct SlotLists {
+  Argument indices;
+  Argument lengths;
+};
+
+struct ExtraCache {
+  CheckedCache cache;
+  SlotLists lists;
+};
+
+void require_with(const char* needed, bool is_given, const char* name, bool dependent_is_given) {
+  if (dependent_is_given && !is_given) fail(LKV_ERROR_VALUE, name, " is given without ", needed, ", which it needs");
 }
 
 class DecodeCheck {
  public:
-  explicit DecodeCheck(const lkv_decode_args& args)
+  DecodeCheck(const lkv_decode_args& args, DecodeJob& job)
       : args_(args),
+        job_(job),
+        problem_(job.problem),
         cache_(check_cache(args.cache)),
         q_({"q"}, args.q, kQueryTypes),
         q_rope_({"q_rope"}, args.q_rope, q_ ? DtypeSet{q_.dtype()} : kQueryTypes),
         q_scale_({"q_scale"}, args.q_scale, kFloat32),
-        block_table_({"block_table"}, args.block_table, kIntegers),
-        seq_lens_({"seq_lens"}, args.seq_lens, kIntegers),
-        kv_indptr_({"kv_indptr"}, args.kv_indptr, kIntegers),
-        kv_indices_({"kv_indices"}, args.kv_indices, kIntegers),
-        indices_({"indices"}, args.indices, kIntegers),
-        qo_indptr_({"qo_indptr"}, args.qo_indptr, kIntegers),
-        visible_({"visible"}, args.visible, kIntegers),
+        requests_(args, q_, problem_),
+        lists_{{{"indices"}, args.indices, kIntegers}, {{"lengths"}, args.lengths, kIntegers}},
         sink_({"sink"}, args.sink, kFloat32) {}
 
-  Checked<Problem> run(Purpose purpose) {
+  lkv_device run(Purpose purpose) {
     problem_.cache = cache_.view;
     q_.require_given();
-    cache_.data.require_beside({&q_, &q_rope_, &q_scale_, &block_table_, &seq_lens_, &kv_indptr_, &kv_indices_,
-                                &indices_, &qo_indptr_, &visible_, &sink_});
+    cache_.data.require_beside({&q_, &q_rope_, &q_scale_, &lists_.indices, &lists_.lengths, &sink_});
+    requests_.require_beside(cache_.data);
+    check_pairing(cache_);
     check_query_type();
     check_query_rows();
-    count_queries();
+    requests_.count_queries();
     check_addressing();
     check_options();
+    check_extra_cache();
     check_outputs(purpose);
-    return {problem_, cache_.data.device()};
+    if (extra_) describe_extra_cache();
+    return cache_.data.device();
   }
 
  private:
-  [[nodiscard]] bool q_is_batched() const { return q_.ndim() == 4; }
-
-  // For q, and the tensors that have its first axes.
-  [[nodiscard]] HeadRows rows_of(const Argument& tensor) const {
-    HeadRows rows = tensor.head_rows(q_.ndim() - 1);
-    if (!q_is_batched()) rows.request_stride = qo_indptr_ ? 0 : rows.token_stride;
-    return rows;
+  void check_pairing(const CheckedCache& cache) const {
+    require_contents(cache, false);
+    if (q_.element_bytes() == 2 && cache.data.element_bytes() == 2 && q_.dtype() != cache.data.dtype()) {
+      fail(LKV_ERROR_TYPE, "q has dtype ", dtype_name(q_.dtype()), "; a 16-bit query must have the cache's dtype, ",
+           dtype_name(cache.data.dtype()));
+    }
   }
 
   void check_query_type() {
-    const bool is_16_bit = q_.element_bytes() == 2;
-    if (is_16_bit && cache_.data.element_bytes() == 2 && q_.dtype() != cache_.data.dtype()) {
-      fail(LKV_ERROR_TYPE, "q has dtype ", dtype_name(q_.dtype()), "; a 16-bit query must have the cache's dtype, ",
-           dtype_name(cache_.data.dtype()));
-    }
     const bool is_fp8 = q_.element_bytes() == 1;
     const bool is_scaled = q_scale_ || args_.q_scale_value != 0;
     if (is_fp8 && !is_scaled) fail(LKV_ERROR_VALUE, "q_scale is missing; an fp8 q needs one");
@@ -81,87 +90,67 @@ class DecodeCheck {
     }
     q_.require_vector_alignment();
     q_rope_.require_vector_alignment();
-    problem_.q_latent = rows_of(q_);
-    problem_.q_rope = q_rope_ ? rows_of(q_rope_) : shifted(problem_.q_latent, cache.latent_dim * q_.element_bytes());
-  }
-
-  void count_queries() {
-    const int64_t heads = q_.size(q_.ndim() - 2);
-    int64_t batch = q_.size(0);
-    int64_t q_len = q_is_batched() ? q_.size(1) : 1;
-    const int64_t tokens = batch * q_len;
-    if (max(max(batch, q_len), max(tokens, heads)) > kMaxQueryRows || tokens * heads > kMaxQueryRows) {
-      fail(LKV_ERROR_VALUE, "q has shape ", q_.shape(), "; it may have at most ", kMaxQueryRows, " rows");
-    }
-    if (args_.max_q_len < 0) fail(LKV_ERROR_VALUE, "max_q_len is ", args_.max_q_len, "; it must not be negative");
-    if (qo_indptr_) {
-      q_.require_ndim(3, 3, "[tokens, heads, width], since qo_indptr is given");
-      if (qo_indptr_.ndim() != 1 || qo_indptr_.size(0) < 1 || qo_indptr_.size(0) - 1 > kMaxQueryRows) {
-        fail(LKV_ERROR_VALUE, "qo_indptr has shape ", qo_indptr_.shape(), "; it must be [batch + 1], for a batch of ",
-             "at most ", kMaxQueryRows);
-      }
-      batch = qo_indptr_.size(0) - 1;
-      q_len = args_.max_q_len != 0 ? min(args_.max_q_len, tokens) : ceil_div(tokens, max<int64_t>(batch, 1));
-    }
-    problem_.qo_indptr = qo_indptr_.indices();
-    problem_.batch = static_cast<int32_t>(batch);
-    problem_.heads = static_cast<int32_t>(heads);
-    problem_.q_len = static_cast<int32_t>(q_len);
-    problem_.q_tokens = static_cast<int32_t>(tokens);
+    problem_.q_latent = requests_.rows_of(q_);
+    problem_.q_rope =
+        q_rope_ ? requests_.rows_of(q_rope_) : shifted(problem_.q_latent, cache.latent_dim * q_.element_bytes());
   }
 
   void check_addressing() {
-    if (indices_) {
-      for (const Argument* dense : {&block_table_, &seq_lens_, &kv_indptr_, &kv_indices_, &qo_indptr_, &visible_}) {
-        refuse_both(indices_, *dense);
-      }
-      map_slots();
-      return;
-    }
-    refuse_both(block_table_, kv_indptr_);
-    refuse_both(block_table_, kv_indices_);
-    if (block_table_) {
-      map_block_table();
-    } else if (kv_indptr_) {
-      map_indptr();
-    } else {
-      fail(LKV_ERROR_VALUE, "block_table and kv_indptr are both missing; one of them must address the cache");
-    }
-    seq_lens_.require_shape({problem_.batch}, "a length for each request");
-    problem_.map.lengths = seq_lens_.indices();
+    const bool is_sparse = static_cast<bool>(lists_.indices);
+    require_with("indices", is_sparse, "lengths", static_cast<bool>(lists_.lengths));
+    require_with("indices", is_sparse, "extra_cache", args_.extra_cache != nullptr);
+    if (args_.window < 0) fail(LKV_ERROR_VALUE, "window is ", args_.window, "; it must not be negative");
+    problem_.window = static_cast<int32_t>(min(args_.window, kMaxLength));
+    if (!is_sparse) return requests_.map_pages();
+    requests_.refuse_pages_beside(lists_.indices);
+    if (args_.window != 0) fail(LKV_ERROR_VALUE, "indices and window are both given; at most one may be");
+    map_slots(lists_, problem_);
   }
 
-  void map_block_table() {
-    block_table_.require_ndim(2, 2, "[batch, pages a request]");
-    block_table_.require_shape({problem_.batch, block_table_.width()}, "a row for each request");
-    if (!seq_lens_) fail(LKV_ERROR_VALUE, "seq_lens is missing; block_table needs it");
-    problem_.map.table = block_table_.indices();
-    problem_.map.entries = block_table_.width();
-    problem_.map.table_stride = block_table_.stride(0);
-  }
-
-  void map_indptr() {
-    kv_indptr_.require_shape({int64_t{problem_.batch} + 1}, "one entry more than there are requests");
-    kv_indices_.require_ndim(1, 1, "[entries]");
-    problem_.map.indptr = kv_indptr_.indices();
-    problem_.map.table = kv_indices_.indices();
-    problem_.map.entries = kv_indices_ ? kv_indices_.size(0) : cache_.view.pages;
-  }
-
-  void map_slots() {
-    indices_.require_ndim(2, 3, "[batch, q_len, topk] or [tokens, topk]");
-    const int64_t topk = indices_.width();
-    const bool has_token_axis = q_is_batched() || indices_.ndim() == 3;
-    indices_.require_shape(has_token_axis ? Shape{problem_.batch, problem_.q_len, topk} : Shape{problem_.batch, topk},
-                           "a row of slots for each query token");
+  void map_slots(const SlotLists& lists, Problem& problem) const {
+    const Argument& indices = lists.indices;
+    indices.require_ndim(2, 3, "[batch, q_len, topk] or [tokens, topk]");
+    const int64_t topk = indices.width();
+    const bool has_token_axis = q_.ndim() == 4 || indices.ndim() == 3;
+    indices.require_shape(has_token_axis ? Shape{problem.batch, problem.q_len, topk} : Shape{problem.batch, topk},
+                          "a row of slots for each query token");
     if (topk > kMaxLength) {
-      fail(LKV_ERROR_VALUE, "indices has shape ", indices_.shape(), "; topk may be at most ", kMaxLength);
+      fail(LKV_ERROR_VALUE, indices.name(), " has shape ", indices.shape(), "; topk may be at most ", kMaxLength);
     }
-    problem_.sparse = true;
-    problem_.map.table = indices_.indices();
-    problem_.map.entries = topk;
-    problem_.map.table_stride = indices_.stride(0);
-    problem_.map.token_stride = indices_.stride(indices_.ndim() - 2);
+    problem.sparse = true;
+    problem.map.table = indices.indices();
+    problem.map.entries = topk;
+    problem.map.table_stride = indices.stride(0);
+    problem.map.token_stride = indices.stride(indices.ndim() - 2);
+    requests_.map_lengths(lists.lengths, problem);
+  }
+
+  void check_extra_cache() {
+    const bool is_given = args_.extra_cache != nullptr;
+    require_with("extra_cache", is_given, "extra_indices", args_.extra_indices.dtype != LKV_ABSENT);
+    require_with("extra_cache", is_given, "extra_lengths", args_.extra_lengths.dtype != LKV_ABSENT);
+    if (!is_given) return;
+    const auto& [cache, lists] = extra_.emplace(ExtraCache{
+        check_cache(args_.extra_cache, kExtraNames),
+        {{{"extra_indices"}, args_.extra_indices, kIntegers}, {{"extra_lengths"}, args_.extra_lengths, kIntegers}}});
+    lists.indices.require_given();
+    cache_.data.require_beside({&cache.data, &lists.indices, &lists.lengths});
+    check_pairing(cache);
+    if (cache.view.latent_dim != cache_.view.latent_dim || cache.view.rope_dim != cache_.view.rope_dim) {
+      fail(LKV_ERROR_VALUE, "extra_cache has rows of ", cache.view.latent_dim, " + ", cache.view.rope_dim,
+           "; they must be as wide as the cache's, ", cache_.view.latent_dim, " + ", cache_.view.rope_dim);
+    }
+  }
+
+  // It comes last, since it starts from the finished first Problem.
+  void describe_extra_cache() {
+    Problem& extra = job_.extra.emplace(problem_);
+    extra.cache = extra_->cache.view;
+    map_slots(extra_->lists, extra);
+    if (problem_.map.entries + extra.map.entries > kMaxLength) {
+      fail(LKV_ERROR_VALUE, "indices and extra_indices have lists of ", problem_.map.entries, " and ",
+           extra.map.entries, "; together they may have at most ", kMaxLength);
+    }
   }
 
   void check_options() {
@@ -173,13 +162,6 @@ class DecodeCheck {
 
     sink_.require_shape({problem_.heads}, "a score for each head");
     problem_.sink = reinterpret_cast<const float*>(sink_.data());
-
-    if (!visible_) return;
-    const bool is_flat = visible_.ndim() == 1 || qo_indptr_;
-    visible_.require_shape(is_flat ? Shape{problem_.q_tokens} : Shape{problem_.batch, problem_.q_len},
-                           "a length for each query token");
-    problem_.visible = visible_.indices();
-    if (!qo_indptr_) problem_.visible_stride = is_flat ? problem_.q_len : visible_.stride(0);
   }
 
   void check_outputs(Purpose purpose) {
@@ -197,27 +179,38 @@ class DecodeCheck {
     require_apart_from_inputs(workspace);
     lse.require_sole_owner({&out});
     workspace.require_sole_owner({&out, &lse});
-    problem_.out = rows_of(out);
-    problem_.lse = rows_of(lse);
+    problem_.out = requests_.rows_of(out);
+    problem_.lse = requests_.rows_of(lse);
   }
 
   void require_apart_from_inputs(const Argument& written) const {
     if (!written) return;
-    written.require_sole_owner({&cache_.data, &cache_.scale, &cache_.rope, &q_, &q_rope_, &q_scale_, &block_table_,
-                                &seq_lens_, &kv_indptr_, &kv_indices_, &indices_, &qo_indptr_, &visible_, &sink_});
+    written.require_sole_owner({&cache_.data, &cache_.scale, &cache_.rope, &q_, &q_rope_, &q_scale_, &lists_.indices,
+                                &lists_.lengths, &sink_});
+    requests_.require_apart_from(written);
+    if (!extra_) return;
+    const auto& [cache, lists] = *extra_;
+    written.require_sole_owner({&cache.data, &cache.scale, &cache.rope, &lists.indices, &lists.lengths});
   }
 
   const lkv_decode_args& args_;
+  DecodeJob& job_;
+  Problem& problem_;
   CheckedCache cache_;
   Argument q_, q_rope_, q_scale_;
-  Argument block_table_, seq_lens_, kv_indptr_, kv_indices_, indices_;
-  Argument qo_indptr_, visible_, sink_;
-  Problem problem_;
+  Requests requests_;
+  SlotLists lists_;
+  Argument sink_;
+  std::optional<ExtraCache> extra_;
 };
 
 }  // namespace
 
-Checked<Problem> check_decode(const lkv_decode_args& args, Purpose purpose) { return DecodeCheck(args).run(purpose); }
+Checked<DecodeJob> check_decode(const lkv_decode_args& args, Purpose purpose) {
+  Checked<DecodeJob> checked;
+  checked.device = DecodeCheck(args, checked.job).run(purpose);
+  return checked;
+}
 
 Argument check_workspace(void* memory, size_t bytes, lkv_device device) {
   if (memory == nullptr && bytes == 0) return {};

@@ -1,4 +1,4 @@
-// The arguments of the calls other than decode.
+// The arguments of the calls on whole rows, and of merge.
 #include "core/check/check.hpp"
 
 namespace lkv {
@@ -45,15 +45,17 @@ Checked<AppendJob> check_append(const lkv_append_args& args) {
   const Argument slots({"slots"}, args.slots, kIntegers);
   cache.data.require_beside({&kv, &kv_rope, &slots});
 
-  rows.latent_dim = view.latent_dim;
-  rows.rope_dim = view.rope_dim;
+  const FormatRow& format = format_row(view.format);
+  const Widths stored = format.stored(view.widths());
+  rows.latent_dim = stored.latent;
+  rows.rope_dim = stored.rope;
   if (kv_rope) {
     kv.require_shape(kv.shape().with_last(view.latent_dim), "beside kv_rope, its rows are the cache's latent part");
     rows.rope = source_rope(kv_rope, kv, view);
   } else {
     kv.require_shape(kv.shape().with_last(view.latent_dim + view.rope_dim), "its rows are as wide as the cache's");
-    rows.rope = shifted(rows.latent, view.latent_dim * kv.element_bytes());
   }
+  if (!kv_rope || view.rope_dim == 0) rows.rope = shifted(rows.latent, stored.latent * kv.element_bytes());
   slots.require_shape({rows.count}, "a slot for each row of kv");
   if (!slots && rows.count > view.slots()) {
     fail(LKV_ERROR_VALUE, "kv has ", rows.count, " rows; without slots it may have at most the cache's ", view.slots());
@@ -61,7 +63,6 @@ Checked<AppendJob> check_append(const lkv_append_args& args) {
 
   cache.data.require_sole_owner({&kv, &kv_rope, &slots, &cache.scale, &cache.rope});
   cache.rope.require_sole_owner({&kv, &kv_rope, &slots, &cache.scale});
-  const FormatRow& format = format_row(view.format);
   if (!format.has_tensor_scale()) cache.scale.require_sole_owner({&kv, &kv_rope, &slots});
   check_flags(args.flags, LKV_VALIDATE | LKV_NO_SATURATION);
   const bool scale_is_ours = !cache.scale && args.cache->scale_value == 0;
@@ -96,6 +97,23 @@ Checked<DequantizeJob> check_dequantize(const lkv_cache* given, const lkv_tensor
   out.require_vector_alignment();
   out.require_sole_owner({&cache.data, &cache.scale, &cache.rope});
   return {{view, PagedRows(out).plane}, cache.data.device()};
+}
+
+Checked<GatherJob> check_gather(const lkv_gather_args& args) {
+  const CheckedCache cache = check_cache(args.cache);
+  const CacheView& view = cache.view;
+  const Argument slots({"slots"}, args.slots, kIntegers);
+  const Argument out({"out"}, args.out, kFloats);
+  slots.require_given();
+  out.require_given();
+  slots.require_ndim(1, 1, "[rows]");
+  out.require_shape({slots.count(), view.latent_dim + view.rope_dim}, "a whole row of the cache for each slot");
+  cache.data.require_beside({&slots, &out});
+  out.require_vector_alignment();
+  out.require_sole_owner({&cache.data, &cache.scale, &cache.rope, &slots});
+  check_flags(args.flags, LKV_VALIDATE);
+  return {{view, slots.indices(), slots.count(), out.data(), out.byte_stride(0), static_cast<Scalar>(out.dtype())},
+          cache.data.device()};
 }
 
 Checked<MergeJob> check_merge(const lkv_merge_args& args) {

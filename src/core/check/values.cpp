@@ -1,5 +1,5 @@
 // Checks the contents of index arrays and scales, on the host. Problem decides what is valid, as it does for the
-// kernels; this file finds the words. Table entries past a request's length are never read.
+// kernels; this file finds the words. Table entries past a request's length, or before its window, are never read.
 #include <cmath>
 #include <vector>
 
@@ -42,7 +42,13 @@ void check_indptr(const char* name, Indices indptr, int32_t batch, int64_t limit
 void check_pages(const Problem& problem, int32_t request, TokenSpan tokens) {
   const CacheView& cache = problem.cache;
   const int64_t used = ceil_div<int64_t>(tokens.length, cache.page_size);
-  for (int64_t i = 0; i < used; ++i) {
+  int64_t first = 0;
+  if (problem.window != 0) {
+    const QuerySpan queries = problem.queries_of(request);
+    const TokenRange attended = problem.attended_by(request, queries, 0, queries.count, tokens.length);
+    first = attended.end == 0 ? used : attended.begin / cache.page_size;
+  }
+  for (int64_t i = first; i < used; ++i) {
     const int64_t page = problem.map.page(tokens.first_entry + i);
     if (page >= 0 && page < cache.pages) continue;
     fail(LKV_ERROR_VALUE,
@@ -70,21 +76,37 @@ void check_dense(const Problem& problem) {
   for (int32_t request = 0; request < problem.batch; ++request) {
     const TokenSpan tokens = problem.tokens_of(request);
     if (!tokens.valid) refuse_length(problem, request);
-    if (map.table) check_pages(problem, request, tokens);
     if (problem.visible) check_visible(problem, request, tokens.length);
+    if (map.table) check_pages(problem, request, tokens);
   }
 }
 
-void check_sparse(const Problem& problem) {
+// `prefix` starts the names of its arguments.
+void check_sparse(const Problem& problem, const char* prefix) {
   const PageMap& map = problem.map;
   const int64_t slots = problem.cache.slots();
-  for (int64_t token = 0; token < problem.q_tokens && map.entries != 0; ++token) {
-    const int64_t first = token / problem.q_len * map.table_stride + token % problem.q_len * map.token_stride;
-    for (int64_t i = 0; i < map.entries; ++i) {
+  for (int64_t token = 0; token < problem.q_tokens && (map.entries != 0 || problem.visible); ++token) {
+    const int64_t request = token / problem.q_len;
+    const int64_t first = request * map.table_stride + token % problem.q_len * map.token_stride;
+    const int64_t length =
+        problem.visible ? problem.visible[request * problem.visible_stride + token % problem.q_len] : map.entries;
+    if (length < 0 || length > map.entries) {
+      fail(LKV_ERROR_VALUE, prefix, "lengths has ", length, " for query token ", token, "; it must be 0 to ",
+           map.entries, ", the length of its list");
+    }
+    for (int64_t i = 0; i < length; ++i) {
       if (map.table[first + i] < slots) continue;
-      fail(LKV_ERROR_VALUE, "indices has ", map.table[first + i], " at entry ", i, " of query token ", token,
+      fail(LKV_ERROR_VALUE, prefix, "indices has ", map.table[first + i], " at entry ", i, " of query token ", token,
            "; it must be one of the cache's ", slots, " slots, or negative to skip");
     }
+  }
+}
+
+void check_slots(Indices slots, int64_t count, const CacheView& cache) {
+  for (int64_t i = 0; slots && i < count; ++i) {
+    if (slots[i] < cache.slots()) continue;
+    fail(LKV_ERROR_VALUE, Name{"slots", i}, " is ", slots[i], "; it must be one of the cache's ", cache.slots(),
+         " slots, or negative to skip");
   }
 }
 
@@ -132,27 +154,51 @@ int64_t visible_extent(const Problem& problem) {
   return (problem.batch - 1) * problem.visible_stride + problem.q_len;
 }
 
+void fetch(Problem& problem, HostCopies& copies) {
+  copies.fetch(problem.map.table, table_extent(problem));
+  copies.fetch(problem.map.indptr, int64_t{problem.batch} + 1);
+  copies.fetch(problem.map.lengths, problem.batch);
+  copies.fetch(problem.qo_indptr, int64_t{problem.batch} + 1);
+  copies.fetch(problem.visible, visible_extent(problem));
+  copies.fetch(problem.cache.tensor_scale);
+  copies.fetch(problem.q_scale);
+}
+
 }  // namespace
 
 void check_values(const CacheView& cache) { check_scale("cache.scale", cache.tensor_scale); }
 
-void check_values(const Problem& problem) {
+void check_values(const DecodeJob& job) {
+  const Problem& problem = job.problem;
   check_values(problem.cache);
   check_scale("q_scale", problem.q_scale);
-  if (problem.sparse) {
-    check_sparse(problem);
-  } else {
-    check_dense(problem);
+  if (!problem.sparse) return check_dense(problem);
+  check_sparse(problem, "");
+  if (!job.extra) return;
+  check_scale("extra_cache.scale", job.extra->cache.tensor_scale);
+  check_sparse(*job.extra, "extra_");
+}
+
+void check_values(const IndexJob& job) {
+  const Problem& problem = job.problem;
+  check_dense(problem);
+  for (int32_t request = 0; request < problem.batch; ++request) {
+    const QuerySpan queries = problem.queries_of(request);
+    const int32_t seen = problem.attended_by(request, queries, 0, queries.count, problem.tokens_of(request).length).end;
+    if (seen <= job.most_keys) continue;
+    fail(LKV_ERROR_VALUE, "scores has rows of ", job.most_keys, "; they must have at least ", seen,
+         ", the keys that a query token of request ", request, " sees");
   }
+}
+
+void check_values(const GatherJob& job) {
+  check_values(job.cache);
+  check_slots(job.slots, job.count, job.cache);
 }
 
 void check_values(const AppendJob& job) {
   check_values(job.cache);
-  for (int64_t i = 0; job.slots && i < job.rows.count; ++i) {
-    if (job.slots[i] < job.cache.slots()) continue;
-    fail(LKV_ERROR_VALUE, Name{"slots", i}, " is ", job.slots[i], "; it must be one of the cache's ", job.cache.slots(),
-         " slots, or negative to skip");
-  }
+  check_slots(job.slots, job.rows.count, job.cache);
   if (const auto unfit = job.must_fit ? cpu::first_unfit_row(job) : std::nullopt) {
     const float scale = std::abs(job.cache.tensor_scale.get());
     const bool is_fnuz = format_row(job.cache.format).latent.codec == Codec::kFnuz;
@@ -175,16 +221,26 @@ void check_values_on_device(const AppendJob& job, const Backend& backend, Queue 
   check_values(on_host);
 }
 
-void check_values_on_device(const Problem& problem, const Backend& backend, Queue queue) {
-  Problem on_host = problem;
+void check_values_on_device(const GatherJob& job, const Backend& backend, Queue queue) {
+  GatherJob on_host = job;
   HostCopies copies(backend, queue);
-  copies.fetch(on_host.map.table, table_extent(problem));
-  copies.fetch(on_host.map.indptr, int64_t{problem.batch} + 1);
-  copies.fetch(on_host.map.lengths, problem.batch);
-  copies.fetch(on_host.qo_indptr, int64_t{problem.batch} + 1);
-  copies.fetch(on_host.visible, visible_extent(problem));
+  copies.fetch(on_host.slots, job.count);
   copies.fetch(on_host.cache.tensor_scale);
-  copies.fetch(on_host.q_scale);
+  check_values(on_host);
+}
+
+void check_values_on_device(const DecodeJob& job, const Backend& backend, Queue queue) {
+  DecodeJob on_host = job;
+  HostCopies copies(backend, queue);
+  fetch(on_host.problem, copies);
+  if (on_host.extra) fetch(*on_host.extra, copies);
+  check_values(on_host);
+}
+
+void check_values_on_device(const IndexJob& job, const Backend& backend, Queue queue) {
+  IndexJob on_host = job;
+  HostCopies copies(backend, queue);
+  fetch(on_host.problem, copies);
   check_values(on_host);
 }
 

@@ -19,7 +19,7 @@ struct CombineTask {
   [[nodiscard]] LKV_SHARED bool alone() const { return slices == split.count; }
 
   // Becomes the merge of the next inner pass.
-  LKV_SHARED void move_inward(const Problem& problem, const Schedule& schedule) {
+  LKV_SHARED void move_inward(const Problem& problem, const auto& schedule) {
     const int32_t step = inner_passes > 0 ? 1 : -1;
     const int32_t pass_rows = schedule.block_rows * schedule.group_size;
     const int32_t member_row = item.first_row - schedule.by_pass_rows(item.first_row) * pass_rows;

@@ -1,4 +1,5 @@
-// Turns a block's stream-K range into work items, one after another.
+// Turns a block's stream-K range into work items, one after another. What asks for jobs takes a Schedule or a
+// TrimmedSchedule.
 #pragma once
 
 #include <cstdint>
@@ -27,8 +28,7 @@ struct TileScheduler {
   [[nodiscard]] LKV_SHARED int64_t begin() const { return cta_group * range_cost; }
 
   // `job` starts at position `origin`, and contains begin().
-  LKV_SHARED void start(const Problem& problem, const Schedule& schedule, int32_t index, const Job& job,
-                        int64_t origin) {
+  LKV_SHARED void start(const Problem& problem, const auto& schedule, int32_t index, const Job& job, int64_t origin) {
     const int32_t pass_cost = schedule.pass_cost(job);
     const int64_t pass = begin() - origin < pass_cost ? 0 : (begin() - origin) / pass_cost;
     item.job = job;
@@ -39,7 +39,7 @@ struct TileScheduler {
     seek(problem, schedule, max(static_cast<int32_t>(begin() - item.origin), 0));
   }
 
-  LKV_SHARED void advance(const Problem& problem, const Schedule& schedule) { seek(problem, schedule, item.end_tile); }
+  LKV_SHARED void advance(const Problem& problem, const auto& schedule) { seek(problem, schedule, item.end_tile); }
 
   [[nodiscard]] LKV_SHARED Split split(const Problem& problem, const Schedule& schedule) const {
     const auto first_group = static_cast<int32_t>(item.origin / range_cost);
@@ -64,7 +64,7 @@ struct TileScheduler {
 
  private:
   // Moves to the first work item that starts at or after this tile of the current pass.
-  LKV_SHARED void seek(const Problem& problem, const Schedule& schedule, int32_t tile) {
+  LKV_SHARED void seek(const Problem& problem, const auto& schedule, int32_t tile) {
     for (;; tile = 0) {
       const int32_t tiles = item.job.tiles();
       const int32_t rows = item.job.queries.count * problem.heads;

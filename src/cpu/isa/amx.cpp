@@ -2,6 +2,7 @@
 // converts its operands from the cache's own bytes, one step ahead of their use, into a few kilobytes that stay in the
 // first-level cache. Only where more groups of rows will need them are they kept.
 #include "cpu/isa/bf16_kernel.hpp"
+#include "cpu/kernels/index_loop.hpp"
 
 namespace lkv::cpu {
 namespace {
@@ -118,7 +119,7 @@ class AmxKernel : public Bf16Kernel<Amx> {
     }
     for (int64_t index = 0; index < latent_spans_; ++index) {
       const int used = 2 * spans_[index].blocks;
-      float* columns = sums.values + spans_[index].block * kBlock;
+      float* columns = sums.values + spans_[index].row_block * kBlock;
       const auto stride = static_cast<int64_t>(sums.stride * sizeof(float));
       const auto add_chunk = [&](int chunk, auto left) __attribute__((always_inline)) {
         const bool last = chunk + 1 == chunks;
@@ -209,5 +210,6 @@ class AmxKernel : public Bf16Kernel<Amx> {
 }  // namespace
 
 constinit const DecodeKernel kAmxKernel = TileLoop<Amx, AmxKernel>::entry("cpu_amx");
+constinit const IndexKernel kAmxIndexer = IndexLoop<Amx, AmxKernel>::entry();
 
 }  // namespace lkv::cpu

@@ -1,5 +1,6 @@
 // AVX512-BF16: the float kernel's register blocks, on pairs.
 #include "cpu/isa/bf16_kernel.hpp"
+#include "cpu/kernels/index_loop.hpp"
 
 namespace lkv::cpu {
 namespace {
@@ -102,5 +103,6 @@ class PairKernel : public Bf16Kernel<Avx512Bf16> {
 }  // namespace
 
 constinit const DecodeKernel kAvx512Bf16Kernel = TileLoop<Avx512Bf16, PairKernel>::entry("cpu_avx512_bf16");
+constinit const IndexKernel kAvx512Bf16Indexer = IndexLoop<Avx512Bf16, PairKernel>::entry();
 
 }  // namespace lkv::cpu

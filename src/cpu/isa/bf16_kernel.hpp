@@ -55,8 +55,7 @@ template <Codec Kind>
 inline constexpr Fp8Table kFp8Table = [] {
   Fp8Table table{};
   for (int code = 0; code < 128; ++code) {
-    const int steps = code < 8 ? code : (8 + code % 8) << (code / 8 - 1);  // of 2^-9
-    const float value = static_cast<float>(steps) / 512 / shortfall_of(Scalar::kE4m3);
+    const float value = e4m3_magnitude(code) / shortfall_of(Scalar::kE4m3);
     const uint32_t bits = Kind == Codec::kE4m3 && code == kE4m3Nan ? kNanBits : __builtin_bit_cast(uint32_t, value);
     table.low[code] = static_cast<uint8_t>(bits >> 16);
     table.high[code] = static_cast<uint8_t>(bits >> 24);
@@ -98,19 +97,23 @@ LKV_SHARED void read_as_bf16(const uint8_t* part, const uint8_t* scales, int64_t
   }
 }
 
+// The set whose readers serve the codings that have no table of bf16 values.
+struct FloatReaders : Bf16Base<FloatReaders> {};
+
 // What one call of a reader converts: two blocks of a part, or its odd last one.
 struct Span {
   uint8_t* CacheRow::* part;
   int64_t block;      // within the part
   int64_t row_block;  // within the row
   int blocks;
-  Codec codes;
+  Segment segment;
+  BlockScales layout;
 
   // Calls body(read, values) once. Within it, read(row) puts the span of a row into the array `values`.
   template <class Body>
   LKV_SHARED void with_reader(const Body& body) const {
     with_constant<2>(blocks, [&]<int Blocks>() __attribute__((always_inline)) {
-      __m512i values[Blocks];
+      __m512i values[Blocks] = {};
       const auto with_codes = [&]<Codec Kind>() __attribute__((always_inline)) {
         body(
             [&values, span = *this](const CacheRow& row) __attribute__((always_inline)) {
@@ -119,11 +122,24 @@ struct Span {
             },
             values);
       };
-      if (codes == Codec::kBf16) return with_codes.template operator()<Codec::kBf16>();
-      if (codes == Codec::kE4m3) return with_codes.template operator()<Codec::kE4m3>();
-      if (codes == Codec::kFnuz) return with_codes.template operator()<Codec::kFnuz>();
-      if (codes == Codec::kE2m1) return with_codes.template operator()<Codec::kE2m1>();
-      __builtin_trap();  // the kernel table keeps other codecs away
+      // The kernel table keeps other plain codecs away.
+      if (segment.coding == Coding::kPlain) return with_codes.template operator()<Codec::kBf16>();
+      if (segment.coding == Coding::kTensorE4m3) return with_codes.template operator()<Codec::kE4m3>();
+      if (segment.coding == Coding::kTensorFnuz) return with_codes.template operator()<Codec::kFnuz>();
+      if (is_mxfp4(segment, layout)) return with_codes.template operator()<Codec::kE2m1>();
+      body([&values, span = *this](const CacheRow& row)
+               __attribute__((always_inline)) { span.read_through_floats(row, values); },
+           values);
+    });
+  }
+
+  template <int Blocks>
+  LKV_SHARED void read_through_floats(const CacheRow& row, __m512i (&values)[Blocks]) const {
+    const uint8_t* codes = row.*part + segment.code_bytes(block * kBlock);
+    const BlockRun run{segment, layout, codes, row.scales, static_cast<int32_t>(row_block * kBlock), Blocks};
+    read_scaled_blocks<FloatReaders>(run, [&](int32_t i,
+                                              const Block<FloatReaders>& floats) __attribute__((always_inline)) {
+      values[i] = FloatReaders::high_halves(bits_as<__m512i>(floats.vectors[0]), bits_as<__m512i>(floats.vectors[1]));
     });
   }
 };
@@ -161,11 +177,14 @@ class Bf16Kernel {
   void list_spans() const {
     const FormatRow& format = format_row(cache_.format);
     Span* span = spans_;
-    const auto add_part = [&](uint8_t* CacheRow::* part, int64_t begin, int64_t end, Codec codes) {
-      for (int64_t i = begin; i < end; i += 2) *span++ = {part, i - begin, i, i + 1 < end ? 2 : 1, codes};
+    const auto add_part = [&](uint8_t* CacheRow::* part, int64_t begin, int64_t end, Segment segment) {
+      for (int64_t i = begin; i < end; i += 2)
+        *span++ = {part, i - begin, i, i + 1 < end ? 2 : 1, segment, format.blocks};
     };
-    add_part(&CacheRow::latent, 0, latent_blocks_, format.latent.codec);
-    add_part(&CacheRow::rope, latent_blocks_, blocks_, format.rope.codec);
+    // A value tail is a whole span, so the first latent_spans_ still cover the value.
+    const int64_t split = format.stored(cache_.widths()).latent / kBlock;
+    add_part(&CacheRow::latent, 0, split, format.latent);
+    add_part(&CacheRow::rope, split, blocks_, format.rope);
   }
 
   [[nodiscard]] Pair* queries_of(int group, int64_t block) const {

@@ -24,22 +24,25 @@ struct GroupSoftmax {
 
   float row_max[kGroup];
   float sum[kGroup];
-  float rounded_sum[kGroup];  // of the weights as the second product sees them
-  float rescale[kGroup];      // what the last tile asks the outputs so far to be multiplied by
-  int32_t seen[kGroup];       // a row sees the tokens before this one
+  float rounded_sum[kGroup];     // of the weights as the second product sees them
+  float rescale[kGroup];         // what the last tile asks the outputs so far to be multiplied by
+  int32_t seen[kGroup];          // a row sees the tokens before this one
+  int32_t window_start[kGroup];  // and none before this one
 
   LKV_SHARED void reset() {
     for (int row = 0; row < kGroup; ++row) {
       row_max[row] = -FLT_MAX;  // finite, so that a masked score less this is not NaN
       sum[row] = rounded_sum[row] = 0;
       seen[row] = INT32_MAX;
+      window_start[row] = 0;
     }
   }
 
   // Turns the scores of tokens [first, first + count) into weights.
   LKV_SHARED void weigh(float* scores, const float* leftovers, int32_t first, int count, int rows, float scale) {
     for (int lane = 0; lane < rows; lane += kLanes<Isa>) {
-      const Floats top = scale_and_mask(scores + lane, count, scale, load<Ints>(seen + lane) - first);
+      const Floats top = scale_and_mask(scores + lane, count, scale, load<Ints>(window_start + lane) - first,
+                                        load<Ints>(seen + lane) - first);
       const auto before = load<Floats>(row_max + lane);
       const Floats after = top > before + kSlack ? top : before;
       const Floats factor = exponential<Isa>(before - after);
@@ -75,11 +78,12 @@ struct GroupSoftmax {
   static constexpr bool kRounds = Kind == ScoreKind::kBf16Weights;
 
   // Returns each row's largest score. NaN is passed over here, and spreads through its weight.
-  LKV_SHARED static Floats scale_and_mask(float* scores, int count, float scale, Ints remaining) {
+  LKV_SHARED static Floats scale_and_mask(float* scores, int count, float scale, Ints begin, Ints end) {
     const auto hidden = splat<Floats>(-INFINITY);
     Floats top = hidden;
     for (int token = 0; token < count; ++token) {
-      const Floats score = remaining > token ? load<Floats>(scores + token * kGroup) * scale : hidden;
+      const Floats seen = end > token ? load<Floats>(scores + token * kGroup) * scale : hidden;
+      const Floats score = begin > token ? hidden : seen;
       store(scores + token * kGroup, score);
       top = score > top ? score : top;
     }

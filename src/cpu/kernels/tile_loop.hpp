@@ -54,7 +54,7 @@ class TileLoop {
         tokens_(arena.take<Tokens>(2)) {}
 
   void run(const Task& task) {
-    TokenStream<kTile> stream(task);
+    TokenStream<kTile> stream(*task.problem, task.first_entry, task.begin, task.end);
     stream.next(tokens_[0]);
     Prefetcher first(tokens_[0].spans, tokens_[0].span_count);  // nothing to hide it behind, but bursts are fastest
     first.spread_over(1);
@@ -107,8 +107,9 @@ class TileLoop {
     }
     for (int row = 0; row < rows_ && !problem.sparse; ++row) {
       const int32_t query = (row_tile.first_row + row) / problem.heads;
-      softmax_[row / kGroup].seen[row % kGroup] =
-          problem.seen_by(row_tile.request, row_tile.queries, query, row_tile.tokens.length);
+      const int32_t seen = problem.seen_by(row_tile.request, row_tile.queries, query, row_tile.tokens.length);
+      softmax_[row / kGroup].seen[row % kGroup] = seen;
+      softmax_[row / kGroup].window_start[row % kGroup] = problem.window_start(seen);
     }
     __builtin_memset(task.sums.values, 0, task.sums.stride * groups_ * kGroup * sizeof(float));
     kernel_.begin();

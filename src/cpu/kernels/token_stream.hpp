@@ -16,14 +16,17 @@ struct TileTokens {
 template <int Tile>
 class TokenStream {
  public:
-  LKV_SHARED explicit TokenStream(const Task& task)
-      : problem_(*task.problem), first_entry_(task.row_tile->tokens.first_entry), token_(task.begin), end_(task.end) {
+  // Tokens [begin, end) of those that start at a table entry.
+  LKV_SHARED TokenStream(const Problem& problem, int64_t first_entry, int32_t begin, int32_t end)
+      : problem_(problem), first_entry_(first_entry), token_(begin), end_(end) {
     const CacheView& cache = problem_.cache;
     const FormatRow& format = format_row(cache.format);
-    add_part(cache.latent, format.latent.code_bytes(cache.latent_dim));
-    add_part(cache.scales, format.latent.row_scale_bytes(cache.latent_dim));
-    add_part(cache.rope, format.rope.code_bytes(cache.rope_dim));
-    add_part(cache.scales, format.tensor_scale_bytes(cache.latent_dim, cache.rope_dim));
+    const Widths stored = format.stored(cache.widths());
+    const bool scales_come_first = format.blocks.place == ScalePlace::kAfterLatent;
+    add_part(cache.latent, format.latent.code_bytes(stored.latent));
+    if (scales_come_first) add_part(cache.scales, format.scale_bytes(cache.widths()));
+    add_part(cache.rope, format.rope.code_bytes(stored.rope));
+    if (!scales_come_first) add_part(cache.scales, format.scale_bytes(cache.widths()));
   }
 
   // Lists the next tokens. Only the last tile is short.

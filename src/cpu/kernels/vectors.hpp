@@ -39,15 +39,31 @@ LKV_SHARED Vector splat(Element value) {
   return value - Vector{};
 }
 
+template <class Vector>
+LKV_SHARED float sum_of_lanes(Vector values) {
+  if constexpr (kLanesOf<Vector> == 4) {
+    return (values[0] + values[2]) + (values[1] + values[3]);
+  } else if constexpr (kLanesOf<Vector> == 8) {
+    return sum_of_lanes(__builtin_shufflevector(values, values, 0, 1, 2, 3) +
+                        __builtin_shufflevector(values, values, 4, 5, 6, 7));
+  } else {
+    return sum_of_lanes(__builtin_shufflevector(values, values, 0, 1, 2, 3, 4, 5, 6, 7) +
+                        __builtin_shufflevector(values, values, 8, 9, 10, 11, 12, 13, 14, 15));
+  }
+}
+
 // 32 consecutive values of a row.
 template <class Isa>
 struct Block {
   static constexpr int kVectors = kBlock / kLanes<Isa>;
   typename Isa::Floats vectors[kVectors];
 
-  [[nodiscard]] LKV_SHARED Block times(float factor) const {
+  [[nodiscard]] LKV_SHARED Block times(float factor) const { return halves_times(factor, factor); }
+
+  [[nodiscard]] LKV_SHARED Block halves_times(float first, float second) const {
     Block scaled;
-    LKV_UNROLLED for (int i = 0; i < kVectors; ++i) scaled.vectors[i] = vectors[i] * factor;
+    LKV_UNROLLED for (int i = 0; i < kVectors; ++i) scaled.vectors[i] =
+        vectors[i] * (i < kVectors / 2 ? first : second);
     return scaled;
   }
 

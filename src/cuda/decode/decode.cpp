@@ -21,7 +21,7 @@ namespace {
 using gpu::query_rows;
 
 void require_supported(const Problem& problem, const DeviceInfo& device) {
-  refuse_fnuz("the cache", format_row(problem.cache.format).latent.codec);
+  require_known_format(problem.cache);
   refuse_fnuz("q", static_cast<Codec>(problem.q_type));
   gpu::require_supported(problem, "CUDA");
   if (device.capability < portable::kLeastCapability) {

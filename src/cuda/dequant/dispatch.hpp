@@ -5,16 +5,31 @@
 
 #include "core/error.hpp"
 #include "core/format/table.hpp"
+#include "core/views.hpp"
 
 namespace lkv::cuda {
 
+// NVIDIA's kernels know two kinds of block scales: MXFP4's, and the floats that lie between a row's segments.
+constexpr bool knows_scales_of(const FormatRow& format) {
+  const ScaleRule rule = format.blocks.rule;
+  return rule == ScaleRule::kNoBlocks || rule == ScaleRule::kEven || rule == ScaleRule::kPowerOfTwo;
+}
+
 constexpr bool has_kernels(const FormatRow& format) {
-  return format.latent.codec != Codec::kFp32 && format.latent.codec != Codec::kFnuz;
+  return format.latent.codec != Codec::kFp32 && format.latent.codec != Codec::kFnuz && knows_scales_of(format);
 }
 
 inline void refuse_fnuz(const char* holder, Codec codec) {
   if (codec != Codec::kFnuz) return;
   fail(LKV_ERROR_UNSUPPORTED, holder, " is in e4m3fnuz, which only the CPU and AMD GPUs take; NVIDIA's fp8 is e4m3fn");
+}
+
+inline void require_known_format(const CacheView& cache) {
+  const FormatRow& format = format_row(cache.format);
+  refuse_fnuz("the cache", format.latent.codec);
+  if (knows_scales_of(format)) return;
+  fail(LKV_ERROR_UNSUPPORTED, "the cache is in ", format.name,
+       ", which only the CPU and AMD GPUs take; CUDA takes bf16, ", "fp16, fp8, mxfp4, mxfp4_rope16 and fp8_ds_mla");
 }
 
 // Calls use(std::integral_constant<Format, format>). A format whose kernels aren't instantiated fails to link.

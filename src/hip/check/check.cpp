@@ -47,6 +47,7 @@ ThreadInputs draw(uint32_t thread, Random& random) {
   const int exponent = static_cast<int>(thread % 44) - 26;  // from below fp16's subnormals to past its largest value
   const float tie = 1 + std::ldexp(static_cast<float>(2 * (thread % 4) + 1), thread % 8 < 4 ? -8 : -11);
   return {.fp8_codes = byte(0) | byte(1) | byte(2) | byte(3),
+          .fp8_scale = thread == 254 ? 253 : thread,  // see e4m3_factor
           .e2m1_codes = {std::rotl(0x76543210U, 4 * static_cast<int>(thread)) ^ 0x80808080U,
                          std::rotl(0x76543210U, 4 * static_cast<int>(thread)) ^ 0x08080808U},
           .fp16_pair = static_cast<uint32_t>(random()) & kNoFp16Infinities,
@@ -86,8 +87,12 @@ class Judge {
     const char* fp4 = is_gfx950 ? "widening MXFP4 (v_cvt_scalef32_pk_bf16_fp4)" : "widening MXFP4 (v_perm_b32)";
     widened(fp8, results.e4m3, 4, [&](int i) { return from_e4m3(inputs.fp8_codes >> 8 * i); });
     widened(fp8, results.fnuz, 4, [&](int i) { return from_fnuz(inputs.fp8_codes >> 8 * i); });
+    widened(fp8, results.scaled_e4m3, 4,
+            [&](int i) { return from_fp8(inputs.fp8_codes >> 8 * i, from_e8m0(inputs.fp8_scale)); });
     for (int word = 0; word < 2; ++word) {
       widened(fp4, results.e2m1[word], 8, [&](int i) { return from_mxfp4(inputs.e2m1_codes[word] >> 4 * i, thread); });
+      widened("widening NVFP4 (v_perm_b32)", results.nvfp4[word], 8,
+              [&](int i) { return from_e2m1(inputs.e2m1_codes[word] >> 4 * i) * from_e4m3(thread); });
     }
     for (int half = 0; half < 2; ++half) {
       const float value = from_fp16(inputs.fp16_pair >> 16 * half);

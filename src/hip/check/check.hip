@@ -74,6 +74,18 @@ __device__ Widened try_fp8(uint32_t codes) {
   return report(values, unit_of(Stored), nans);
 }
 
+__device__ Widened try_scaled_e4m3(uint32_t codes, uint32_t scale) {
+  NanMarks nans;
+  const Packet values = widen_fp8<Codec::kE4m3>(Words<2>{codes, 0}, nans, e4m3_factor(scale, nans));
+  return report(values, 1, nans);
+}
+
+__device__ Widened try_nvfp4(uint32_t codes, uint32_t scale) {
+  NanMarks nans;
+  const Packet values = E2m1Table(widen_e4m3_scale(scale, nans)).widen(codes);
+  return report(values, 1, nans);
+}
+
 __device__ Widened try_e2m1(uint32_t codes, uint32_t scale) {
   NanMarks nans;
   const Packet values = E2m1Block(scale, nans).widen(codes);
@@ -86,7 +98,9 @@ __device__ ThreadResults try_instructions(const ThreadInputs& inputs) {
   const auto [first, second] = inputs.to_round;
   return {.e4m3 = try_fp8<Codec::kE4m3>(inputs.fp8_codes),
           .fnuz = try_fp8<Codec::kFnuz>(inputs.fp8_codes),
+          .scaled_e4m3 = try_scaled_e4m3(inputs.fp8_codes, inputs.fp8_scale),
           .e2m1 = {try_e2m1(inputs.e2m1_codes[0], thread), try_e2m1(inputs.e2m1_codes[1], thread)},
+          .nvfp4 = {try_nvfp4(inputs.e2m1_codes[0], thread), try_nvfp4(inputs.e2m1_codes[1], thread)},
           .from_fp16 = {halves.x, halves.y},
           .fp16_terms = {bf16_term(inputs.fp16_pair, false), bf16_term(inputs.fp16_pair, true)},
           .bf16_weights = rounded_pair<Codec::kBf16>(first, second),

@@ -25,7 +25,8 @@ struct ProductResults {
 
 struct ThreadInputs {
   uint32_t fp8_codes;
-  uint32_t e2m1_codes[2];  // under the thread's number as their scale
+  uint32_t fp8_scale;      // e8m0
+  uint32_t e2m1_codes[2];  // under the thread's number as their scale, in e8m0 and in e4m3
   uint32_t fp16_pair;
   float to_round[2];
   float exponent;
@@ -43,7 +44,9 @@ struct Widened {
 struct ThreadResults {
   Widened e4m3;
   Widened fnuz;
+  Widened scaled_e4m3;
   Widened e2m1[2];
+  Widened nvfp4[2];
   float from_fp16[2];
   uint32_t fp16_terms[2];  // two bf16 pairs
   uint32_t bf16_weights;

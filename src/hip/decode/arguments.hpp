@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/schedule/combine_tasks.hpp"
+#include "core/schedule/trimmed_schedule.hpp"
 #include "gpu/call.hpp"
 
 namespace lkv::hip {
@@ -28,8 +29,11 @@ constexpr RoundShape kGfx942Round{8, 16};  // its LDS has no room for a step in 
 // In place of counters, a workspace begins with each block's combine tasks.
 constexpr int kMaxBlocks = gpu::kCounterBytes / sizeof(CombineTasks);
 
+// For one of the call's caches.
 struct DecodeArguments {
   gpu::Call call;
+  // A slot for each block. A work item with tokens in both caches leaves its result over the first one there.
+  uint8_t* carries = nullptr;
   // The waves of a team take different query rows over the same tokens, and different teams different tokens.
   int32_t team_waves = 1;
   bool splits_query = false;
@@ -41,6 +45,13 @@ struct DecodeArguments {
   [[nodiscard]] LKV_SHARED gpu::PartialLayout partial_layout() const {
     return {call.schedule.block_rows, call.problem.cache.latent_dim / gpu::kPacketColumns};
   }
+};
+
+struct DecodeLaunch {
+  DecodeArguments of_cache[2];
+  TrimmedSchedule schedule;
+
+  [[nodiscard]] LKV_SHARED const Problem& problem() const { return of_cache[0].call.problem; }
 };
 
 }  // namespace lkv::hip

@@ -31,14 +31,37 @@ struct BlockSums {
   }
 };
 
-// Where a work item's rows go: to the caller if it is a whole pass, and otherwise to the workspace.
+// What a work item's stretch in the first cache leaves for its stretch in the second.
+class Carry {
+ public:
+  __device__ explicit Carry(const DecodeArguments& arguments)
+      : layout_(arguments.partial_layout()), slot_(arguments.carries + int64_t{block_index()} * layout_.bytes()) {}
+
+  [[nodiscard]] __device__ uint8_t* slot() const { return slot_; }
+  [[nodiscard]] __device__ float log_sum(int row) const {
+    return reinterpret_cast<const float*>(slot_ + layout_.log_sums())[row];
+  }
+  [[nodiscard]] __device__ gpu::StoredPacket packet(int row, int packet) const {
+    const int index = row * layout_.row_packets + packet;
+    return {reinterpret_cast<const uint4*>(slot_)[index], slot_[layout_.exponents() + index], log_sum(row)};
+  }
+
+ private:
+  gpu::PartialLayout layout_;
+  uint8_t* slot_;
+};
+
+// Where a stretch's rows go: to the caller if they finish a whole pass, and otherwise to the workspace.
 class Destination {
  public:
   __device__ Destination(const DecodeArguments& arguments, const BlockSchedule& schedule)
-      : call_(arguments.call),
-        item_(schedule.item()),
-        layout_(arguments.partial_layout()),
-        slot_(item_.whole() ? nullptr : call_.partials + schedule.partial_slot(call_) * layout_.bytes()) {}
+      : call_(arguments.call), item_(schedule.item()), layout_(arguments.partial_layout()) {
+    if (schedule.carries_out()) {
+      slot_ = Carry(arguments).slot();
+    } else if (!item_.whole()) {
+      slot_ = call_.partials + schedule.partial_slot(call_) * layout_.bytes();
+    }
+  }
 
   [[nodiscard]] __device__ gpu::QueryRow query_row(int row) const { return {call_, item_.job, item_.first_row + row}; }
 
@@ -57,16 +80,32 @@ class Destination {
   const Call& call_;
   const WorkItem& item_;
   gpu::PartialLayout layout_;
-  uint8_t* slot_;
+  uint8_t* slot_ = nullptr;
 };
+
+// A row's softmax over the work item so far, with the normalizer of this stretch's values. The sink comes last.
+__device__ __forceinline__ gpu::RowTotal<Wave> total_of(const DecodeArguments& arguments, const BlockSchedule& schedule,
+                                                        const BlockSums& sums, int row, int head) {
+  if (schedule.carries_out()) return {sums.reference, sums.exact};
+  const Problem& problem = arguments.call.problem;
+  if (!schedule.carries_in()) return {problem, schedule.item(), head, sums.reference, sums.exact};
+  const float carried = Carry(arguments).log_sum(min(row, schedule.item().rows - 1));
+  const float reference = fmaxf(sums.reference, carried);
+  const float rescale = Wave::ex2(sums.reference - reference);
+  gpu::RowTotal<Wave> total(problem, schedule.item(), head, reference,
+                            sums.exact * rescale + Wave::ex2(carried - reference));
+  total.normalizer *= rescale;
+  return total;
+}
 
 // Each thread takes one packet of the panel from every member of a team.
 template <class T>
 __device__ __forceinline__ void write_panel(const DecodeArguments& arguments, const Destination& destination, int panel,
                                             SharedStorage& shared) {
   static_assert(kBlockThreads == kWaveRows * kPanelPackets);
-  const int wave_row = thread_index() / kPanelPackets;
-  const int place = thread_index() % kPanelPackets;
+  const uint32_t thread = fresh(thread_index());
+  const int wave_row = thread / kPanelPackets;
+  const int place = thread % kPanelPackets;
   if (wave_row >= arguments.wave_rows()) return;
   LKV_KEEP_ROLLED
   for (int member = 0, row = wave_row; row < shared.schedule.item().rows; ++member, row += arguments.wave_rows()) {
@@ -76,10 +115,15 @@ __device__ __forceinline__ void write_panel(const DecodeArguments& arguments, co
       halves[0] += shared.outputs[wave].at(wave_row, place, 0);
       halves[1] += shared.outputs[wave].at(wave_row, place, 1);
     }
-    gpu::Columns values;
+    const int packet = packet_at<T::kRun>(panel * kPanelPackets + place);
+    gpu::MergedPacket<Wave> merged;
 #pragma unroll
-    for (int i = 0; i < kPacketColumns; ++i) values[i] = halves[i / 4][i % 4];
-    destination.write_packet(row, packet_at<T::kRun>(panel * kPanelPackets + place), values);
+    for (int i = 0; i < kPacketColumns; ++i) merged.values[i] = halves[i / 4][i % 4];
+    if (shared.schedule.carries_in()) {
+      merged.state.row_max = fmaxf(shared.log_sums[row], gpu::kNoScore);
+      merged.add(Carry(arguments).packet(row, packet));
+    }
+    destination.write_packet(row, packet, merged.values);
   }
 }
 
@@ -94,10 +138,11 @@ __device__ __forceinline__ void write_results(const DecodeArguments& arguments, 
   const Destination destination(arguments, shared.schedule);
   const BlockSums sums(shared, role);
   const int row = role.member * arguments.wave_rows() + mfma_index();
-  const gpu::RowTotal<Wave> total(problem, item, destination.query_row(row).head, sums.reference, sums.exact);
+  const gpu::RowTotal<Wave> total = total_of(arguments, shared.schedule, sums, row, destination.query_row(row).head);
   const bool is_first_team = role.wave == role.member;
   if (is_first_team && Wave::lane() < arguments.wave_rows() && row < item.rows) {
     destination.write_log_sum(row, total.log_sum);
+    shared.log_sums[row] = total.log_sum;
   }
   const float correction = sums.exact == 0 ? 0 : sums.exact * Wave::rcp(sums.applied);
   const float factor =

@@ -6,32 +6,38 @@
 
 namespace lkv::hip {
 
-// What the main loop needs of a work item, in scalar registers where all lanes agree.
-struct ItemTokens {
-  Job job;  // its length is cut to the work item's end
+// What the main loop needs of a stretch, in scalar registers where all lanes agree.
+struct StretchTokens {
+  Job job;  // its length is cut to the stretch's end
   int first;
   bool wave_has_rows;
   gpu::QueryRow row;  // the lane's. Those past the work item's rows repeat its last
   int seen;           // how many tokens that row sees
-  int plain_end;      // a step that ends by here needs no causal mask, and no sum of a split query's terms
+  int plain_end;      // a step that ends by here needs no mask, and no sum of a split query's terms
 
-  __device__ ItemTokens(const DecodeArguments& arguments, const Role& role, const WorkItem& item)
-      : first(uniform(item.first_tile) * kTileTokens),
+  __device__ StretchTokens(const DecodeArguments& arguments, const Role& role, const WorkItem& item,
+                           const Stretch& stretch)
+      : first(uniform(stretch.tokens.begin)),
         wave_has_rows(role.member * arguments.wave_rows() < uniform(item.rows)),
         row(arguments.call, item.job,
             item.first_row +
                 min(role.member * arguments.wave_rows() + (mfma_index() & (arguments.wave_rows() - 1)), item.rows - 1)),
-        seen(row.seen(arguments.call.problem, item.job)) {
-    const auto entry = bits_as<int2>(item.job.first_entry);
+        seen(row.seen(arguments.call.problem, stretch.job)) {
+    const auto entry = bits_as<int2>(stretch.job.first_entry);
     job.first_entry = bits_as<int64_t>(int2{uniform(entry.x), uniform(entry.y)});
-    job.length = uniform(min(item.job.length, item.end_tile * kTileTokens));
-    plain_end = arguments.splits_query ? 0 : uniform(static_cast<int>(~Wave::reduce_max(~seen)));
+    job.length = uniform(stretch.tokens.end);
+    const bool is_never_plain = arguments.splits_query || arguments.call.problem.window_start(seen) > first;
+    plain_end = uniform(static_cast<int>(~Wave::reduce_max(~(is_never_plain ? 0 : seen))));
   }
 };
 
+__device__ __forceinline__ const DecodeArguments& fresh_arguments_of(const BlockSchedule& schedule) {
+  return fresh_arguments<DecodeLaunch>().of_cache[schedule.cache()];
+}
+
 // `first` counts from the job's first token.
 template <class T>
-__device__ __forceinline__ void attend_step(const DecodeArguments& arguments, const ItemTokens& tokens,
+__device__ __forceinline__ void attend_step(const DecodeArguments& arguments, const StretchTokens& tokens,
                                             const Query<T>& query, const Step<T>& step, int first,
                                             Accumulator<T>& accumulator) {
   ValuePanel values;
@@ -39,17 +45,17 @@ __device__ __forceinline__ void attend_step(const DecodeArguments& arguments, co
   StepFloats biases = step.biases;
   if (first + kStepTokens > tokens.plain_end) [[unlikely]] {
     if (T::kQuantized && arguments.splits_query) products = add_query_terms(products);
-    biases += causal_biases(tokens.seen - first);
+    biases += mask_biases(tokens.seen - first, arguments.call.problem.window);
   }
   accumulator.add(step, products * query.factor() + biases, values);
 }
 
 template <class T>
-__device__ __forceinline__ void attend_item(SharedStorage& shared) {
-  const auto& arguments = fresh_arguments<DecodeArguments>();
+__device__ __forceinline__ void attend_stretch(SharedStorage& shared) {
+  const DecodeArguments& arguments = fresh_arguments_of(shared.schedule);
   const Call& call = arguments.call;
   const Role role(arguments);
-  const ItemTokens tokens(arguments, role, shared.schedule.item());
+  const StretchTokens tokens(arguments, role, shared.schedule.item(), shared.schedule.stretch());
   TokenAddresses& addresses = shared.addresses[role.wave];
   TokenBiases& biases = shared.biases[role.wave];
 
@@ -79,21 +85,31 @@ __device__ __forceinline__ void attend_item(SharedStorage& shared) {
       attend_step(arguments, tokens, query, Step<T>(shared, round, token), first + token, accumulator);
     }
   }
-  write_results(fresh_arguments<DecodeArguments>(), role, accumulator, shared);
+  write_results(fresh_arguments_of(shared.schedule), role, accumulator, shared);
 }
 
-template <Format Id>
+template <Format First, Format... Others>
+__device__ __forceinline__ void attend_stretch_in(SharedStorage& shared) {
+  if constexpr (sizeof...(Others) > 0) {
+    const Format format = fresh_arguments_of(shared.schedule).call.problem.cache.format;
+    if (format != First) return attend_stretch_in<Others...>(shared);
+  }
+  attend_stretch<Traits<First>>(shared);
+}
+
+// For caches in any of these formats.
+template <Format... Ids>
 __device__ __forceinline__ void decode() {
   // LDS takes no type with a constructor.
   alignas(SharedStorage) __shared__ static uint8_t bytes[sizeof(SharedStorage)];
   auto& shared = reinterpret_cast<SharedStorage&>(bytes);
   BlockSchedule& schedule = shared.schedule;
-  schedule.start(fresh_arguments<DecodeArguments>().call);
+  schedule.start(fresh_arguments<DecodeLaunch>());
   while (uniform(schedule.item().rows) > 0) {
-    attend_item<Traits<Id>>(shared);
-    schedule.advance(fresh_arguments<DecodeArguments>().call);
+    attend_stretch_in<Ids...>(shared);
+    schedule.advance(fresh_arguments<DecodeLaunch>());
   }
-  schedule.hand_over(fresh_arguments<DecodeArguments>().combine_tasks());
+  schedule.hand_over(fresh_arguments<DecodeLaunch>().of_cache[0].combine_tasks());
 }
 
 }  // namespace lkv::hip

@@ -11,7 +11,7 @@ namespace lkv::hip {
 template <class T>
 class TokenFinder {
  public:
-  // The job's length is cut to the work item's end.
+  // The job's length is cut to the stretch's end.
   __device__ TokenFinder(const Call& call, const Job& job, int first_token, const Role& role)
       : job_(job),
         token_(first_token + Wave::lane() / kWaveTokens * kRoundTokens + role.wave * kWaveTokens +
@@ -28,7 +28,7 @@ class TokenFinder {
     };
     const int lane = Wave::lane();
     addresses.latent[lane] = address(cache.latent, place.live);
-    addresses.rope[lane] = address(cache.rope, place.live && cache.rope_dim > 0);
+    addresses.rope[lane] = address(cache.rope, place.live && (T::kTailColumns > 0 || cache.rope_dim > 0));
     if constexpr (T::kBlockScales) addresses.scales[lane] = address(cache.scales, place.live);
     biases.of[TokenBiases::first_of(round) + lane] = place.bias();
     token_ += kLookupRounds * kRoundTokens;
@@ -63,25 +63,30 @@ template <class T>
 class RowLoader {
  public:
   __device__ explicit RowLoader(const CacheView& cache)
-      : second_half_(cache.latent_dim - kLatentColumns / 2),
-        rope_column_(row_lane() * kLaneRopePackets * kPacketColumns & max(cache.rope_dim - 1, 0)),
-        rope_block_(cache.rope_dim > 0 ? (cache.latent_dim + rope_column_) / kMxBlock : 0) {}
+      : lane_(fresh(thread_index()) & (Wave::kLanes - 1)),
+        second_half_((T::kFixedWidths ? kLatentColumns : cache.latent_dim) - kLatentColumns / 2),
+        rope_column_(T::kTailColumns > 0 ? shared_run_lane() * kRunColumns
+                                         : row_lane() * kLaneRopePackets * kPacketColumns & max(cache.rope_dim - 1, 0)),
+        rope_block_(cache.rope_dim > 0 ? block_of(cache.latent_dim + rope_column_) : 0) {}
 
   // Only starts the loads, of the lane's row `i`.
   __device__ void load(int i, const LaneAddresses& addresses) {
     Row& row = rows_[i];
-    const auto* latent = reinterpret_cast<const uint8_t*>(addresses.latent[i]) + row_lane() * LatentCodes::kBytes;
+    const auto* latent = reinterpret_cast<const uint8_t*>(addresses.latent[i]);
     const auto* rope = reinterpret_cast<const uint8_t*>(addresses.rope[i]);
     const auto* scales = reinterpret_cast<const uint8_t*>(addresses.scales[i]);
     keep_order();
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int run = 0; run < kCodedRuns; ++run) {
+      const uint32_t own = (T::kTailColumns > 0 && run == kRuns - 1 ? shared_run_lane() : row_lane()) * kRunColumns;
       const uint32_t half = run < kRuns / 2 ? 0 : second_half_;
-      const int within = run % (kRuns / 2) * kRowLanes;
-      row.latent[run].load(latent + half / kPacketColumns * LatentCodes::kPacketBytes + within * LatentCodes::kBytes,
-                           scales + row_lane() + half / kMxBlock + within);
+      const uint32_t within = run % (kRuns / 2) * kRowLanes * kRunColumns;
+      row.latent[run].load(latent + bytes_before(own) + bytes_before(half) + bytes_before(within),
+                           scales + block_of(own) + block_of(half) + block_of(within));
     }
-    row.rope.load(rope + rope_column_ / kPacketColumns * T::RopeCodes::kPacketBytes, scales + rope_block_);
+    if constexpr (kLoadsRope) {
+      row.rope.load(rope + rope_column_ / kPacketColumns * T::RopeCodes::kPacketBytes, scales + rope_block_);
+    }
     if constexpr (T::kFloatScales) row.float_scale = load_global<float>(scales + row_lane() % kPanels * sizeof(float));
     keep_order();
   }
@@ -89,20 +94,26 @@ class RowLoader {
   // Widens the lane's row `i` into LDS.
   __device__ void store(int i, const Role& role, SharedStorage& shared) const {
     const Row& row = rows_[i];
-    const uint32_t token = role.wave * kWaveTokens + Wave::lane() / kRowLanes * kLaneRows + i;
+    const uint32_t token = role.wave * kWaveTokens + lane_ / kRowLanes * kLaneRows + i;
     TokenRow& target = shared.rows[token];
-    row.rope.wait();
+    kLoadsRope ? row.rope.wait() : row.latent[kCodedRuns - 1].wait();
     NanMarks nans;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       Packet packets[T::kRun];
-      row.latent[run].widen(packets, nans);
+      if (run < kCodedRuns) row.latent[run].widen(packets, nans);
+      if constexpr (T::kTailColumns > 0) {
+        if (run == kRuns - 1 && row_lane() + kTailLanes >= kRowLanes) row.rope.widen(packets, nans);
+      }
+      if (!T::kHasRope && run == kRuns - 1) nans.apply(packets[T::kRun - 1]);
       scatter(packets, target.latent + run * T::kRun * kRowLanes);
     }
-    Packet packets[kLaneRopePackets];
-    row.rope.widen(packets, nans);
-    nans.apply(packets[kLaneRopePackets - 1]);
-    scatter(packets, target.rope);
+    if constexpr (T::kHasRope) {
+      Packet packets[kLaneRopePackets];
+      row.rope.widen(packets, nans);
+      nans.apply(packets[kLaneRopePackets - 1]);
+      scatter(packets, target.rope);
+    }
     if constexpr (T::kFloatScales) {
       auto* scales = reinterpret_cast<float*>(&shared.float_scales.of(token));
       if (row_lane() < kPanels) scales[row_lane()] = row.float_scale * T::kUnit;
@@ -111,23 +122,38 @@ class RowLoader {
 
  private:
   using LatentCodes = typename T::LatentCodes;
-  static constexpr int kRuns = kLatentPackets / (T::kRun * kRowLanes);
+  static constexpr int kRunColumns = T::kRun * kPacketColumns;
+  static constexpr int kRuns = kLatentColumns / (kRunColumns * kRowLanes);
+  static constexpr int kCodedRuns = ceil_div(kLatentColumns - T::kTailColumns, kRunColumns* kRowLanes);
+  static constexpr int kTailLanes = T::kTailColumns / kRunColumns;
+  static constexpr bool kLoadsRope = T::kHasRope || T::kTailColumns > 0;
+  static_assert(kTailLanes == 0 || kTailLanes == kRowLanes || 2 * kTailLanes == kRowLanes);
 
   struct Row {
-    LatentCodes latent[kRuns];
+    LatentCodes latent[kCodedRuns];
     typename T::RopeCodes rope;
     float float_scale;
   };
 
-  __device__ static uint32_t row_lane() { return Wave::lane() % kRowLanes; }
+  [[nodiscard]] __device__ uint32_t row_lane() const { return lane_ % kRowLanes; }
+
+  // A value tail may take only half of the last run's lanes. Each lane then loads a piece of both halves, and keeps
+  // one.
+  [[nodiscard]] __device__ uint32_t shared_run_lane() const { return row_lane() % max(int{kTailLanes}, 1); }
+
+  __device__ static uint32_t bytes_before(uint32_t column) {
+    return column / kPacketColumns * LatentCodes::kPacketBytes;
+  }
+  __device__ static uint32_t block_of(uint32_t column) { return T::kBlocks.index_of(static_cast<int32_t>(column)); }
 
   template <int Count>
-  __device__ static void scatter(const Packet (&packets)[Count], Packet* first) {
+  __device__ void scatter(const Packet (&packets)[Count], Packet* first) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) first[i * kRowLanes + row_lane()] = packets[i];
   }
 
   Row rows_[kLaneRows];
+  uint32_t lane_;
   uint32_t second_half_;  // its first column
   uint32_t rope_column_;
   uint32_t rope_block_;

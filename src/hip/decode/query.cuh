@@ -44,16 +44,17 @@ class Query {
   // The columns come in the order that the keys have in LDS.
   template <class Stored>
   __device__ static void load(const Problem& problem, gpu::QueryRow row, Stored (&packets)[kFragments]) {
+    const int group = fresh(mfma_group()) & (kFragmentPackets - 1);
     const uint8_t* first_half = row.in(problem.q_latent);
     const uint8_t* second_half = problem.cache.latent_dim == kLatentColumns ? first_half : kZeros;
 #pragma unroll
     for (int i = 0; i < kLatentFragments; ++i) {
-      const uint32_t packet = packet_at<T::kRun>(i * kFragmentPackets) + mfma_group() * T::kRun;
+      const uint32_t packet = packet_at<T::kRun>(i * kFragmentPackets) + group * T::kRun;
       packets[i] = load_global<Stored>((i < kLatentFragments / 2 ? first_half : second_half) + packet * sizeof(Stored));
     }
 #pragma unroll
     for (int i = kLatentFragments; i < kFragments; ++i) {
-      const int packet = packet_at<kLaneRopePackets>((i - kLatentFragments) * kFragmentPackets + mfma_group());
+      const int packet = packet_at<kLaneRopePackets>((i - kLatentFragments) * kFragmentPackets + group);
       const bool is_there = packet * kPacketColumns < problem.cache.rope_dim;
       packets[i] = load_global<Stored>((is_there ? row.in(problem.q_rope) : kZeros) + packet * sizeof(Stored));
     }

@@ -15,16 +15,6 @@ __device__ __forceinline__ int block_in_die_order(uint32_t blocks) {
   return static_cast<int>(die * (blocks / kDies) + min(die, blocks % kDies) + block / kDies);
 }
 
-// The sum of the values of this lane and those below it.
-__device__ __forceinline__ int64_t sum_through_lane(int64_t value) {
-#pragma unroll
-  for (int step = 1; step < Wave::kLanes; step *= 2) {
-    const int64_t below = Wave::shuffle(value, max(Wave::lane() - step, 0));
-    if (Wave::lane() >= step) value += below;
-  }
-  return value;
-}
-
 // It lies in LDS, where it takes no registers from the main loop. All threads of the block call its functions.
 class BlockSchedule {
  public:
@@ -34,10 +24,16 @@ class BlockSchedule {
     return scheduler_.slot(call.problem, call.schedule);
   }
 
+  // A work item is attended a cache at a time.
+  [[nodiscard]] __device__ int cache() const { return uniform(cache_); }
+  [[nodiscard]] __device__ const Stretch& stretch() const { return stretches_[cache()]; }
+  [[nodiscard]] __device__ bool carries_out() const { return cache_ == 0 && !stretches_[1].empty(); }
+  [[nodiscard]] __device__ bool carries_in() const { return cache_ == 1 && !stretches_[0].empty(); }
+
   // A prefix sum over the jobs' costs finds the one in which the block's stream-K range starts.
-  __device__ __forceinline__ void start(const gpu::Call& call) {
-    const Problem& problem = call.problem;
-    const Schedule& schedule = call.schedule;
+  __device__ __forceinline__ void start(const DecodeLaunch& launch) {
+    const Problem& problem = launch.problem();
+    const TrimmedSchedule& schedule = launch.schedule;
     const int each = ceil_div(schedule.jobs, kBlockThreads);
     const int first = thread_index() * each;
     const int end = min(first + each, schedule.jobs);
@@ -72,18 +68,22 @@ class BlockSchedule {
       }
       scheduler_ = range;
       scheduler_.start(problem, schedule, index, job, origin);
+      find_stretches(launch);
     }
     sync_block();
   }
 
   // Comes after a barrier with all who read the work item.
-  __device__ __forceinline__ void advance(const gpu::Call& call) {
-    if (thread_index() == 0) {
-      tasks_.note(call.problem, call.schedule, scheduler_);
+  __device__ __forceinline__ void advance(const DecodeLaunch& launch) {
+    if (thread_index() == 0 && carries_out()) {
+      cache_ = 1;
+    } else if (thread_index() == 0) {
+      tasks_.note(launch.problem(), launch.schedule, scheduler_);
       if (scheduler_.item.last) {
         scheduler_.item.rows = 0;
       } else {
-        scheduler_.advance(call.problem, call.schedule);
+        scheduler_.advance(launch.problem(), launch.schedule);
+        find_stretches(launch);
       }
     }
     sync_block();
@@ -98,7 +98,16 @@ class BlockSchedule {
   }
 
  private:
+  __device__ __forceinline__ void find_stretches(const DecodeLaunch& launch) {
+    if (item().rows <= 0) return;
+    stretches_[0] = launch.schedule.first_stretch(launch.problem(), item());
+    stretches_[1] = launch.schedule.second_stretch(item());
+    cache_ = stretches_[0].empty() ? 1 : 0;
+  }
+
   TileScheduler scheduler_;
+  Stretch stretches_[2];
+  int32_t cache_;
   CombineTasks tasks_;
   int64_t wave_costs_[kBlockWaves];
 };

@@ -70,14 +70,15 @@ class KeyPanel {
 // Each of the lane's tokens times its query row. Meanwhile the first panel of values is asked for.
 template <class T>
 __device__ __forceinline__ StepFloats multiply_keys(const Step<T>& step, const Query<T>& query, ValuePanel& values) {
+  constexpr int kKeyPanels = kPanels + (T::kHasRope ? 1 : 0);
   KeyPanel keys[2];
   Floats4 sums[kStepTiles] = {};
   StepFloats scaled = {};
   keys[0].load(step.rows, 0);
 #pragma unroll
-  for (int panel = 0; panel <= kPanels; ++panel) {
+  for (int panel = 0; panel < kKeyPanels; ++panel) {
     keep_order();
-    if (panel < kPanels) keys[(panel + 1) % 2].load(step.rows, panel + 1);
+    if (panel + 1 < kKeyPanels) keys[(panel + 1) % 2].load(step.rows, panel + 1);
     keep_order();
     keys[panel % 2].multiply<T::kOperand>(query.fragments(), panel, sums);
     if (T::kFloatScales && panel < kPanels) {
@@ -98,11 +99,14 @@ __device__ __forceinline__ StepFloats add_query_terms(StepFloats products) {
   return products;
 }
 
-// The lane's row sees `seen` of the step's tokens. Adding the mask keeps the NaN of a bad index.
-__device__ __forceinline__ StepFloats causal_biases(int seen) {
+// The lane's row sees `seen` of the step's tokens, and attends the last `window` of them, or all if that is 0. Adding
+// the mask keeps the NaN of a bad index.
+__device__ __forceinline__ StepFloats mask_biases(int seen, int window) {
+  const uint32_t reach = window == 0 ? kMaxLength : window;
+  const uint32_t age = fresh(seen - 1 - step_token(0));  // of the lane's first token, in rows before the last one seen
   StepFloats biases;
 #pragma unroll
-  for (int i = 0; i < kLaneTokens; ++i) biases[i] = step_token(i) < seen ? 0 : -INFINITY;
+  for (int i = 0; i < kLaneTokens; ++i) biases[i] = age - (step_token(i) - step_token(0)) < reach ? 0 : -INFINITY;
   return biases;
 }
 

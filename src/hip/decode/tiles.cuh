@@ -64,6 +64,7 @@ struct SharedStorage {
   TokenBiases biases[kBlockWaves];
   FloatScales float_scales;
   RowSums row_sums[kBlockWaves];
+  float log_sums[kBlockWaves * kWaveRows];  // of a work item's rows
   BlockSchedule schedule;
 };
 

@@ -45,19 +45,23 @@ template <Format Id>
 struct Traits {
   static constexpr Segment kLatent = format_row(Id).latent;
   static constexpr Segment kRope = format_row(Id).rope;
+  static constexpr BlockScales kBlocks = format_row(Id).blocks;
+  static constexpr bool kFixedWidths = format_row(Id).has_fixed_widths();
+  static constexpr bool kHasRope = !kFixedWidths || format_row(Id).fixed.rope > 0;
+  static constexpr int kTailColumns = format_row(Id).value_tail;
   static constexpr bool kQuantized = format_row(Id).is_quantized();
   static constexpr float kUnit = unit_of(kLatent.codec);
   static constexpr bool kTensorScale = kLatent.scale == ScaleKind::kPerTensor;
   static constexpr bool kFloatScales = kLatent.scale == ScaleKind::kFloatBlocks;
-  static constexpr bool kBlockScales = kFloatScales || kLatent.scale == ScaleKind::kE8m0Blocks;
+  static constexpr bool kBlockScales = kLatent.has_block_scales();
   static constexpr Codec kOperand = kLatent.codec == Codec::kFp16 ? Codec::kFp16 : Codec::kBf16;
 
   // The packets in one load of 16 bytes.
   static constexpr int kRun = 16 / kLatent.bits();
   static_assert(!kFloatScales || kRun * kRowLanes <= kPanelPackets, "a panel has the columns of one float scale");
 
-  using LatentCodes = Codes<kLatent, kRun>;
-  using RopeCodes = Codes<kRope, kLaneRopePackets>;
+  using LatentCodes = Codes<kLatent, kRun, kBlocks>;
+  using RopeCodes = Codes<kRope, kHasRope ? kLaneRopePackets : kRun, kBlocks>;  // or those of a value tail
 
   // What all widened values must still be multiplied by.
   __device__ static float tensor_scale(const CacheView& cache) {
@@ -85,7 +89,6 @@ struct Role {
   }
 };
 
-// Is read in place of what isn't there: a masked token, or the columns that a narrower query lacks.
-alignas(16) __device__ const uint8_t kZeros[2 * kLatentColumns] = {};
+static_assert(sizeof kZeros >= 2 * kLatentColumns);
 
 }  // namespace lkv::hip

@@ -1,4 +1,4 @@
-// e2m1 codes times their block's e8m0 scale, as bf16. That is exact within float32's normal range.
+// e2m1 codes times their block's scale, as bf16. That is exact within float32's normal range.
 #pragma once
 
 #include "hip/dequant/nan_marks.cuh"
@@ -6,32 +6,11 @@
 
 namespace lkv::hip {
 
-#ifdef __gfx950__
-
-class E2m1Block {
+// For a scale of up to six significant bits. The block's eight magnitudes are worked out once, as a table of low bytes
+// and one of high bytes.
+class E2m1Table {
  public:
-  // No source confirms what the instruction does with a scale of 255.
-  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) {
-    nans.note_scale(scale << 23);
-  }
-
-  [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
-    return {bf16_pair_from_e2m1<0>(codes, scale_), bf16_pair_from_e2m1<1>(codes, scale_),
-            bf16_pair_from_e2m1<2>(codes, scale_), bf16_pair_from_e2m1<3>(codes, scale_)};
-  }
-
- private:
-  float scale_;
-};
-
-#else
-
-// The block's eight magnitudes are worked out once, as a table of low bytes and one of high bytes.
-class E2m1Block {
- public:
-  __device__ E2m1Block(uint32_t scale, NanMarks& nans) {
-    nans.note_scale(scale << 23);
-    const auto factor = bits_as<float>(max(scale << 23, 1U << 22));
+  __device__ explicit E2m1Table(float factor) {
     const Packet magnitudes = {truncated_bf16_pair(0, 0.5F * factor), truncated_bf16_pair(factor, 1.5F * factor),
                                truncated_bf16_pair(2 * factor, 3 * factor),
                                truncated_bf16_pair(4 * factor, 6 * factor)};
@@ -53,12 +32,40 @@ class E2m1Block {
   [[nodiscard]] __device__ Words<2> look_up(uint32_t codes) const {
     const uint32_t magnitudes = codes & 0x07070707U;
     const uint32_t low = pick_bytes(low_bytes_.x, low_bytes_.y, magnitudes);
-    const uint32_t high = pick_bytes(high_bytes_.x, high_bytes_.y, magnitudes) | (codes << 4 & 0x80808080U);
+    const uint32_t high = pick_bytes(high_bytes_.x, high_bytes_.y, magnitudes) ^ (codes << 4 & 0x80808080U);
     return {pick_bytes(low, high, 0x05010400), pick_bytes(low, high, 0x07030602)};
   }
 
   Words<2> low_bytes_;
   Words<2> high_bytes_;
+};
+
+// Under an e8m0 scale.
+#ifdef __gfx950__
+
+class E2m1Block {
+ public:
+  // No source confirms what the instruction does with a scale of 255.
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) {
+    nans.note_scale(scale << 23);
+  }
+
+  [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
+    return {bf16_pair_from_e2m1<0>(codes, scale_), bf16_pair_from_e2m1<1>(codes, scale_),
+            bf16_pair_from_e2m1<2>(codes, scale_), bf16_pair_from_e2m1<3>(codes, scale_)};
+  }
+
+ private:
+  float scale_;
+};
+
+#else
+
+class E2m1Block : public E2m1Table {
+ public:
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : E2m1Table(bits_as<float>(max(scale << 23, 1U << 22))) {
+    nans.note_scale(scale << 23);
+  }
 };
 
 #endif

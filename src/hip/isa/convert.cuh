@@ -42,13 +42,13 @@ __device__ __forceinline__ uint32_t rounded_pair(float first, float second) {
 // The fp8 that the target's instructions read.
 constexpr Codec kNativeFp8 = kIsGfx950 ? Codec::kE4m3 : Codec::kFnuz;
 
-// Of the word's bytes 0 and 1, or 2 and 3.
+// Of the word's bytes 0 and 1, or 2 and 3, times a power of two.
 template <bool High>
-__device__ __forceinline__ uint32_t bf16_pair_from_native_fp8(uint32_t codes) {
+__device__ __forceinline__ uint32_t bf16_pair_from_native_fp8(uint32_t codes, float factor) {
 #ifdef __gfx950__
-  return bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, 1.0F, High));
+  return bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, factor, High));
 #else
-  const Vector<float, 2> values = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(codes), High);
+  const Vector<float, 2> values = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(codes), High) * factor;
   return truncated_bf16_pair(values.x, values.y);
 #endif
 }

@@ -21,6 +21,14 @@ using Packet = Words<4>;
 
 __device__ __forceinline__ bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
 
+__device__ __forceinline__ int count_lanes(bool condition) {
+  return __builtin_popcountll(__builtin_amdgcn_ballot_w64(condition));
+}
+__device__ __forceinline__ int count_lower_lanes(bool condition) {
+  const uint64_t lanes = __builtin_amdgcn_ballot_w64(condition);
+  return static_cast<int>(__builtin_amdgcn_mbcnt_hi(lanes >> 32, __builtin_amdgcn_mbcnt_lo(lanes, 0)));
+}
+
 // The compiler moves no instruction across this, so loads stay as far ahead of their uses as they are written.
 __device__ __forceinline__ void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
@@ -36,6 +44,13 @@ __device__ __forceinline__ void wait_for(const Value& last_loaded) {
 template <class Value>
 __device__ __forceinline__ void keep_in_agprs(Value& value) {
   asm volatile("" : "+a"(value));
+}
+
+// The same value, from which nothing can be worked out ahead. Otherwise the compiler keeps what follows from a thread's
+// number in registers throughout the main loop.
+__device__ __forceinline__ int fresh(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
 }
 
 // For a pointer whose origin the compiler can't see. It would otherwise use a flat load, which also waits as LDS does.

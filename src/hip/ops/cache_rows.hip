@@ -1,15 +1,22 @@
 // The kernels that write and read whole rows of a cache.
 #include "gpu/append.cuh"
 #include "gpu/dequantize.cuh"
+#include "gpu/gather.cuh"
 #include "hip/ops/arguments.hpp"
 #include "hip/wave.cuh"
 
 namespace lkv::hip {
 
-LKV_KERNEL(kMaxRowThreads) lkv_append_rows(const AppendArguments call) { gpu::append<Wave>(call.job, call.segments); }
+LKV_KERNEL(kMaxRowThreads) lkv_append_rows(const RowArguments<AppendJob> call) {
+  gpu::append<Wave>(call.job, call.coding);
+}
 
-LKV_KERNEL(kMaxRowThreads) lkv_dequantize_rows(const DequantizeArguments call) {
-  gpu::dequantize<Wave>(call.job, call.segments);
+LKV_KERNEL(kMaxRowThreads) lkv_dequantize_rows(const RowArguments<DequantizeJob> call) {
+  gpu::dequantize<Wave>(call.job, call.coding);
+}
+
+LKV_KERNEL(kMaxRowThreads) lkv_gather_rows(const RowArguments<GatherJob> call) {
+  gpu::gather<Wave>(call.job, call.coding);
 }
 
 // A block is one wave, and takes a row at a time.

@@ -26,12 +26,18 @@ KernelName merge_kernel(Scalar type) {
   return {"ops/merge", type == Scalar::kFp16 ? "lkv_merge_fp16" : "lkv_merge_bf16"};
 }
 
+template <class Job>
+void launch_rows(const char* kernel, const Job& job, int64_t rows, const DeviceInfo& device, Stream stream) {
+  const auto coding = gpu::RowCoding::of(format_row(job.cache.format));
+  const Widths stored = coding.stored(job.cache);
+  launch({"ops/cache_rows", kernel}, row_shape(rows, stored.latent, stored.rope, device), device, stream,
+         RowArguments<Job>{job, coding});
+}
+
 }  // namespace
 
 void launch_append(const AppendJob& job, const DeviceInfo& device, Stream stream) {
-  const CacheView& cache = job.cache;
-  launch({"ops/cache_rows", "lkv_append_rows"}, row_shape(job.rows.count, cache.latent_dim, cache.rope_dim, device),
-         device, stream, AppendArguments{job, format_row(cache.format).segments()});
+  launch_rows("lkv_append_rows", job, job.rows.count, device, stream);
 }
 
 void launch_fp8_scale(const SourceRows& rows, Codec codec, float* scale, const DeviceInfo& device, Stream stream) {
@@ -44,9 +50,11 @@ void launch_fp8_scale(const SourceRows& rows, Codec codec, float* scale, const D
 }
 
 void launch_dequantize(const DequantizeJob& job, const DeviceInfo& device, Stream stream) {
-  const CacheView& cache = job.cache;
-  launch({"ops/cache_rows", "lkv_dequantize_rows"}, row_shape(cache.slots(), cache.latent_dim, cache.rope_dim, device),
-         device, stream, DequantizeArguments{job, format_row(cache.format).segments()});
+  launch_rows("lkv_dequantize_rows", job, job.cache.slots(), device, stream);
+}
+
+void launch_gather(const GatherJob& job, const DeviceInfo& device, Stream stream) {
+  launch_rows("lkv_gather_rows", job, job.count, device, stream);
 }
 
 void launch_merge(const MergeJob& job, const DeviceInfo& device, Stream stream) {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <random>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "core/check/check.hpp"
@@ -79,8 +79,9 @@ TEST_P(HipRows, AppendWritesTheCpusBytes) {
   std::vector<int64_t> slots(kRows);
   for (int64_t i = 0; i < kRows; ++i) slots[i] = i % 17 == 5 ? -1 : i * 3 % kRows;
   // The last is wider than a block's waves take at once.
-  for (const auto& [type, latent_dim, rope_dim] :
-       {std::tuple{Scalar::kBf16, 512, 64}, {Scalar::kFp16, 512, 32}, {Scalar::kFp32, 2560, 32}}) {
+  for (const auto& [type, wanted] :
+       {std::pair{Scalar::kBf16, Widths{512, 64}}, {Scalar::kFp16, {512, 32}}, {Scalar::kFp32, {2560, 32}}}) {
+    const auto [latent_dim, rope_dim] = GetParam().has_fixed_widths() ? GetParam().fixed : wanted;
     const Bytes rows = hard_rows(latent_dim + rope_dim, type);
     const auto written_by = [&, type = type, latent_dim = latent_dim, rope_dim = rope_dim](const Backend& backend) {
       OwnCache cache(GetParam(), latent_dim, rope_dim);
@@ -96,12 +97,14 @@ TEST_P(HipRows, AppendWritesTheCpusBytes) {
 }
 
 TEST_P(HipRows, DequantizeReadsAnyBytesAsTheCpuDoes) {
-  OwnCache cache(GetParam(), 512, 64);
+  const Widths widths = GetParam().has_fixed_widths() ? GetParam().fixed : Widths{512, 64};
+  const int64_t width = widths.latent + widths.rope;
+  OwnCache cache(GetParam(), widths.latent, widths.rope);
   std::mt19937 random(4);  // NOLINT(bugprone-random-generator-seed): the test must repeat
   for (Bytes& plane : cache.planes) std::ranges::generate(plane, std::ref(random));
   const auto read_by = [&](const Backend& backend) {
-    std::vector<float> values(kRows * 576);
-    backend.dequantize(check_dequantize(&cache.fields, tensor(values.data(), LKV_FLOAT32, {kRows / 4, 4, 576})).job,
+    std::vector<float> values(kRows * width);
+    backend.dequantize(check_dequantize(&cache.fields, tensor(values.data(), LKV_FLOAT32, {kRows / 4, 4, width})).job,
                        {});
     std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, NAN);
     return encode(values, Scalar::kFp32);

@@ -50,6 +50,17 @@ void write(Wave& wave, const Instruction& instruction) {
   }
 }
 
+void add_atomically(Wave& wave, const Instruction& instruction) {
+  const Addresses<0> addresses(wave, instruction, instruction.operands[0]);
+  u8* lds = wave.lds->write(wave, addresses.accesses[0], true);
+  for_each_lane(wave.exec(), [&](int lane) {
+    u32 sum = 0;
+    std::memcpy(&sum, lds + addresses.lanes[0][lane], sizeof sum);
+    sum += wave.v[instruction.operands[1].first][lane];
+    std::memcpy(lds + addresses.lanes[0][lane], &sum, sizeof sum);
+  });
+}
+
 // In each 16 lanes, the 8-byte pieces that they address join into rows of 16 elements, and lane i receives column i.
 template <class Element>
 void read_transposed(Wave& wave, const Instruction& instruction) {
@@ -95,6 +106,7 @@ void add_lds(Table& table) {
     add_access(format("ds_read2st64_b%d", bits), read<64>, bits / 8);
     add_access(format("ds_write2st64_b%d", bits), write<64>, bits / 8);
   }
+  add_access("ds_add_u32", add_atomically, 4);
   add_access("ds_read_b64_tr_b16", read_transposed<u16>, 8);
   add_access("ds_read_b64_tr_b8", read_transposed<u8>, 8);
 }

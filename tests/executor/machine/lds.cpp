@@ -9,6 +9,7 @@ Lds::Lds(u32 bytes, int waves, int granule)
       shift_(granule / 2),
       data_(bytes),
       last_write_((bytes + granule - 1) / granule),
+      last_write_is_atomic_(last_write_.size()),
       last_read_(last_write_.size() * waves) {}
 
 void Lds::start_block() {
@@ -69,7 +70,7 @@ const u8* Lds::read(const Wave& wave, const LdsAccess& access) {
   return data_.data();
 }
 
-u8* Lds::write(const Wave& wave, const LdsAccess& access) {
+u8* Lds::write(const Wave& wave, const LdsAccess& access, bool is_atomic) {
   check_addresses(access);
   u32 ordered[kStreams];
   find_ordered_tickets(wave, access.queue, ordered);
@@ -87,8 +88,10 @@ u8* Lds::write(const Wave& wave, const LdsAccess& access) {
   for_each_lane(access.lanes, [&](int lane) {
     for (u32 at = access.addresses[lane] >> shift_, end = at + granules; at < end; ++at) {
       const u32 stream = last_write_[at] % kStreams, written = last_write_[at] / kStreams;
-      if (written > ordered[stream]) report_race(wave, lane, at, stream, written, true);
+      const bool needs_order = !is_atomic || last_write_is_atomic_[at] == 0;
+      if (needs_order && written > ordered[stream]) report_race(wave, lane, at, stream, written, true);
       last_write_[at] = record;
+      last_write_is_atomic_[at] = is_atomic ? 1 : 0;
     }
   });
   return data_.data();

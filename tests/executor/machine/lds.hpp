@@ -29,7 +29,8 @@ class Lds {
 
   // These check and record an access, and return the memory for the caller to make it.
   const u8* read(const Wave& wave, const LdsAccess& access);
-  u8* write(const Wave& wave, const LdsAccess& access);
+  // Atomic writes need no order among themselves.
+  u8* write(const Wave& wave, const LdsAccess& access, bool is_atomic = false);
 
  private:
   // A stream is one queue of one wave. A write is remembered as its ticket * kStreams + its stream.
@@ -43,6 +44,7 @@ class Lds {
   int waves_, shift_;
   std::vector<u8> data_;
   std::vector<u32> last_write_;
+  std::vector<u8> last_write_is_atomic_;
   std::vector<u32> last_read_;  // a ticket for each wave and granule
   u32 newest_read_[kMaxWaves] = {};
   Tickets at_barrier_[kStreams];

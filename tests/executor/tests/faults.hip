@@ -112,6 +112,21 @@ TWINS(wait_before_copy) {
   return use(value);
 }
 
+// The two waves add to each other's words too.
+TWINS(barrier_after_atomics) {
+  const auto add = [](int word, uint32_t value) {
+    asm volatile("ds_add_u32 %0, %1" : : "v"(lds() + word), "v"(value));
+  };
+  start_write(t, a.in[t] - 3);
+  wait_for_lds();
+  barrier();
+  add(t, 1);
+  add(t ^ 64, 2);
+  wait_for_lds();
+  if (Right) barrier();
+  return read(t);
+}
+
 TWINS(barrier_before_read) {
   start_write(t ^ 64, a.in[t ^ 64]);
   wait_for_lds();

@@ -46,6 +46,7 @@ TEST_P(Faults, WavesThatShareLdsNeedABarrier) {
   expect_twins("barrier_before_read", "ds_", "a missing barrier");
   expect_twins("barrier_before_write", "ds_", "a missing barrier");
   expect_twins("barrier_between_writes", "ds_write_b32", "a missing barrier");
+  expect_twins("barrier_after_atomics", "ds_", "a missing barrier");
   expect_twins("separate_bytes", "ds_write_b8", "a missing barrier");
 }
 

@@ -36,7 +36,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
     ptx::lower_registers<kValueRegisters>();
     ValueConsumer<T>(call, tensor_maps, shared, warp).run();
   } else {
-    if (warp == kWarps - 1) gpu::fill_idle_rows<Warp>(call);
+    if (warp == kWarps - 1) gpu::fill_idle_rows<Warp>(call, call.schedule);
     ptx::raise_registers<kScoreRegisters>();
     ScoreConsumer<T>(call, shared, warp - kValueWarps).run();
   }

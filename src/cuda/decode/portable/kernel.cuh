@@ -47,7 +47,7 @@ __global__ __launch_bounds__(32 * T::kWarps, 1) void decode(const __grid_constan
     Producer<T>(call, shared, warp - T::kConsumerWarps).run();
   } else {
     run_tile_scheduler(call, shared.work);
-    gpu::fill_idle_rows<Warp>(call);
+    gpu::fill_idle_rows<Warp>(call, call.schedule);
   }
 }
 
