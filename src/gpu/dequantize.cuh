@@ -12,7 +12,7 @@ __device__ __forceinline__ Octet read_octet(const CacheView& cache, Coded coded,
   const uint8_t* values = place.row_in(cache.latent, cache.rope, page, offset);
   const uint8_t* scales = cache.scales.row(page, offset);
   const auto scale_byte = [&](BlockScales blocks) {
-    return scales[blocks.index_of(place.column_in_row(coded.stored(cache).latent))];
+    return scales[blocks.index_of(place.column_in_row(coded.latent_width(cache)))];
   };
   const auto e4m3 = [&](float scale) {
     const Packet<2> codes = load_packet<2>(values + place.column, place.count);
@@ -59,14 +59,13 @@ __device__ __forceinline__ Octet read_octet(const CacheView& cache, Coded coded,
 template <class Wave, class Coded>
 __device__ __forceinline__ void dequantize(const DequantizeJob& job, Coded coded) {
   const CacheView& cache = job.cache;
-  const Widths stored = coded.stored(cache);
   Wave::pdl_wait();
-  for_each_octet<Wave>(cache.slots(), stored.latent, stored.rope, [&](int64_t slot, Place place) {
+  for_each_octet<Wave>(cache.slots(), coded.latent_width(cache), coded.rope_width(cache), [&](int64_t slot, Place place) {
     if (place.count <= 0) return;
     const int64_t page = slot / cache.page_size;
     const int64_t offset = slot % cache.page_size;
     const Octet values = read_octet<Wave>(cache, coded, page, offset, place);
-    const int32_t column = place.column_in_row(stored.latent);
+    const int32_t column = place.column_in_row(coded.latent_width(cache));
     PlainOctet::encode<Wave>(values, Scalar::kFp32)
         .store(job.out.row(page, offset), column, Scalar::kFp32, place.count);
   });

@@ -15,11 +15,13 @@ struct RowCoding {
 
   static RowCoding of(const FormatRow& format) { return {format.segments(), format.blocks, format.value_tail}; }
 
-  [[nodiscard]] LKV_SHARED Widths stored(const CacheView& cache) const {
-    return {cache.latent_dim - value_tail, cache.rope_dim + value_tail};
-  }
+  // How many values each segment stores.
+  [[nodiscard]] LKV_SHARED int32_t latent_width(const CacheView& cache) const { return cache.latent_dim - value_tail; }
+  [[nodiscard]] LKV_SHARED int32_t rope_width(const CacheView& cache) const { return cache.rope_dim + value_tail; }
+
   [[nodiscard]] LKV_SHARED BlockScales e4m3_blocks() const { return blocks; }
   [[nodiscard]] LKV_SHARED BlockScales e2m1_blocks() const { return blocks; }
+  [[nodiscard]] LKV_SHARED uint8_t e2m1_code(float value, uint8_t scale) const { return to_block_e2m1(blocks.rule, value, scale); }
 };
 
 }  // namespace lkv::gpu

@@ -100,7 +100,7 @@ def flash_mla_with_kvcache(
     """Dense attention, or with `indices` sparse. Returns `out` and `lse`, which is `[batch, heads, q_len]`.
 
     A cache of bytes whose rows are as wide as `q` is fp8 with the one scale `descale_k`. Any other has the format
-    that its rows' size tells. With `split_pages`, a page of 528 or 288 bytes a token has its scales after all its codes.
+    that its rows' size tells. With `split_pages`, a page of 528 or 288 bytes a token has its scales after its codes.
     `lse` is +inf for a row with nothing to attend, and leaves `attn_sink` out.
     """
     out, lse = _results_for(q, head_dim_v, out)

@@ -14,9 +14,11 @@ struct KnownCoding {
 
   Segments segments;
 
-  __device__ static Widths stored(const CacheView& cache) { return cache.widths(); }
+  __device__ static int32_t latent_width(const CacheView& cache) { return cache.latent_dim; }
+  __device__ static int32_t rope_width(const CacheView& cache) { return cache.rope_dim; }
   __device__ static BlockScales e4m3_blocks() { return {.rule = ScaleRule::kPowerOfTwo, .block = kDsBlock}; }
   __device__ static BlockScales e2m1_blocks() { return {.rule = ScaleRule::kEven, .block = kMxBlock}; }
+  __device__ static uint8_t e2m1_code(float value, uint8_t scale) { return to_mxfp4(value, scale); }
 };
 
 __global__ __launch_bounds__(kMaxRowThreads) void append_rows(const __grid_constant__ AppendJob job,
