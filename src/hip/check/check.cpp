@@ -85,13 +85,14 @@ class Judge {
     const char* fp8 =
         is_gfx950 ? "widening fp8 (v_cvt_scalef32_pk_bf16_fp8)" : "widening fp8 (v_cvt_pk_f32_fp8, v_perm_b32)";
     const char* fp4 = is_gfx950 ? "widening MXFP4 (v_cvt_scalef32_pk_bf16_fp4)" : "widening MXFP4 (v_perm_b32)";
+    const char* nvfp4 = is_gfx950 ? "widening NVFP4 (v_cvt_scalef32_pk_f32_fp4)" : "widening NVFP4 (v_perm_b32)";
     widened(fp8, results.e4m3, 4, [&](int i) { return from_e4m3(inputs.fp8_codes >> 8 * i); });
     widened(fp8, results.fnuz, 4, [&](int i) { return from_fnuz(inputs.fp8_codes >> 8 * i); });
     widened(fp8, results.scaled_e4m3, 4,
             [&](int i) { return from_fp8(inputs.fp8_codes >> 8 * i, from_e8m0(inputs.fp8_scale)); });
     for (int word = 0; word < 2; ++word) {
       widened(fp4, results.e2m1[word], 8, [&](int i) { return from_mxfp4(inputs.e2m1_codes[word] >> 4 * i, thread); });
-      widened("widening NVFP4 (v_perm_b32)", results.nvfp4[word], 8,
+      widened(nvfp4, results.nvfp4[word], 8,
               [&](int i) { return from_e2m1(inputs.e2m1_codes[word] >> 4 * i) * from_e4m3(thread); });
     }
     for (int half = 0; half < 2; ++half) {

@@ -82,7 +82,7 @@ __device__ Widened try_scaled_e4m3(uint32_t codes, uint32_t scale) {
 
 __device__ Widened try_nvfp4(uint32_t codes, uint32_t scale) {
   NanMarks nans;
-  const Packet values = E2m1Table(widen_e4m3_scale(scale, nans)).widen(codes);
+  const Packet values = ScaledE2m1(widen_e4m3_scale(scale, nans)).widen(codes);
   return report(values, 1, nans);
 }
 

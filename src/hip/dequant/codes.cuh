@@ -46,7 +46,7 @@ struct Codes {
         const E2m1Block reader(scales[block], nans);
         fill([&](int i) { return reader.widen(words[i]); });
       } else if constexpr (Stored.coding == Coding::kE4m3BlockE2m1) {
-        const E2m1Table reader(widen_e4m3_scale(scales[block], nans));
+        const ScaledE2m1 reader(widen_e4m3_scale(scales[block], nans));
         fill([&](int i) { return reader.widen(words[i]); });
       } else if constexpr (Stored.bits() == 8) {
         const float factor = fp8_factor(block, nans);

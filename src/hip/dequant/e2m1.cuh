@@ -1,4 +1,5 @@
-// e2m1 codes times their block's scale, as bf16. That is exact within float32's normal range.
+// e2m1 codes times their block's scale, as bf16. That is exact within float32's normal range. E2m1Block takes
+// an e8m0 scale, and ScaledE2m1 a float of up to six significant bits.
 #pragma once
 
 #include "hip/dequant/nan_marks.cuh"
@@ -6,11 +7,49 @@
 
 namespace lkv::hip {
 
-// For a scale of up to six significant bits. The block's eight magnitudes are worked out once, as a table of low bytes
-// and one of high bytes.
-class E2m1Table {
+#ifdef __gfx950__
+
+class E2m1Block {
  public:
-  __device__ explicit E2m1Table(float factor) {
+  // No source confirms what the instruction does with a scale of 255.
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) {
+    nans.note_scale(scale << 23);
+  }
+
+  [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
+    return {bf16_pair_from_e2m1<0>(codes, scale_), bf16_pair_from_e2m1<1>(codes, scale_),
+            bf16_pair_from_e2m1<2>(codes, scale_), bf16_pair_from_e2m1<3>(codes, scale_)};
+  }
+
+ private:
+  float scale_;
+};
+
+// The instruction takes only a scale's exponent, so the codes go through float32.
+class ScaledE2m1 {
+ public:
+  __device__ explicit ScaledE2m1(float factor) : factor_(factor) {}
+
+  [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
+    return {pair<0>(codes), pair<1>(codes), pair<2>(codes), pair<3>(codes)};
+  }
+
+ private:
+  template <int Byte>
+  [[nodiscard]] __device__ uint32_t pair(uint32_t codes) const {
+    const Vector<float, 2> values = floats_from_e2m1<Byte>(codes) * factor_;
+    return truncated_bf16_pair(values.x, values.y);
+  }
+
+  float factor_;
+};
+
+#else
+
+// The block's eight magnitudes are worked out once, as a table of low bytes and one of high bytes.
+class ScaledE2m1 {
+ public:
+  __device__ explicit ScaledE2m1(float factor) {
     const Packet magnitudes = {truncated_bf16_pair(0, 0.5F * factor), truncated_bf16_pair(factor, 1.5F * factor),
                                truncated_bf16_pair(2 * factor, 3 * factor),
                                truncated_bf16_pair(4 * factor, 6 * factor)};
@@ -40,30 +79,9 @@ class E2m1Table {
   Words<2> high_bytes_;
 };
 
-// Under an e8m0 scale.
-#ifdef __gfx950__
-
-class E2m1Block {
+class E2m1Block : public ScaledE2m1 {
  public:
-  // No source confirms what the instruction does with a scale of 255.
-  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : scale_(bits_as<float>(scale << 23)) {
-    nans.note_scale(scale << 23);
-  }
-
-  [[nodiscard]] __device__ Packet widen(uint32_t codes) const {
-    return {bf16_pair_from_e2m1<0>(codes, scale_), bf16_pair_from_e2m1<1>(codes, scale_),
-            bf16_pair_from_e2m1<2>(codes, scale_), bf16_pair_from_e2m1<3>(codes, scale_)};
-  }
-
- private:
-  float scale_;
-};
-
-#else
-
-class E2m1Block : public E2m1Table {
- public:
-  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : E2m1Table(bits_as<float>(max(scale << 23, 1U << 22))) {
+  __device__ E2m1Block(uint32_t scale, NanMarks& nans) : ScaledE2m1(bits_as<float>(max(scale << 23, 1U << 22))) {
     nans.note_scale(scale << 23);
   }
 };

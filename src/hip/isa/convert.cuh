@@ -59,6 +59,11 @@ template <int Byte>
 __device__ __forceinline__ uint32_t bf16_pair_from_e2m1(uint32_t codes, float scale) {
   return bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, Byte));
 }
+
+template <int Byte>
+__device__ __forceinline__ Vector<float, 2> floats_from_e2m1(uint32_t codes) {
+  return __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.0F, Byte);
+}
 #endif
 
 }  // namespace lkv::hip
