@@ -232,7 +232,6 @@ def _ask(
         max_q_len=0 if max_q_len is None else max_q_len,
         flags=_flags(causal, batch_invariant, validate),
         window=0 if window is None else check_size("window", window, 1),
-        **_extra_fields(extra),
-        **fields,
+        **_extra_fields(extra) | fields,
     )
     return call(question, arguments)

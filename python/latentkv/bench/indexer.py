@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from latentkv.bench.inputs import Inputs, causal_mask
 
 def _scores(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     """[requests, q_len, length], of keys [requests, length, width]."""
-    products = (q.flatten(1, 2) @ keys.mT).relu_().unflatten(1, q.shape[1:3])
+    products: torch.Tensor = (q.flatten(1, 2) @ keys.mT).relu_().unflatten(1, q.shape[1:3])
     return (weights[:, :, None] @ products)[:, :, 0]
 
 
@@ -22,7 +23,7 @@ class IndexCall:
         self._inputs, self._case = inputs, inputs.case
         self._q = inputs.q.to(torch.float8_e4m3fn)
         self._weights = inputs.q[..., 0].float()
-        self._pages = {"block_table": inputs.block_table, "seq_lens": inputs.seq_lens}
+        self._pages: dict[str, Any] = {"block_table": inputs.block_table, "seq_lens": inputs.seq_lens}
 
     def ours(self) -> list[Call]:
         """A call for each copy of the keys. They give scores, or with the case's `topk` slots."""
@@ -47,7 +48,7 @@ class IndexCall:
             keys = torch.stack([self._inputs.values(self._inputs.slots(i)).to(dtype) for i in range(case.batch)])
             yield f"matmul in {dtype}", partial(_scores, self._q.to(dtype), self._weights.to(dtype), keys)
 
-    def error(self, result: torch.Tensor) -> float:
+    def error(self, result: Any) -> float:
         """The worst relative L2 error of some requests' scores, or of their chosen keys' scores against the best."""
         errors = []
         for request in self._inputs.checked_requests():

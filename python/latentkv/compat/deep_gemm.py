@@ -58,7 +58,7 @@ def fp8_fp4_paged_mqa_logits(
     require_axes("q", query, "batch", "next_n", "heads", "width")
     require_axes("weights", weights, "batch * next_n", "heads")
     batch, next_n = query.shape[:2]
-    addressing = {"block_table": block_table, "seq_lens": context_lens}
+    addressing: dict[str, Any] = {"block_table": block_table, "seq_lens": context_lens}
     if context_lens.ndim == 2:
         addressing |= {"seq_lens": context_lens.amax(1), "visible": context_lens}
     logits = _new_logits(query, (batch, next_n, max_context_len), clean_logits)
@@ -126,7 +126,7 @@ def fp8_mqa_logits(q: Tensor, *arguments: Any, **named: Any) -> Tensor:
 def _new_logits(q: Tensor, shape: tuple[int, ...], is_clean: bool) -> Tensor:
     import torch
 
-    logits = q.new_empty(shape, dtype=torch.float32)
+    logits: Tensor = q.new_empty(shape, dtype=torch.float32)
     return logits.fill_(-math.inf) if is_clean else logits
 
 
@@ -142,7 +142,7 @@ def _query(values: Tensor, scales: Tensor | None) -> Tensor:
     scale_bytes = scales.contiguous().view(torch.uint8).view(-1, 4)
     heads = lkv.Cache(values.view(torch.uint8).flatten(0, -2), "mxfp4", scale_bytes, latent_dim=_WIDTH)
     rows: Tensor = lkv.gather(heads, torch.arange(heads.pages, device=values.device))
-    return rows.unflatten(0, values.shape[:-1])
+    return rows.view(*values.shape[:-1], _WIDTH)
 
 
 def _keys(name: str, pages: Tensor) -> lkv.Cache:

@@ -17,6 +17,7 @@ class IndexLoop {
   using Floats = typename Isa::Floats;
   using Keys = TileTokens<Kernel::kTile>;
   static constexpr int kStripScores = Kernel::kStrip * kGroup;
+  static constexpr int kPaddedStrip = ceil_div(Kernel::kStrip, kLanes<Isa>) * kLanes<Isa>;
 
   static size_t scratch_bytes(const IndexJob& job, int32_t tokens) {
     Arena arena(nullptr);
@@ -86,29 +87,40 @@ class IndexLoop {
   void score_strip(const QueryTile& queries, const Keys& tile, int first, int32_t position, Prefetcher& ahead) {
     const int count = min(int{Kernel::kStrip}, tile.count - first);
     kernel_.load(tile.rows + first, first, count, ahead);
+    float scales[Kernel::kStrip];
+    for (int key = 0; key < Kernel::kStrip; ++key) {
+      scales[key] = product_scale_ * (has_key_scales_ && key < count ? load<float>(tile.rows[first + key].scales) : 1);
+    }
     for (int token = 0; token < queries.tokens; ++token) {
       for (int group = 0; group < token_groups_; ++group) {
         kernel_.score(first, token * token_groups_ + group, kGroup, products_ + group * kStripScores, ahead);
       }
-      float* scores = queries.scores_of(token);
-      for (int key = 0; key < min(count, queries.seen[token] - position); ++key) {
-        const float key_scale = has_key_scales_ ? load<float>(tile.rows[first + key].scales) : 1;
-        scores[position + key] = weigh(token, key, product_scale_ * key_scale);
+      float strip[kPaddedStrip];
+      for (int key = 0; key < Kernel::kStrip; key += kLanes<Isa>) store(strip + key, weigh(token, key, scales));
+      float* scores = queries.scores_of(token) + position;
+      const int seen = min(count, queries.seen[token] - position);
+      if (seen == Kernel::kStrip) {
+        __builtin_memcpy(scores, strip, Kernel::kStrip * sizeof(float));
+      } else {
+        for (int key = 0; key < seen; ++key) scores[key] = strip[key];
       }
     }
   }
 
-  [[nodiscard]] LKV_SHARED float weigh(int token, int key, float scale) const {
-    Floats sum{};
-    for (int group = 0; group < token_groups_; ++group) {
-      const float* products = products_ + group * kStripScores + key * kGroup;
-      const float* weights = weights_ + (token * token_groups_ + group) * kGroup;
-      LKV_UNROLLED for (int lane = 0; lane < kGroup; lane += kLanes<Isa>) {
-        const Floats product = load<Floats>(products + lane) * scale;
-        sum = Isa::multiply_add(product < 0 ? Floats{} : product, load<Floats>(weights + lane), sum);  // NaN stays
+  // The scores of a vector's worth of the strip's keys, from `first` on.
+  [[nodiscard]] LKV_SHARED Floats weigh(int token, int first, const float* scales) const {
+    constexpr int kKeys = min(int{Kernel::kStrip}, kLanes<Isa>);
+    Floats sums[kLanes<Isa>] = {};
+    for (int head = 0; head < token_groups_ * kGroup; head += kLanes<Isa>) {
+      const Floats weights = load<Floats>(weights_ + token * token_groups_ * kGroup + head);
+      const float* products = products_ + head / kGroup * kStripScores + head % kGroup;
+      LKV_UNROLLED for (int i = 0; i < kKeys; ++i) {
+        const int key = min(first + i, Kernel::kStrip - 1);
+        const Floats product = load<Floats>(products + key * kGroup) * scales[key];
+        sums[i] = Isa::multiply_add(product < 0 ? Floats{} : product, weights, sums[i]);  // NaN stays
       }
     }
-    return sum_of_lanes(sum);
+    return sums_of_lanes<Floats>([&](int i) __attribute__((always_inline)) { return sums[i]; });
   }
 
   const IndexJob& job_;

@@ -61,7 +61,7 @@ class RowWriter {
   struct Target {
     uint8_t* codes;   // the segment's
     uint8_t* scales;  // the whole row's
-    BlockScales layout;
+    const BlockScales& layout;
     int32_t column;  // the segment's first, in the row
 
     [[nodiscard]] LKV_SHARED int32_t scale_index(int64_t offset) const {
@@ -89,7 +89,7 @@ class RowWriter {
 
   // Calls visit(floats, first, size) on consecutive spans of up to kDsBlock values.
   template <class Visit>
-  LKV_SHARED static void for_spans(Source source, const Visit& visit) {
+  LKV_SHARED static void for_spans(const Source& source, const Visit& visit) {
     alignas(kCacheLine) float span[kDsBlock];
     for (int64_t first = 0; first < source.count; first += kDsBlock) {
       const int64_t blocks = min<int64_t>(kDsBlock, source.count - first) / kBlock;
@@ -114,7 +114,7 @@ class RowWriter {
     for (int64_t i = 0; i < count; ++i) codes[i] = to_fp8_fnuz(values[i], scale);
   }
 
-  static void write_segment(const CacheView& cache, Segment segment, Source source, Target target) {
+  static void write_segment(const CacheView& cache, Segment segment, const Source& source, const Target& target) {
     switch (segment.coding) {
       case Coding::kPlain:
         return write_plain(source, scalar_of(segment.codec), target.codes);
@@ -132,7 +132,7 @@ class RowWriter {
     }
   }
 
-  static void write_plain(Source source, Scalar type, uint8_t* target) {
+  static void write_plain(const Source& source, Scalar type, uint8_t* target) {
     if (source.count == 0) return;
     if (source.type == type) {
       __builtin_memmove(target, source.bytes, source.count * bytes_of(type));
@@ -143,17 +143,17 @@ class RowWriter {
     });
   }
 
-  static void write_fp8(Source source, float scale, uint8_t* codes) {
+  static void write_fp8(const Source& source, float scale, uint8_t* codes) {
     for_spans(source,
               [&](const float* span, int64_t first, int64_t size) { encode_fp8(span, size, scale, codes + first); });
   }
 
-  static void write_fnuz(Source source, float scale, uint8_t* codes) {
+  static void write_fnuz(const Source& source, float scale, uint8_t* codes) {
     for_spans(source,
               [&](const float* span, int64_t first, int64_t size) { encode_fnuz(span, size, scale, codes + first); });
   }
 
-  static void write_block_e4m3(Source source, ScaleKind kind, Target target) {
+  static void write_block_e4m3(const Source& source, ScaleKind kind, const Target& target) {
     const int block = target.layout.block;
     for_spans(source, [&](const float* span, int64_t first, int64_t size) {
       for (int64_t i = 0; i < size; i += block) {
@@ -170,7 +170,7 @@ class RowWriter {
 
   // The rule and the block are constants in the loops, so that those vectorize.
   template <size_t Row = 0>
-  static void write_block_e2m1(Source source, Target target) {
+  static void write_block_e2m1(const Source& source, const Target& target) {
     if constexpr (Row < kFormats.size()) {
       constexpr BlockScales kLayout = kFormats[Row].blocks;
       if constexpr (kFormats[Row].latent.codec == Codec::kE2m1) {
@@ -183,7 +183,7 @@ class RowWriter {
   }
 
   template <ScaleRule Rule, int Values>
-  static void write_e2m1_by(Source source, Target target) {
+  static void write_e2m1_by(const Source& source, const Target& target) {
     for_spans(source, [&](const float* span, int64_t first, int64_t size) {
       uint8_t codes[kDsBlock];
       for (int64_t block = 0; block < size; block += Values) {

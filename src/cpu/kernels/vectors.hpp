@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "cpu/routines.hpp"
 
@@ -49,6 +50,24 @@ LKV_SHARED float sum_of_lanes(Vector values) {
   } else {
     return sum_of_lanes(__builtin_shufflevector(values, values, 0, 1, 2, 3, 4, 5, 6, 7) +
                         __builtin_shufflevector(values, values, 8, 9, 10, 11, 12, 13, 14, 15));
+  }
+}
+
+// The sums of neighbouring lanes: those of `first`, then those of `second`.
+template <class Vector, size_t... Lane>
+LKV_SHARED Vector pair_sums(Vector first, Vector second, std::index_sequence<Lane...> /*lanes*/) {
+  return __builtin_shufflevector(first, second, (2 * Lane)...) + __builtin_shufflevector(first, second, (2 * Lane + 1)...);
+}
+
+// Lane i is the sum of the lanes of vector_at(i).
+template <class Vector, int Count = kLanesOf<Vector>, class VectorAt>
+LKV_SHARED Vector sums_of_lanes(const VectorAt& vector_at, int first = 0) {
+  if constexpr (Count == 1) {
+    return vector_at(first);
+  } else {
+    return pair_sums(sums_of_lanes<Vector, Count / 2>(vector_at, first),
+                     sums_of_lanes<Vector, Count / 2>(vector_at, first + Count / 2),
+                     std::make_index_sequence<kLanesOf<Vector>>{});
   }
 }
 
