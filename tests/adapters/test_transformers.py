@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 
-import latentkv as lkv
 from adapter_tools import graphed
 from harness.spec import FP8_TYPES, runs_gpu_code
 from latentkv.integrations.transformers import disable, enable
@@ -16,6 +15,7 @@ from transformers_tools import (
     PROMPT,
     SEARCHES,
     STEPS,
+    RoundingCache,
     assert_close,
     assert_fp8_loses_only_its_rounding,
     build,
@@ -24,6 +24,7 @@ from transformers_tools import (
     error,
     generate,
     text,
+    through_format,
     transformers,
 )
 
@@ -55,19 +56,22 @@ def test_a_quantized_cache_matches_the_stock_model_on_its_values(device, name, f
             decoded_logits(enable(model, format))
         return
 
-    class RoundingCache(transformers.DynamicCache):
-        def update(self, latent, rope, layer_idx, **options):
-            rows = torch.cat([latent, rope], -1)
-            width = latent.shape[-1]
-            rounded = lkv.dequantize(lkv.quantize(rows[:, 0], format, scale, latent_dim=width)).to(rows.dtype)[:, None]
-            return super().update(rounded[..., :width], rounded[..., width:], layer_idx, **options)
-
-    expected, cache = decoded_logits(model, cache=RoundingCache()), transformers.DynamicCache()
+    rounding = RoundingCache(model, through_format(format, scale, model.config.kv_lora_rank))
+    expected, cache = decoded_logits(model, cache=rounding), transformers.DynamicCache()
     assert_close(decoded_logits(enable(model, format, fp8_scale=scale), cache=cache), expected)
     assert set(kernel_calls) == {format}
     if name == "deepseek_v3":
         held = cache.layers[0].keys[0, 0, 0].nbytes + cache.layers[0].values[0, 0, 0].nbytes
         assert held == {"fp8": 576, "fp8_fnuz": 576, "mxfp4": 306, "mxfp4_rope16": 400, "fp8_ds_mla": 656}[format]
+
+
+@pytest.mark.parametrize("format", ["nvfp4_ds_mla", "mxfp4_block16"])
+@pytest.mark.parametrize("padded", [False, True], ids=["full", "padded"])
+def test_the_engines_4_bit_formats(device, format, padded, kernel_calls):
+    model = build(device=device, num_hidden_layers=1)
+    expected = decoded_logits(model, padded, RoundingCache(model, through_format(format)))
+    assert_close(decoded_logits(enable(model, format), padded), expected)
+    assert set(kernel_calls) == {format}
 
 
 @each_model

@@ -5,15 +5,20 @@ import copy
 import pytest
 import torch
 
-from harness.spec import needs_the_cpu
+import latentkv as lkv
+from harness.spec import backend_of, needs_the_cpu
 from latentkv.integrations.transformers import disable, enable
 from transformers_tools import (
+    SERVES_SPARSE,
+    SPARSE_MODELS,
     assert_close,
     attention_layers,
     build,
     decoded_logits,
     generate,
+    needs_sparse_support,
     text,
+    transformers,
 )
 
 pytest_plugins = ["transformers_fixtures"]
@@ -59,6 +64,63 @@ def test_refusals_leave_the_model_as_it_was():
         enable(build(attn_implementation="flex_attention"))
     model.model.layers[1].self_attn.indexer = None
     with pytest.raises(NotImplementedError, match="sparse attention"):
+        enable(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "misfit", "fitting"),
+    [
+        ("deepseek_v3", "fp8_ds_v4", "nvfp4_ds_mla"),
+        ("deepseek_v3", "fp8_index", "mxfp4_rope16"),
+        ("minicpm3", "nvfp4_ds_mla", "mxfp4_rope16"),
+        pytest.param("glm_moe_dsa", "nvfp4_ds_v41", "fp8_ds_mla", marks=needs_sparse_support),
+        pytest.param("deepseek_v4", "nvfp4_ds_mla", "fp8_ds_v4", marks=needs_sparse_support),
+        pytest.param("deepseek_v4", "mxfp4_rope16", "nvfp4_ds_v41", marks=needs_sparse_support),
+    ],
+)
+def test_a_format_that_does_not_fit_is_refused_with_those_that_do(name, misfit, fitting):
+    model = build(name)
+    with pytest.raises(ValueError, match=f"format is '{misfit}', which can't hold the model's rows") as refusal:
+        enable(model, misfit)
+    offered = str(refusal.value).rpartition("it must be one of ")[2].split(", ")
+    assert misfit not in offered
+    assert fitting in offered or backend_of("cpu") == "cuda"
+    for format in offered:
+        enable(model, format)
+
+
+def test_a_format_that_the_device_lacks_is_refused_at_once(device, monkeypatch):
+    explain = lkv.explain
+
+    def as_on_nvidia(q, cache, *rest, **options):
+        if cache.format == "nvfp4_ds_mla":
+            raise NotImplementedError("only the CPU and AMD GPUs take it")
+        return explain(q, cache, *rest, **options)
+
+    if backend_of(device) != "cuda":
+        monkeypatch.setattr(lkv, "explain", as_on_nvidia)
+    model = build(device=device)
+    with pytest.raises(
+        NotImplementedError, match=r"format is 'nvfp4_ds_mla'.*AMD.*it must be one of (?!.*nvfp4).*mxfp4"
+    ):
+        enable(model, "nvfp4_ds_mla")
+    assert not any(hasattr(module, "latentkv") for module in model.modules())
+
+
+@pytest.mark.parametrize("name", SPARSE_MODELS)
+def test_a_sparse_model_is_refused_under_an_older_release(name, monkeypatch):
+    model = build(name)
+    if SERVES_SPARSE:
+        monkeypatch.setattr("transformers.__version__", "5.25.1")
+    with pytest.raises(NotImplementedError, match=rf"model is a {type(model).__name__}.*it must be 5\.26 or later"):
+        enable(model)
+    assert not any(hasattr(module, "latentkv") for module in model.modules())
+
+
+def test_another_kind_of_sparse_model_is_refused():
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.HYV4Config(num_hidden_layers=1))
+    with pytest.raises(NotImplementedError, match="model is a HYV4ForCausalLM, with sparse attention of a kind"):
         enable(model)
 
 

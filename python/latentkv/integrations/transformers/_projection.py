@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from latentkv.integrations.transformers._stock import is_hooked
+
 _QUANTIZED_LINEARS = (
     "transformers.integrations.finegrained_fp8.FP8Linear",
     "bitsandbytes.nn.modules.Linear4bit",
@@ -20,17 +22,10 @@ _LORA_LINEARS = (
     "peft.tuners.lora.bnb.Linear8bitLt",
 )
 _DORA = "peft.tuners.lora.variants.DoraLinearVariant"
-_TENSOR_PARALLEL = "transformers.distributed.tensor_parallel"
 
 
 def is_linear(projection: nn.Module) -> bool:
-    hooks = torch.nn.modules.module
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-        return False
-    for part in projection.modules():
-        if part._forward_hooks or part._forward_pre_hooks or not _runs_its_class_forward(part):
-            return False
-    return _is_linear_kind(projection)
+    return not any(is_hooked(part) for part in projection.modules()) and _is_linear_kind(projection)
 
 
 def matrix_of(projection: Any, latent_dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -61,19 +56,6 @@ def _is_linear_kind(module: Any) -> bool:
         variants = module.lora_variant.values()
         return all(_is_linear_kind(part) for part in parts) and all(_name(type(kept)) == _DORA for kept in variants)
     return kind is nn.Identity
-
-
-def _runs_its_class_forward(module: Any) -> bool:
-    """accelerate and tensor parallelism replace a module's `forward`, but only to move tensors around the class's."""
-    if "forward" not in module.__dict__:
-        return True
-    forward = module.forward
-    if getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks":
-        if type(module._hf_hook).__name__ != "AlignDevicesHook":
-            return False
-        forward = module._old_forward
-    is_parallel = getattr(forward, "__module__", None) == _TENSOR_PARALLEL
-    return is_parallel or getattr(forward, "__func__", None) is type(module).forward
 
 
 def _name(kind: type) -> str:

@@ -6,6 +6,7 @@ rope part is a projection of one, rotated. So the weights bound both parts, what
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,40 +17,76 @@ _MARGIN = 1.25  # for that error, and for rounding in the model
 
 
 class Fp8Scales:
-    """The scales of a layer's latent and rope parts. They are powers of two, so applying one rounds nothing."""
+    """The scales of the two parts that a layer caches. They are powers of two, so applying one rounds nothing."""
 
-    def __init__(self, model: nn.Module, layer: Any, largest_code: float) -> None:
-        self._largest_code = largest_code
-        self._input_norm = _input_norm(model, layer)
-        # YaRN and its relatives lengthen a vector as they rotate it.
-        self._rotary_gain = max(1.0, *(float(getattr(module, "attention_scaling", 1)) for module in model.modules()))
+    def __init__(self, layer: Any, largest_code: float, norm: Any, other_weights: Iterable[Tensor]) -> None:
+        self._largest_code, self._norm = largest_code, norm
         # Weights that are offloaded, sharded or not yet loaded can only be read during a forward pass.
-        weights = (self._input_norm.weight, layer.kv_a_layernorm.weight, *layer.kv_a_proj_with_mqa.parameters())
-        readable = not any(weight.is_meta or hasattr(weight, "placements") for weight in weights)
+        readable = not any(weight.is_meta or hasattr(weight, "placements") for weight in (norm.weight, *other_weights))
         self.latest: tuple[float, float] | None = self._derive(layer) if readable else None
 
     def current(self, layer: Any) -> tuple[float, float]:
         """Derives the scales anew, except where the host can't wait for the device to give them."""
-        if self.latest is None or host_can_wait(layer.kv_a_layernorm.weight.device):
+        if self.latest is None or host_can_wait(self._norm.weight.device):
             self.latest = self._derive(layer)
         return self.latest
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _derive(self, layer: Any) -> tuple[float, float]:
-        # The modules are run, not read, since their weights may be quantized, adapted or offloaded. Calling `forward`
-        # keeps the probes from the caller's hooks. A norm turns a vector of signs into its gains, with those signs.
+        first, second = self._largest_values(layer)
+        return _scale_for(first / self._largest_code), _scale_for(second / self._largest_code)
+
+    def _largest_values(self, layer: Any) -> tuple[float, float]:
+        """The modules are run, not read, since their weights may be quantized, adapted or offloaded."""
+        raise NotImplementedError
+
+
+class MlaScales(Fp8Scales):
+    """For the latent part and the rope part."""
+
+    def __init__(self, model: nn.Module, layer: Any, largest_code: float) -> None:
+        self._input_norm, self._rotary_gain = _input_norm(model, layer), _rotary_gain(model)
+        weights = (self._input_norm.weight, *layer.kv_a_proj_with_mqa.parameters())
+        super().__init__(layer, largest_code, layer.kv_a_layernorm, weights)
+
+    def _largest_values(self, layer: Any) -> tuple[float, float]:
         latent_dim, hidden_size = layer.kv_lora_rank, layer.config.hidden_size
-        gains = layer.kv_a_layernorm.forward(_signs(latent_dim, layer.kv_a_layernorm.weight)[:, :1])
-        latent = gains.float().abs().max().item() * math.sqrt(latent_dim) * getattr(layer, "mla_scale_kv_lora", 1)
+        latent = _longest_output(layer.kv_a_layernorm, latent_dim) * getattr(layer, "mla_scale_kv_lora", 1)
 
         # Over random signs, the RMS of a projection's output is the length of its row.
         inputs = self._input_norm.forward(_signs(hidden_size, self._input_norm.weight))
         outputs = layer.kv_a_proj_with_mqa.forward(inputs)[0, :, latent_dim:].float()
         longest_row = outputs.square().mean(0).max().sqrt().item() if outputs.numel() else 0.0
         # A rotation can put the whole length of a pair of values into one of them.
-        rope = longest_row * math.sqrt(hidden_size) * math.sqrt(2) * self._rotary_gain
-        return _scale_for(latent / self._largest_code), _scale_for(rope / self._largest_code)
+        return latent, longest_row * math.sqrt(hidden_size) * math.sqrt(2) * self._rotary_gain
+
+
+class V4Scales(Fp8Scales):
+    """For the window and the compressed rows. Both are a norm's output, rotated."""
+
+    def __init__(self, model: nn.Module, layer: Any, largest_code: float) -> None:
+        self._rotary_gain = _rotary_gain(model)
+        super().__init__(layer, largest_code, layer.kv_norm, (layer.compressor or layer).kv_norm.parameters())
+
+    def _largest_values(self, layer: Any) -> tuple[float, float]:
+        window, compressed = (
+            _longest_output(owner.kv_norm, layer.head_dim) * self._rotary_gain
+            for owner in (layer, layer.compressor or layer)
+        )
+        return window, compressed
+
+
+def _longest_output(norm: Any, width: int) -> float:
+    # Calling `forward` keeps the probes from the caller's hooks. A norm turns a vector of signs into its gains.
+    gains: Tensor = norm.forward(_signs(width, norm.weight)[:, :1])
+    return gains.float().abs().max().item() * math.sqrt(width)
+
+
+def _rotary_gain(model: nn.Module) -> float:
+    """YaRN and its relatives lengthen a vector as they rotate it. DeepSeek V4 has two rotations."""
+    names = ("attention_scaling", "main_attention_scaling", "compress_attention_scaling")
+    return max(1.0, *(float(getattr(module, name, 1)) for module in model.modules() for name in names))
 
 
 def host_can_wait(device: torch.device) -> bool:
