@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
+
+import float32_model
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "vllm_generate.py"
@@ -35,22 +36,6 @@ def model(tmp_path_factory):
     return folder
 
 
-def assert_follows_transformers(model, requests, bound):
-    """On the engine's own tokens, since greedy sequences part ways at the first near tie."""
-    from transformers import AutoModelForCausalLM
-
-    exact_model, errors = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), []
-    for request in requests:
-        prompt, tokens = request["prompt"], request["tokens"]
-        with torch.no_grad():
-            exact = exact_model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
-        chosen = exact[range(len(tokens)), tokens]
-        errors += (chosen - torch.tensor(request["logprobs"])).abs().tolist()
-        assert (exact.amax(-1) - chosen).max() <= 2 * bound
-    print(f"Over {len(errors)} tokens the mean error is {sum(errors) / len(errors):.4f}, the worst {max(errors):.4f}")
-    assert all(error <= bound for error in errors)
-
-
 def session(model, folder, cache, **options):
     ended = run(HERE / "vllm_session.py", model, json.dumps(dict(kv_cache_dtype=cache, **options)), folder / "result")
     assert ended.returncode == 0, ended.stdout
@@ -58,7 +43,7 @@ def session(model, folder, cache, **options):
     requests = result["requests"]
     assert len(requests) == 7
     assert (requests["short_hit"]["cached"], requests["long_hit"]["cached"]) == (256, 128)
-    assert_follows_transformers(model, requests.values(), BOUNDS[cache])
+    float32_model.assert_follows(float32_model.load(model), requests.values(), BOUNDS[cache])
     return result["calls"]
 
 
@@ -81,7 +66,7 @@ def test_the_example(model):
     assert "Using latentkv" in ended.stdout
     requests = [json.loads(line) for line in ended.stdout.splitlines() if line.startswith('{"prompt"')]
     assert len(requests) == 4
-    assert_follows_transformers(model, requests, BOUNDS["auto"])
+    float32_model.assert_follows(float32_model.load(model), requests, BOUNDS["auto"])
 
 
 def test_a_release_with_other_hooks_is_refused_at_start_up(tmp_path):

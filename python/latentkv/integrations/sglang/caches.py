@@ -1,0 +1,85 @@
+"""SGLang's pool as a `Cache` for each layer, once the model's layers and the library are known to suit each other."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool, MLATokenToKVPoolFP4
+
+import latentkv as lkv
+from latentkv.integrations.sglang import NAME
+from latentkv.integrations.sglang.arguments import check_model
+
+# A subclass may keep other bytes in the same buffers, so a pool's class must be one of these exactly.
+_FORMATS = {
+    (MLATokenToKVPool, torch.bfloat16): "bf16",
+    (MLATokenToKVPool, torch.float16): "fp16",
+    (MLATokenToKVPool, torch.float8_e4m3fn): "fp8",
+    (MLATokenToKVPool, torch.float8_e4m3fnuz): "fp8_fnuz",
+    (MLATokenToKVPoolFP4, torch.float4_e2m1fn_x2): "mxfp4_block16",
+}
+_PLAIN_LAYER = {"logit_cap": 0, "sliding_window_size": -1, "attn_type": AttentionType.DECODER}
+
+
+def caches_of(runner: Any) -> list[lkv.Cache]:
+    """In the order of the pool's layers. Nothing is copied."""
+    flag = "--speculative-draft-attention-backend" if runner.is_draft_worker else "--attention-backend"
+    remedy = f"Name one of SGLang's own back ends with {flag}."
+    check_model(runner.model_config, remedy)
+    pool = runner.token_to_kv_pool
+    format = _FORMATS.get((type(pool), pool.dtype))
+    if format is None:
+        raise ValueError(
+            f"SGLang's cache is a {type(pool).__name__} of {pool.dtype}; latentkv reads an MLATokenToKVPool of bf16, "
+            f"fp16 or fp8_e4m3, or an MLATokenToKVPoolFP4. {remedy}"
+        )
+    caches = [_wrap(pool, index, format) for index in range(pool.layer_num)]
+    layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+    for layer in layers:
+        _check_layer(layer, remedy)
+        if format.startswith("fp8") and runner.prefill_attention_backend_str != NAME:
+            _check_unscaled(layer)
+    _ask_library(runner, caches[0], layers[0].tp_q_head_num)
+    return caches
+
+
+def _wrap(pool: Any, index: int, format: str) -> lkv.Cache:
+    def paged(rows: torch.Tensor) -> torch.Tensor:
+        pages = len(rows) // pool.page_size
+        return rows[: pages * pool.page_size].view(pages, pool.page_size, -1)
+
+    scale: torch.Tensor | float | None = None
+    if format == "mxfp4_block16":
+        scale = paged(pool.kv_scale_buffer[index])
+    elif format.startswith("fp8"):
+        scale = 1.0  # SGLang's pool casts rows to fp8 as they are, whatever the checkpoint's k_scale
+    return lkv.Cache(paged(pool.kv_buffer[index]), format, scale, latent_dim=pool.kv_lora_rank)
+
+
+def _check_layer(layer: Any, remedy: str) -> None:
+    for name, plain in _PLAIN_LAYER.items():
+        if (value := getattr(layer, name)) != plain:
+            raise ValueError(
+                f"Layer {layer.layer_id}'s {name} is {value}; latentkv serves plain causal attention. {remedy}"
+            )
+
+
+def _check_unscaled(layer: Any) -> None:
+    if layer.k_scale_float not in (None, 1.0):
+        raise ValueError(
+            f"Layer {layer.layer_id}'s k_scale is {layer.k_scale_float}, and only some of SGLang's prefills divide the "
+            "rows that they write by it. Use --prefill-attention-backend latentkv, or --kv-cache-dtype bf16."
+        )
+
+
+def _ask_library(runner: Any, cache: lkv.Cache, heads: int) -> None:
+    """Finds out now, and not in the first request, whether this device has a kernel for these rows."""
+    device = cache.data.device
+    q = torch.empty(1, heads, cache.latent_dim + cache.rope_dim, dtype=runner.dtype, device=device)
+    try:
+        lkv.explain(q, cache, sm_scale=1.0, kv_indptr=torch.zeros(2, dtype=torch.int32, device=device))
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"latentkv can't serve --kv-cache-dtype {runner.kv_cache_dtype_str} to a {runner.dtype} model on {device}: "
+            f"{error}. With --dtype bfloat16, every device takes auto and fp8_e4m3 for rows of 512 + 64."
+        ) from error

@@ -1,0 +1,57 @@
+"""Makes SGLang's usual wheel run on the CPU, so that CI can test the release that users install.
+
+Nothing here touches latentkv's back end. With SGLang's own kernels and a GPU, only the environment is set.
+"""
+
+import importlib.util
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import sglang_cpu_kernels
+
+DEVICE = "cuda" if importlib.util.find_spec("sgl_kernel") and torch.cuda.is_available() else "cpu"
+
+
+def prepare():
+    """Comes before the first import of SGLang, in each of its processes."""
+    # SGLang would otherwise find its own address by connecting outwards.
+    os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+    # Importing all the other models takes longer than the rest of the start.
+    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    unused = {module.name for module in pkgutil.iter_modules([models])} - {"deepseek_v2"}
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
+    if DEVICE == "cpu":
+        os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+        sys.modules["sgl_kernel"] = sglang_cpu_kernels
+
+
+def allow_fp4():
+    """SGLang builds and counts its 4-bit pool only where this function finds CUDA."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    target = "sglang.srt.utils.device.is_float4_e2m1fn_x2"
+    HookRegistry.register(target, lambda dtype: dtype == torch.float4_e2m1fn_x2, HookType.REPLACE)
+    HookRegistry.apply_hooks()
+
+
+def act_as_on_a_gpu():
+    """Lets a scheduler on the CPU have the quantized pools, and a prefill back end of SGLang's own."""
+    from sglang.srt.mem_cache import kv_cache_configurator
+    from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry, AttnForwardMethod
+
+    platform = kv_cache_configurator.current_platform
+
+    class NoCpu:
+        is_cpu = mock.Mock(return_value=False)
+
+        def __getattr__(self, name):
+            return getattr(platform, name)
+
+    kv_cache_configurator.current_platform = NoCpu()
+    # torch_native fails on keys that are expanded for each head.
+    AttentionBackendRegistry.register("torch_native", lambda layer, batch: AttnForwardMethod.MLA)

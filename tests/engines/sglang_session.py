@@ -1,0 +1,106 @@
+"""Takes an SGLang engine through every kind of step, and records them: python sglang_session.py MODEL OPTIONS FOLDER"""
+
+import json
+import os
+import pickle
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import latentkv as lkv
+import sglang_on_any_device
+
+STEP_TOKENS, NEW_TOKENS, CACHE_BYTES = 128, 13, 16 << 20
+
+
+def prompt(length):
+    return random.Random(length).choices(range(256), k=length)
+
+
+def record_attention(log):
+    """Logs each time that a layer attends, on any back end, and what latentkv's kernels were given meanwhile."""
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+
+    forward = AttentionBackend.forward
+
+    def logged_forward(backend, q, k, v, layer, forward_batch, *args, **kwargs):
+        append, decode = mock.Mock(wraps=lkv.append), mock.Mock(wraps=lkv.decode)
+        with mock.patch.multiple(lkv, append=append, decode=decode):
+            out = forward(backend, q, k, v, layer, forward_batch, *args, **kwargs)
+        record = dict(mode=forward_batch.forward_mode.name, layer=layer.layer_id, cache=None)
+        if decode.called:
+            cache, rows, _ = append.call_args.args
+            rows = torch.cat(rows, -1) if isinstance(rows, tuple) else rows
+            record |= dict(cache=(cache.format, cache.page_size), rows=rows.float().cpu().numpy())
+            record |= dict(q_lens=decode.call_args.kwargs["qo_indptr"].diff().tolist())
+        with log.open("ab") as file:
+            pickle.dump(record, file)
+        return out
+
+    AttentionBackend.forward = logged_forward
+
+
+def run_scheduler(*args, **kwargs):
+    """The scheduler's process."""
+    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    if sglang_on_any_device.DEVICE == "cpu":
+        sglang_on_any_device.act_as_on_a_gpu()
+    KVCacheConfigurator._profile_available_bytes = lambda self, pre_model_load_memory: CACHE_BYTES
+    record_attention(Path(os.environ["SESSION_CALLS"]))
+    run_scheduler_process(*args, **kwargs)
+
+
+def main(model, options, folder):
+    from sglang.srt.entrypoints.engine import Engine
+
+    os.environ["SESSION_CALLS"] = str(Path(folder, "calls"))
+    Engine.run_scheduler_process_func = staticmethod(run_scheduler)
+    engine = Engine(
+        model_path=model,
+        attention_backend="latentkv",
+        device=sglang_on_any_device.DEVICE,
+        host="127.0.0.1",
+        skip_tokenizer_init=True,
+        context_length=512,
+        max_running_requests=4,
+        chunked_prefill_size=STEP_TOKENS,
+        cuda_graph_backend_decode="disabled",  # a graph's calls can't be recorded
+        cuda_graph_backend_prefill="disabled",
+        log_level="info",
+        **json.loads(options),
+    )
+
+    def generate(**prompts):
+        greedy = dict(temperature=0, max_new_tokens=NEW_TOKENS, ignore_eos=True)
+        outputs = engine.generate(input_ids=list(prompts.values()), sampling_params=greedy, return_logprob=True)
+        return {
+            name: dict(
+                prompt=prompts[name],
+                tokens=output["output_ids"],
+                logprobs=[logprob for logprob, *_ in output["meta_info"]["output_token_logprobs"]],
+                cached=output["meta_info"]["cached_tokens"],
+                verifications=output["meta_info"].get("spec_verify_ct"),
+            )
+            for name, output in zip(prompts, outputs, strict=True)
+        }
+
+    try:
+        # Sixty tokens reach a new page as they decode.
+        requests = generate(one=prompt(1), five=prompt(5), sixty=prompt(60), chunked=prompt(300))
+        requests |= generate(short_hit=prompt(300)[:256] + prompt(9), long_hit=prompt(300)[:128] + prompt(150))
+        capacity = engine.get_server_info()["max_total_num_tokens"]
+        Path(folder, "result").write_text(json.dumps(dict(requests=requests, capacity=capacity)))
+    finally:
+        engine.shutdown()
+
+
+# SGLang spawns its other processes, and each of them imports this file again.
+sglang_on_any_device.prepare()
+sglang_on_any_device.allow_fp4()
+if __name__ == "__main__":
+    main(*sys.argv[1:])
