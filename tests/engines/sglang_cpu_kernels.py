@@ -45,7 +45,9 @@ def build_tree_kernel_efficient_cpu(parents, chosen, lengths, mask, positions, i
     sibling.fill_(-1)
 
 
-def verify_tree_greedy_cpu(predicts, accept_index, accept_token_num, candidates, retrive_index, target_predict, **links):
+def verify_tree_greedy_cpu(
+    predicts, accept_index, accept_token_num, candidates, retrive_index, target_predict, **links
+):
     agreed = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1)
     accept_token_num.copy_(agreed)
     accept_index.copy_(torch.where(torch.arange(candidates.shape[1]) <= agreed[:, None], retrive_index, -1))

@@ -30,18 +30,9 @@ def prepare():
         sys.modules["sgl_kernel"] = sglang_cpu_kernels
 
 
-def allow_fp4():
-    """SGLang builds and counts its 4-bit pool only where this function finds CUDA."""
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-    target = "sglang.srt.utils.device.is_float4_e2m1fn_x2"
-    HookRegistry.register(target, lambda dtype: dtype == torch.float4_e2m1fn_x2, HookType.REPLACE)
-    HookRegistry.apply_hooks()
-
-
 def act_as_on_a_gpu():
-    """Lets a scheduler on the CPU have the quantized pools, and a prefill back end of SGLang's own."""
-    from sglang.srt.mem_cache import kv_cache_configurator
+    """Lets a scheduler on the CPU have an fp8 pool, a prefill back end of SGLang's own, and drafts in pages."""
+    from sglang.srt.mem_cache import allocation, kv_cache_configurator
     from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry, AttnForwardMethod
 
     platform = kv_cache_configurator.current_platform
@@ -53,5 +44,6 @@ def act_as_on_a_gpu():
             return getattr(platform, name)
 
     kv_cache_configurator.current_platform = NoCpu()
+    allocation.get_last_loc_triton = allocation.get_last_loc_torch
     # torch_native fails on keys that are expanded for each head.
     AttentionBackendRegistry.register("torch_native", lambda layer, batch: AttnForwardMethod.MLA)

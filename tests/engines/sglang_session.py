@@ -75,14 +75,14 @@ def main(model, options, folder):
         **json.loads(options),
     )
 
-    def generate(**prompts):
+    def generate(logprobs=True, **prompts):
         greedy = dict(temperature=0, max_new_tokens=NEW_TOKENS, ignore_eos=True)
-        outputs = engine.generate(input_ids=list(prompts.values()), sampling_params=greedy, return_logprob=True)
+        outputs = engine.generate(input_ids=list(prompts.values()), sampling_params=greedy, return_logprob=logprobs)
         return {
             name: dict(
                 prompt=prompts[name],
                 tokens=output["output_ids"],
-                logprobs=[logprob for logprob, *_ in output["meta_info"]["output_token_logprobs"]],
+                logprobs=[logprob for logprob, *_ in output["meta_info"].get("output_token_logprobs", ())],
                 cached=output["meta_info"]["cached_tokens"],
                 verifications=output["meta_info"].get("spec_verify_ct"),
             )
@@ -93,6 +93,8 @@ def main(model, options, folder):
         # Sixty tokens reach a new page as they decode.
         requests = generate(one=prompt(1), five=prompt(5), sixty=prompt(60), chunked=prompt(300))
         requests |= generate(short_hit=prompt(300)[:256] + prompt(9), long_hit=prompt(300)[:128] + prompt(150))
+        # SGLang lets decodes join a prefill's step only if no request wants log probabilities.
+        requests |= generate(logprobs=False, early=prompt(7), late=prompt(200))
         capacity = engine.get_server_info()["max_total_num_tokens"]
         Path(folder, "result").write_text(json.dumps(dict(requests=requests, capacity=capacity)))
     finally:
@@ -101,6 +103,5 @@ def main(model, options, folder):
 
 # SGLang spawns its other processes, and each of them imports this file again.
 sglang_on_any_device.prepare()
-sglang_on_any_device.allow_fp4()
 if __name__ == "__main__":
     main(*sys.argv[1:])

@@ -73,7 +73,8 @@ def fp4_session(model, tmp_path_factory):
         lkv.explain(q, cache, sm_scale=1.0, kv_indptr=torch.tensor([0, 1], device=DEVICE))
     except NotImplementedError as error:
         pytest.skip(str(error))
-    return session(model, tmp_path_factory.mktemp("fp4"), kv_cache_dtype="fp4_mx_block16", enable_mixed_chunk=True)
+    options = dict(kv_cache_dtype="fp4_mx_block16", page_size=64, enable_mixed_chunk=True)
+    return session(model, tmp_path_factory.mktemp("fp4"), **options)
 
 
 def test_decodes_over_the_fp8_rows_of_sglangs_own_prefill(model, fp8_session):

@@ -1,10 +1,10 @@
 """The defaults and refusals that follow from a server's arguments. SGLang resolves those before it loads any weights."""
 
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups.model_override_base import (
     attention_backends_of,
     get_default_attn_backend,
@@ -12,24 +12,23 @@ from sglang.srt.arg_groups.model_override_base import (
     resolving_view,
 )
 from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
-from sglang.srt.utils.device import is_float4_e2m1fn_x2
+from sglang.srt.utils import is_hip
 
-from latentkv.integrations.sglang import NAME
+from latentkv.integrations.sglang.names import FP4_REQUEST, NAME
 
 logger = logging.getLogger(__name__)
 
 Step = Callable[[Any], None]
 
 _FP4 = "fp4_mx_block16"
-_CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", _FP4)
-_PAGE_SIZE = 64  # SGLang's own default is 1, at which a GPU looks up and copies each row by itself
+_CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
+_GPU_PAGE_SIZE = 64  # SGLang's own default is 1, at which a GPU looks up and copies each row by itself
 
 # The values that we can serve of each argument. The first is SGLang's default.
 _SERVED: dict[str, tuple[Any, ...]] = {
-    "kv_cache_dtype": _CACHE_DTYPES,
+    "kv_cache_dtype": (*_CACHE_DTYPES, _FP4),
     "speculative_draft_kv_cache_dtype": (None, *_CACHE_DTYPES),
     # These place a request's rows elsewhere than in its slots of one local pool.
     "dcp_size": (1,),
@@ -47,23 +46,23 @@ _SERVED: dict[str, tuple[Any, ...]] = {
     "enable_mis": (False,),
     # Its drafts reach back before the accepted tokens, in graphs of another kind.
     "enable_multi_layer_eagle": (False,),
+    # These split, rebuild or trace the back end, which has not been tried.
+    "enable_two_batch_overlap": (False,),
+    "speculative_adaptive": (False,),
+    "enable_torch_compile": (False,),
+    # Our calls don't ask for batch invariance.
+    "enable_deterministic_inference": (False,),
 }
 # NGRAM is missing because its drafts branch even at a breadth of 1, where each matching suffix starts a chain.
 _CHAIN_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 _SERVED_WITH_FP4: dict[str, tuple[Any, ...]] = {
-    "prefill_attention_backend": (NAME, "flashinfer", "trtllm_mla"),
+    "prefill_attention_backend": (NAME,),
+    "speculative_draft_attention_backend": (None, NAME),
     # SGLang's transfers of a 4-bit pool don't all carry its block scales.
     "disaggregation_mode": ("null",),
     "enable_hierarchical_cache": (False,),
     "enable_lmcache": (False,),
 }
-
-
-def register_hooks() -> None:
-    _hook("handle_model_specific_adjustments", _choose_defaults)
-    _hook("handle_kv4_compatibility", _allow_fp4)
-    _hook("handle_speculative_decoding", _check_drafts)
-    _hook("validate_training_free_loop", _check_outcome)  # the last step
 
 
 def check_model(config: Any, remedy: str) -> None:
@@ -82,54 +81,41 @@ def check_model(config: Any, remedy: str) -> None:
     )
 
 
-def _hook(name: str, ours: Callable[[Any, Step], None]) -> None:
-    def resolve(server_args: Any, stock: Step) -> None:
-        # These attributes stay as the user gave them, whatever SGLang has decided since.
-        asked = (
-            server_args.attention_backend,
-            server_args.prefill_attention_backend,
-            server_args.decode_attention_backend,
-            server_args.speculative_draft_attention_backend,
-        )
-        if NAME in asked:
-            ours(server_args, stock)
-        else:
-            stock(server_args)
-
-    register_resolution_hook(name)(resolve)
-
-
-def _choose_defaults(server_args: Any, stock: Step) -> None:
+def choose_defaults(server_args: Any, stock: Step) -> None:
     """Comes before the step in which some models replace the back end."""
     args, model = resolving_view(server_args), model_config_of(server_args)
     check_model(model, "Leave out --attention-backend to use SGLang's own back end.")
     _require(args, _SERVED)
-    prefill = args.prefill_attention_backend
-    if prefill is None:
+    if args.kv_cache_dtype == _FP4 and args.device == "cuda" and not is_hip():
+        raise _refusal("kv_cache_dtype", _FP4, _CACHE_DTYPES, "with latentkv on an NVIDIA GPU")
+    on_cpu = args.device == "cpu"
+    prefill = server_args.prefill_attention_backend or server_args.attention_backend
+    if server_args.prefill_attention_backend is None and prefill in (None, NAME):
         # Expanding the keys for each head is less arithmetic for a long prefill, so that is left to SGLang. But on
-        # the CPU it has no such kernel without AMX, and from a 4-bit cache it expands a layer's whole pool to read it.
-        ours = args.device == "cpu" or args.kv_cache_dtype == _FP4
+        # the CPU it has no such kernel without AMX, and only its CUDA kernels read a 4-bit cache.
+        ours = on_cpu or args.kv_cache_dtype == _FP4
         prefill = NAME if ours else get_default_attn_backend(server_args, True, model)
     declare_resolution(
         server_args,
         NAME,
         prefill_attention_backend=prefill,
-        page_size=args.page_size or _PAGE_SIZE,
+        page_size=args.page_size or (1 if on_cpu else _GPU_PAGE_SIZE),
         speculative_attention_mode="decode",  # or the prefill back end would verify the drafts
     )
     stock(server_args)
 
 
-def _allow_fp4(server_args: Any, stock: Step) -> None:
-    """SGLang's step lets only two of its own back ends have this cache, and refuses where it can't build the pool."""
+def allow_fp4(server_args: Any, stock: Step) -> None:
+    """SGLang's step lets only two of its own back ends have this cache."""
     args = resolving_view(server_args)
-    if args.kv_cache_dtype == _FP4 and is_float4_e2m1fn_x2(torch.float4_e2m1fn_x2):
+    if args.kv_cache_dtype == _FP4:
         _require(args, _SERVED_WITH_FP4, f"with latentkv and {_FP4}")
+        os.environ[FP4_REQUEST] = "1"
     else:
         stock(server_args)
 
 
-def _check_drafts(server_args: Any, stock: Step) -> None:
+def check_drafts(server_args: Any, stock: Step) -> None:
     """SGLang's step fills in the shape of the drafts. Its own refusal of a tree would advise pages of one token."""
     args, condition = resolving_view(server_args), "with latentkv, which verifies chains of drafts and no trees,"
     if args.speculative_algorithm is None:
@@ -142,7 +128,7 @@ def _check_drafts(server_args: Any, stock: Step) -> None:
     _require(args, {"speculative_algorithm": _CHAIN_ALGORITHMS, "speculative_eagle_topk": (1,)}, condition)
 
 
-def _check_outcome(server_args: Any, stock: Step) -> None:
+def check_outcome(server_args: Any, stock: Step) -> None:
     stock(server_args)
     args = resolving_view(server_args)
     prefill, decode = attention_backends_of(args)
@@ -155,8 +141,9 @@ def _check_outcome(server_args: Any, stock: Step) -> None:
     if prefill != NAME:
         # A mixed step's decodes would go to the prefill back end.
         _require(args, {"enable_mixed_chunk": (False,)}, "unless --prefill-attention-backend is latentkv too,")
-    elif args.cuda_graph_config.prefill.backend == "full":
-        raise ValueError("--cuda-graph-backend-prefill is full; when latentkv prefills it must be breakable or disabled")
+    # SGLang has the back end that extends a draft model prefill it too.
+    if (prefill == NAME or args.speculative_algorithm) and args.cuda_graph_config.prefill.backend == "full":
+        raise _refusal("cuda_graph_backend_prefill", "full", ("breakable", "disabled"), "when latentkv prefills")
     logger.info("Using latentkv for MLA decode, and %s for prefill.", prefill)
 
 
@@ -168,4 +155,5 @@ def _require(args: Any, served: dict[str, tuple[Any, ...]], condition: str = "wi
 
 def _refusal(name: str, value: Any, allowed: tuple[Any, ...], condition: str) -> ValueError:
     choices = " or ".join(str(each) for each in allowed if each) or "left out"
-    return ValueError(f"--{name.replace('_', '-')} is {'set' if value is True else value}; {condition} it must be {choices}")
+    flag, given = "--" + name.replace("_", "-"), "set" if value is True else value
+    return ValueError(f"{flag} is {given}; {condition} it must be {choices}")

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool, MLATokenToKVPoolFP4
+from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 
 import latentkv as lkv
-from latentkv.integrations.sglang import NAME
 from latentkv.integrations.sglang.arguments import check_model
+from latentkv.integrations.sglang.names import NAME
 
 # A subclass may keep other bytes in the same buffers, so a pool's class must be one of these exactly.
 _FORMATS = {
@@ -33,14 +34,34 @@ def caches_of(runner: Any) -> list[lkv.Cache]:
             f"SGLang's cache is a {type(pool).__name__} of {pool.dtype}; latentkv reads an MLATokenToKVPool of bf16, "
             f"fp16 or fp8_e4m3, or an MLATokenToKVPoolFP4. {remedy}"
         )
-    caches = [_wrap(pool, index, format) for index in range(pool.layer_num)]
-    layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+    layers = _attention_layers(runner.model, remedy)
     for layer in layers:
         _check_layer(layer, remedy)
         if format.startswith("fp8") and runner.prefill_attention_backend_str != NAME:
             _check_unscaled(layer)
-    _ask_library(runner, caches[0], layers[0].tp_q_head_num)
+    try:
+        caches = [_wrap(pool, index, format) for index in range(pool.layer_num)]
+        _ask_for_kernel(caches[0], layers[0].tp_q_head_num, runner.dtype)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"latentkv can't serve --kv-cache-dtype {runner.kv_cache_dtype_str} to a {runner.dtype} model on "
+            f"{runner.device}: {error}. With --dtype bfloat16, it serves auto and fp8_e4m3 for rows of 512 + 64."
+        ) from error
     return caches
+
+
+def _attention_layers(model: torch.nn.Module, remedy: str) -> list[Any]:
+    """Other modules, subclasses among them, may expand the keys for each head or have sinks that they don't pass on."""
+    layers = []
+    for module in model.modules():
+        own = [child for child in module.children() if isinstance(child, RadixAttention)]
+        if own and type(module) is not DeepseekV2AttentionMLA:
+            raise ValueError(
+                f"The model attends in a {type(module).__name__}; latentkv serves SGLang's DeepseekV2AttentionMLA, as "
+                f"in DeepSeek V2 and V3 and Kimi K2. {remedy}"
+            )
+        layers += own
+    return layers
 
 
 def _wrap(pool: Any, index: int, format: str) -> lkv.Cache:
@@ -72,14 +93,8 @@ def _check_unscaled(layer: Any) -> None:
         )
 
 
-def _ask_library(runner: Any, cache: lkv.Cache, heads: int) -> None:
-    """Finds out now, and not in the first request, whether this device has a kernel for these rows."""
+def _ask_for_kernel(cache: lkv.Cache, heads: int, dtype: torch.dtype) -> None:
+    """Raises now, and not in the first request, if this device has no kernel for these rows."""
     device = cache.data.device
-    q = torch.empty(1, heads, cache.latent_dim + cache.rope_dim, dtype=runner.dtype, device=device)
-    try:
-        lkv.explain(q, cache, sm_scale=1.0, kv_indptr=torch.zeros(2, dtype=torch.int32, device=device))
-    except (NotImplementedError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"latentkv can't serve --kv-cache-dtype {runner.kv_cache_dtype_str} to a {runner.dtype} model on {device}: "
-            f"{error}. With --dtype bfloat16, every device takes auto and fp8_e4m3 for rows of 512 + 64."
-        ) from error
+    q = torch.empty(1, heads, cache.latent_dim + cache.rope_dim, dtype=dtype, device=device)
+    lkv.explain(q, cache, sm_scale=1.0, kv_indptr=torch.zeros(2, dtype=torch.int32, device=device))

@@ -72,7 +72,9 @@ class Planner:
         requests = batch.batch_size  # a replay's tensors may be longer
         block_table, indptr = buffers.block_table[:requests], buffers.qo_indptr[: requests + 1]
         plans = [
-            Plan(block_table, torch.add(batch.seq_lens[:requests], tokens, out=out[:requests]), indptr, buffers.max_q_len)
+            Plan(
+                block_table, torch.add(batch.seq_lens[:requests], tokens, out=out[:requests]), indptr, buffers.max_q_len
+            )
             for tokens, out in zip(ahead, buffers.seq_lens, strict=True)
         ]
         # It writes only the entries that the requests use, so its time doesn't grow with the context limit.
