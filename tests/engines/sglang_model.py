@@ -1,19 +1,23 @@
-"""The small random model of the SGLang tests, and their skip."""
+"""The small random model of the SGLang tests, and the set-up that they share."""
 
+import argparse
 import importlib.metadata
 import importlib.util
 
 import pytest
 import torch
 
+import sglang_on_any_device
+
 LAYERS, HEADS = 2, 4
 
 
-def skip_without_sglang():
+def require_sglang():
     if not importlib.util.find_spec("sglang"):
         pytest.skip("SGLang is not installed", allow_module_level=True)
     if "latentkv" not in importlib.metadata.entry_points(group="sglang.srt.plugins").names:
         pytest.skip("the package runs from PYTHONPATH, with no entry point", allow_module_level=True)
+    sglang_on_any_device.prepare()
 
 
 def config(**changes):
@@ -45,3 +49,16 @@ def save(folder):
 
     torch.manual_seed(0)
     DeepseekV3ForCausalLM(config()).bfloat16().save_pretrained(folder)
+
+
+def resolved_arguments(folder, flags):
+    """As `sglang serve` resolves them, before it loads any weights."""
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    server_args = ServerArgs.from_cli_args(parser.parse_args(["--model-path", str(folder), *flags.split()]))
+    server_args.resolve_once()
+    return server_args

@@ -17,7 +17,7 @@ import latentkv as lkv
 import sglang_model
 from sglang_on_any_device import DEVICE
 
-sglang_model.skip_without_sglang()
+sglang_model.require_sglang()
 
 BOUNDS = {"bf16": 0.05, "fp8": 0.25}  # of a log probability's error, as for vLLM
 DRAFT_STEPS = 3
