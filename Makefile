@@ -5,6 +5,7 @@ VENV ?= .venv
 WHEELS ?= dist
 BUILD := build/release
 VLLM_VENV := build/vllm$(VLLM)
+SGLANG_VENV := build/sglang
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
@@ -13,7 +14,7 @@ UNBUILT := --config-settings=wheel.cmake=false --config-settings=editable.mode=i
 X86 = $(filter x86_64,$(shell uname -m))
 C_SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\|hip\)')
 
-.PHONY: bench test test-vllm lint format build wheel clean
+.PHONY: bench test test-vllm test-sglang lint format build wheel clean
 .PRECIOUS: $(VENV)/has-%
 .NOTPARALLEL:
 
@@ -32,6 +33,16 @@ test-vllm: build
 	$(BIN)/uv pip install --quiet --system-certs --python $(VLLM_VENV) --upgrade-package vllm --upgrade-package transformers \
 	  --editable '.[vllm]' $(if $(VLLM),vllm==$(VLLM)) pytest pytest-xdist $(UNBUILT)
 	$(VLLM_VENV)/bin/python -m pytest tests/adapters/test_vllm.py tests/engines $(ARGS)
+
+# So does SGLang. Without its GPU kernels, its engines run on the CPU. The release is the one that its extra pins.
+test-sglang: build
+	$(BIN)/python -m pip install --quiet --upgrade uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(SGLANG_VENV)
+	$(BIN)/uv pip install --quiet --system-certs --python $(SGLANG_VENV) --requirements tests/engines/sglang_requirements.txt \
+	  --editable . pytest pytest-xdist $(UNBUILT)
+	$(BIN)/uv pip install --quiet --system-certs --python $(SGLANG_VENV) --no-deps \
+	  $(shell grep -o 'sglang==[0-9a-z.]*' pyproject.toml) compressed-tensors==0.18.0 xgrammar==0.2.9
+	$(SGLANG_VENV)/bin/python -m pytest --dist=loadgroup tests/engines/test_sglang_*.py $(ARGS)
 
 lint: $(VENV)/has-lint
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)

@@ -26,7 +26,8 @@ def prepare():
     unused = {module.name for module in pkgutil.iter_modules([models])} - {"deepseek_v2"}
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
     if DEVICE == "cpu":
-        os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+        # Compiling SGLang's small helpers would take longer than the session.
+        os.environ.update(SGLANG_USE_CPU_ENGINE="1", TORCHDYNAMO_DISABLE="1")
         sys.modules["sgl_kernel"] = sglang_cpu_kernels
 
 

@@ -1,6 +1,7 @@
 """Takes an SGLang engine through every kind of step, and records them: python sglang_session.py MODEL OPTIONS FOLDER"""
 
 import json
+import multiprocessing
 import os
 import pickle
 import random
@@ -20,6 +21,18 @@ def prompt(length):
     return random.Random(length).choices(range(256), k=length)
 
 
+def count_misplanned(backend, batch, plan, page_size):
+    """Each query token must see just its request's slots, up to the position that the model gave it."""
+    table, lengths, indptr = (plan[name].cpu() for name in ("block_table", "seq_lens", "qo_indptr"))
+    wrong = len(batch.positions) - int(indptr[-1])
+    for request, theirs in enumerate(backend.req_to_token_pool.req_to_token[batch.req_pool_indices].cpu()):
+        ours = (table[request, :, None] * page_size + torch.arange(page_size)).flatten().tolist()
+        for token in range(indptr[request], indptr[request + 1]):
+            seen = ours[: lengths[request] - (indptr[request + 1] - 1 - token)]
+            wrong += seen != theirs[: batch.positions[token] + 1].tolist() or seen[-1] != batch.out_cache_loc[token]
+    return int(wrong)
+
+
 def record_attention(log):
     """Logs each time that a layer attends, on any back end, and what latentkv's kernels were given meanwhile."""
     from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -35,7 +48,9 @@ def record_attention(log):
             cache, rows, _ = append.call_args.args
             rows = torch.cat(rows, -1) if isinstance(rows, tuple) else rows
             record |= dict(cache=(cache.format, cache.page_size), rows=rows.float().cpu().numpy())
-            record |= dict(q_lens=decode.call_args.kwargs["qo_indptr"].diff().tolist())
+            plan = decode.call_args.kwargs
+            record["q_lens"] = plan["qo_indptr"].diff().tolist()
+            record["misplanned"] = count_misplanned(backend, forward_batch, plan, cache.page_size)
         with log.open("ab") as file:
             pickle.dump(record, file)
         return out
@@ -55,11 +70,18 @@ def run_scheduler(*args, **kwargs):
     run_scheduler_process(*args, **kwargs)
 
 
+def fork_the_detokenizer(engine_class):
+    """It has no part in attention, and a spawned one would import all of SGLang once more."""
+    fork = mock.patch.object(multiprocessing, "Process", multiprocessing.get_context("fork").Process)
+    engine_class._launch_detokenizer_subprocesses = staticmethod(fork(engine_class._launch_detokenizer_subprocesses))
+
+
 def main(model, options, folder):
     from sglang.srt.entrypoints.engine import Engine
 
     os.environ["SESSION_CALLS"] = str(Path(folder, "calls"))
     Engine.run_scheduler_process_func = staticmethod(run_scheduler)
+    fork_the_detokenizer(Engine)
     engine = Engine(
         model_path=model,
         attention_backend="latentkv",

@@ -84,7 +84,7 @@ def test_a_feature_is_refused_by_name(resolve, flags, message):
 
 def test_full_prefill_graphs_are_refused_where_we_prefill(resolve, hopper):
     flags = f"{hopper} --attention-backend latentkv --cuda-graph-backend-prefill full"
-    with pytest.raises(ValueError, match="--cuda-graph-backend-prefill is full; .* breakable or disabled"):
+    with pytest.raises(ValueError, match=r"--cuda-graph-backend-prefill is full; .* breakable or disabled"):
         resolve(f"{flags} --prefill-attention-backend latentkv")
 
 

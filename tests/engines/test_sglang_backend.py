@@ -91,7 +91,7 @@ def make_batch(mode, requests, lengths):
 
 
 class Graph:
-    """One layer's step. Like a CUDA graph, it replays the captured calls on the captured tensors, with no Python between."""
+    """One layer's step. Like a CUDA graph, it replays the captured calls on the captured tensors."""
 
     def __init__(self, backend, runner, batch, q_len):
         tokens = batch.batch_size * q_len

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import float32_model
-import latentkv as lkv
 import sglang_model
 from sglang_on_any_device import DEVICE
 
@@ -21,6 +20,7 @@ sglang_model.require_sglang()
 
 BOUNDS = {"bf16": 0.05, "fp8": 0.25}  # of a log probability's error, as for vLLM
 DRAFT_STEPS = 3
+ONE_WORKER = pytest.mark.xdist_group("quantized")  # for the tests that share a session
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
@@ -41,6 +41,7 @@ def session(model, folder, **options):
     with (folder / "calls").open("rb") as file:
         while file.peek(1):
             result.calls.append(pickle.load(file))
+    assert not [call["mode"] for call in result.calls if call.get("misplanned")]
     assert (result.requests["short_hit"]["cached"], result.requests["long_hit"]["cached"]) == (256, 128)
     return result
 
@@ -67,23 +68,23 @@ def fp8_session(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fp4_session(model, tmp_path_factory):
-    try:
-        cache = lkv.Cache.empty(1, 64, "mxfp4_block16", DEVICE)
-        q = torch.empty(1, sglang_model.HEADS, 576, dtype=torch.bfloat16, device=DEVICE)
-        lkv.explain(q, cache, sm_scale=1.0, kv_indptr=torch.tensor([0, 1], device=DEVICE))
-    except NotImplementedError as error:
-        pytest.skip(str(error))
+    if DEVICE == "cuda" and not torch.version.hip:
+        pytest.skip("fp4_mx_block16 is refused on NVIDIA GPUs")
     options = dict(kv_cache_dtype="fp4_mx_block16", page_size=64, enable_mixed_chunk=True)
     return session(model, tmp_path_factory.mktemp("fp4"), **options)
 
 
+@ONE_WORKER
 def test_decodes_over_the_fp8_rows_of_sglangs_own_prefill(model, fp8_session):
     assert caches_by_mode(fp8_session) == dict(EXTEND={None}, DECODE={("fp8", 1)})
     assert_follows_only_the_right_scale(float32_model.load(model), fp8_session, BOUNDS["fp8"])
 
 
 def test_speculation(model, tmp_path):
-    """The draft is the model itself over a coarser cache, so right drafts are mostly accepted, but not always."""
+    """The draft is the model itself, but SGLang hides each request's first token from it, so some drafts are wrong.
+
+    A fault in the draft's attention would only cost speed. `session` finds it by checking each token's slots.
+    """
     # SGLang would look for an MTP layer in a draft that calls itself DeepSeek V3.
     draft_model = shutil.copytree(model, tmp_path / "draft")
     sglang_model.config(architectures=["DeepseekV2ForCausalLM"]).save_pretrained(draft_model)
@@ -106,7 +107,7 @@ def test_speculation(model, tmp_path):
     tokens = sum(len(request["tokens"]) - 1 for request in result.requests.values())
     verifications = sum(request["verifications"] for request in result.requests.values())
     print(f"{tokens} tokens took {verifications} verifications")
-    assert tokens / verifications >= DRAFT_STEPS
+    assert 1 < tokens / verifications < DRAFT_STEPS + 1, "the session must both accept and reject drafts"
 
 
 def rounded_to_fp4(rows):
@@ -130,8 +131,10 @@ def expand_rounded_rows(expand_kv, appended, latent, rope):
     return expand_kv(latent, rope.unflatten(-1, (-1, 2)).mT.flatten(-2))
 
 
+@ONE_WORKER
 def test_a_4_bit_cache_read_packed(model, fp4_session):
-    assert caches_by_mode(fp4_session) == {mode: {("mxfp4_block16", 64)} for mode in ("EXTEND", "MIXED", "DECODE")}
+    assert caches_by_mode(fp4_session) == {mode: {("mxfp4_block16", 64)} for mode in ("EXTEND", "DECODE")}
+    assert any(call["q_lens"][0] > call["q_lens"][-1] == 1 for call in fp4_session.calls), "no decode joined a prefill"
     exact_model = float32_model.load(model)
     for index, layer in enumerate(exact_model.model.layers):
         appended = torch.cat([torch.from_numpy(call["rows"]) for call in fp4_session.calls if call["layer"] == index])
@@ -139,6 +142,7 @@ def test_a_4_bit_cache_read_packed(model, fp4_session):
     assert_follows_only_the_right_scale(exact_model, fp4_session, BOUNDS["bf16"])
 
 
+@ONE_WORKER
 def test_a_4_bit_cache_holds_more_tokens_in_the_same_memory(fp8_session, fp4_session):
     print(f"The engine counts {fp8_session.capacity} tokens in fp8, and {fp4_session.capacity} in 4 bits")
     assert fp4_session.capacity >= 1.4 * fp8_session.capacity

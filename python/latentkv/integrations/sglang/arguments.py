@@ -1,4 +1,4 @@
-"""The defaults and refusals that follow from a server's arguments. SGLang resolves those before it loads any weights."""
+"""The defaults and refusals that follow from a server's arguments, which SGLang resolves before it loads weights."""
 
 import logging
 import os
