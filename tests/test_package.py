@@ -101,7 +101,10 @@ print(type(cache.data).__name__, out.dtype, out.min(), out.max())
     assert output_of(sys.executable, "-c", program).split() == ["ndarray", "float16", "1.5", "1.5"]
 
 
-@pytest.mark.parametrize(("page", "shape"), [("README.md", (1, 1, 16, 512)), ("docs/api.md", (2, 1, 16, 512))])
+@pytest.mark.parametrize(
+    ("page", "shape"),
+    [("README.md", (1, 1, 16, 512)), ("docs/api.md", (2, 1, 16, 512)), ("docs/indexer.md", (1, 1, 16, 512))],
+)
 def test_the_documented_examples_run(page, shape):
     text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
     names = {}

@@ -76,50 +76,52 @@ __device__ __forceinline__ void append(const AppendJob& job, Coded coded) {
   const CacheView& cache = job.cache;
   const Segments segments = coded.segments;
   Wave::pdl_launch_dependents();
-  for_each_octet<Wave>(job.rows.count, coded.latent_width(cache), coded.rope_width(cache), [&](int64_t row, Place place) {
-    const PlainOctet source = load_source<Wave>(job.rows, row, place);
-    const int64_t slot = job.slots ? job.slots[row] : row;
-    // The shuffle keeps this load beside the other two. Left alone, it would start only once the slot has come.
-    float tensor_scale = Wave::shuffle(cache.tensor_scale.get(), 0);
-    if (slot < 0 || slot >= cache.slots()) return;
-    if (job.must_fit &&
-        !tensor_scale_fits(segments.latent.codec, row_peak<Wave>(job.rows, row, kLeastNanBits), tensor_scale)) {
-      tensor_scale = NAN;
-    }
-    const int64_t page = slot / cache.page_size;
-    const int64_t offset = slot % cache.page_size;
-    const OctetWriter<Wave> write{place, place.row_in(cache.latent, cache.rope, page, offset),
-                                  cache.scales.row(page, offset)};
-    if constexpr (Coded::kMayBeAny) {
-      const bool opens_tail = coded.value_tail > 0 && place.rope && place.column == 0;
-      if (opens_tail) write.scales[coded.blocks.index_of(coded.latent_width(cache))] = 0;
-    }
+  for_each_octet<Wave>(
+      job.rows.count, coded.latent_width(cache), coded.rope_width(cache), [&](int64_t row, Place place) {
+        const PlainOctet source = load_source<Wave>(job.rows, row, place);
+        const int64_t slot = job.slots ? job.slots[row] : row;
+        // The shuffle keeps this load beside the other two. Left alone, it would start only once the slot has come.
+        float tensor_scale = Wave::shuffle(cache.tensor_scale.get(), 0);
+        if (slot < 0 || slot >= cache.slots()) return;
+        if (job.must_fit &&
+            !tensor_scale_fits(segments.latent.codec, row_peak<Wave>(job.rows, row, kLeastNanBits), tensor_scale)) {
+          tensor_scale = NAN;
+        }
+        const int64_t page = slot / cache.page_size;
+        const int64_t offset = slot % cache.page_size;
+        const OctetWriter<Wave> write{place, place.row_in(cache.latent, cache.rope, page, offset),
+                                      cache.scales.row(page, offset)};
+        if constexpr (Coded::kMayBeAny) {
+          const bool opens_tail = coded.value_tail > 0 && place.rope && place.column == 0;
+          if (opens_tail) write.scales[coded.blocks.index_of(coded.latent_width(cache))] = 0;
+        }
 
-    const Segment segment = place.segment_in(segments);
-    const Octet octet = source.decode<Wave>(job.rows.type);
-    switch (segment.coding) {
-      case Coding::kPlain:
-        return write.plain(source, job.rows.type, scalar_of(segment.codec));
-      case Coding::kTensorE4m3:
-        return write.e4m3(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
-      case Coding::kFloatBlockE4m3:
-        return write.float_block_e4m3(octet, coded.e4m3_blocks());
-      case Coding::kE4m3BlockE2m1:
-        if constexpr (!Coded::kMayBeAny) return;
-        [[fallthrough]];
-      case Coding::kE8m0BlockE2m1:
-        return write.block_e2m1(octet, coded, coded.latent_width(cache));
-      case Coding::kTensorFnuz:
-        if constexpr (Coded::kMayBeAny) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
-        return;
-      case Coding::kUnscaledE4m3:
-        if constexpr (Coded::kMayBeAny) write.e4m3(octet);
-        return;
-      case Coding::kE8m0BlockE4m3:
-        if constexpr (Coded::kMayBeAny) write.e8m0_block_e4m3(octet, coded.e4m3_blocks(), coded.latent_width(cache));
-        return;
-    }
-  });
+        const Segment segment = place.segment_in(segments);
+        const Octet octet = source.decode<Wave>(job.rows.type);
+        switch (segment.coding) {
+          case Coding::kPlain:
+            return write.plain(source, job.rows.type, scalar_of(segment.codec));
+          case Coding::kTensorE4m3:
+            return write.e4m3(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+          case Coding::kFloatBlockE4m3:
+            return write.float_block_e4m3(octet, coded.e4m3_blocks());
+          case Coding::kE4m3BlockE2m1:
+            if constexpr (!Coded::kMayBeAny) return;
+            [[fallthrough]];
+          case Coding::kE8m0BlockE2m1:
+            return write.block_e2m1(octet, coded, coded.latent_width(cache));
+          case Coding::kTensorFnuz:
+            if constexpr (Coded::kMayBeAny) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+            return;
+          case Coding::kUnscaledE4m3:
+            if constexpr (Coded::kMayBeAny) write.e4m3(octet);
+            return;
+          case Coding::kE8m0BlockE4m3:
+            if constexpr (Coded::kMayBeAny)
+              write.e8m0_block_e4m3(octet, coded.e4m3_blocks(), coded.latent_width(cache));
+            return;
+        }
+      });
 }
 
 }  // namespace lkv::gpu

@@ -60,15 +60,16 @@ template <class Wave, class Coded>
 __device__ __forceinline__ void dequantize(const DequantizeJob& job, Coded coded) {
   const CacheView& cache = job.cache;
   Wave::pdl_wait();
-  for_each_octet<Wave>(cache.slots(), coded.latent_width(cache), coded.rope_width(cache), [&](int64_t slot, Place place) {
-    if (place.count <= 0) return;
-    const int64_t page = slot / cache.page_size;
-    const int64_t offset = slot % cache.page_size;
-    const Octet values = read_octet<Wave>(cache, coded, page, offset, place);
-    const int32_t column = place.column_in_row(coded.latent_width(cache));
-    PlainOctet::encode<Wave>(values, Scalar::kFp32)
-        .store(job.out.row(page, offset), column, Scalar::kFp32, place.count);
-  });
+  for_each_octet<Wave>(cache.slots(), coded.latent_width(cache), coded.rope_width(cache),
+                       [&](int64_t slot, Place place) {
+                         if (place.count <= 0) return;
+                         const int64_t page = slot / cache.page_size;
+                         const int64_t offset = slot % cache.page_size;
+                         const Octet values = read_octet<Wave>(cache, coded, page, offset, place);
+                         const int32_t column = place.column_in_row(coded.latent_width(cache));
+                         PlainOctet::encode<Wave>(values, Scalar::kFp32)
+                             .store(job.out.row(page, offset), column, Scalar::kFp32, place.count);
+                       });
 }
 
 }  // namespace lkv::gpu

@@ -21,7 +21,9 @@ struct RowCoding {
 
   [[nodiscard]] LKV_SHARED BlockScales e4m3_blocks() const { return blocks; }
   [[nodiscard]] LKV_SHARED BlockScales e2m1_blocks() const { return blocks; }
-  [[nodiscard]] LKV_SHARED uint8_t e2m1_code(float value, uint8_t scale) const { return to_block_e2m1(blocks.rule, value, scale); }
+  [[nodiscard]] LKV_SHARED uint8_t e2m1_code(float value, uint8_t scale) const {
+    return to_block_e2m1(blocks.rule, value, scale);
+  }
 };
 
 }  // namespace lkv::gpu

@@ -56,7 +56,8 @@ LKV_SHARED float sum_of_lanes(Vector values) {
 // The sums of neighbouring lanes: those of `first`, then those of `second`.
 template <class Vector, size_t... Lane>
 LKV_SHARED Vector pair_sums(Vector first, Vector second, std::index_sequence<Lane...> /*lanes*/) {
-  return __builtin_shufflevector(first, second, (2 * Lane)...) + __builtin_shufflevector(first, second, (2 * Lane + 1)...);
+  return __builtin_shufflevector(first, second, (2 * Lane)...) +
+         __builtin_shufflevector(first, second, (2 * Lane + 1)...);
 }
 
 // Lane i is the sum of the lanes of vector_at(i).

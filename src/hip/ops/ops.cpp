@@ -29,7 +29,8 @@ KernelName merge_kernel(Scalar type) {
 template <class Job>
 void launch_rows(const char* kernel, const Job& job, int64_t rows, const DeviceInfo& device, Stream stream) {
   const auto coding = gpu::RowCoding::of(format_row(job.cache.format));
-  launch({"ops/cache_rows", kernel}, row_shape(rows, coding.latent_width(job.cache), coding.rope_width(job.cache), device), device, stream,
+  launch({"ops/cache_rows", kernel},
+         row_shape(rows, coding.latent_width(job.cache), coding.rope_width(job.cache), device), device, stream,
          RowArguments<Job>{job, coding});
 }
 
