@@ -109,7 +109,7 @@ void run_batch(const IndexJob& job, const IndexKernel& kernel, std::span<QueryTi
     {
       uint8_t* own_scratch = scratch + omp_get_thread_num() * scratch_bytes;
 #pragma omp for schedule(dynamic)
-      for (size_t i = 0; i < tasks.size(); ++i) kernel.score(job, tasks[i], own_scratch);
+      for (const KeyTask& task : tasks) kernel.score(job, task, own_scratch);
 #pragma omp for schedule(dynamic) nowait
       for (size_t i = 0; i < lists; ++i) {
         const QueryTile& tile = tiles[i / QueryTile::kMaxTokens];

@@ -54,7 +54,7 @@ class DecodeCheck {
     check_options();
     check_extra_cache();
     check_outputs(purpose);
-    if (extra_) describe_extra_cache();
+    if (extra_) describe_extra_cache(*extra_);
     return cache_.data.device();
   }
 
@@ -143,10 +143,10 @@ class DecodeCheck {
   }
 
   // It comes last, since it starts from the finished first Problem.
-  void describe_extra_cache() {
+  void describe_extra_cache(const ExtraCache& given) {
     Problem& extra = job_.extra.emplace(problem_);
-    extra.cache = extra_->cache.view;
-    map_slots(extra_->lists, extra);
+    extra.cache = given.cache.view;
+    map_slots(given.lists, extra);
     if (problem_.map.entries + extra.map.entries > kMaxLength) {
       fail(LKV_ERROR_VALUE, "indices and extra_indices have lists of ", problem_.map.entries, " and ",
            extra.map.entries, "; together they may have at most ", kMaxLength);

@@ -33,6 +33,7 @@ class TrimmedSchedule : public Schedule {
   TrimmedSchedule(const Schedule& untrimmed, const DecodeJob& job)
       : Schedule(untrimmed), first_(job.problem), second_(job.extra ? Lists(*job.extra) : Lists()) {}
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): callers are templates, since a GPU has no vtable
   [[nodiscard]] LKV_SHARED Job job(const Problem& problem, int32_t index) const {
     Job job = Schedule::job(problem, index);
     if (problem.sparse) {
