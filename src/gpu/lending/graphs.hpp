@@ -111,7 +111,7 @@ class Captures {
         outgrown = max(outgrown, workspace->bytes());
       }
     }
-    return Graphs::allocate(clamp(2 * outgrown, bytes, kMaxWorkspaceBytes), device);
+    return Graphs::allocate(max(min(2 * outgrown, kMaxWorkspaceBytes), bytes), device);
   }
 
   std::mutex mutex_;

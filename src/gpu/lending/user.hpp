@@ -7,7 +7,7 @@
 
 namespace lkv::gpu {
 
-// No call needs more.
+// No decode call needs more.
 constexpr size_t kMaxWorkspaceBytes = size_t{256} << 20;
 
 // Puts a call's kernels on its stream.
