@@ -114,7 +114,7 @@ struct Shape {
   int32_t heads = 16;
   int32_t q_len = 1;
   int32_t page_size = 16;
-  int32_t latent_dim = 64;
+  int32_t latent_dim = kDsBlock;  // the least that every format takes
   int32_t rope_dim = 32;
   float score_spread = 2;  // the scores' standard deviation
   float magnitude = 1;     // of the query's and the cache's values
