@@ -64,7 +64,7 @@ struct Problem {
   int32_t q_tokens = 0;  // of the whole batch
   Scalar q_type = Scalar::kBf16;
   Scalar out_type = Scalar::kBf16;
-  bool causal = true;
+  bool causal = true;   // never where sparse
   bool sparse = false;  // each query token has its own row of slots in map.table. Never with qo_indptr or a window
   bool batch_invariant = false;
   int32_t window = 0;  // 0: none

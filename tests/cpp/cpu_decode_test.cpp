@@ -87,6 +87,7 @@ TEST_P(CpuDecode, SkipsTheHolesOfSparseLists) {
       if (i % 5 != 0 && (i < 2 * kTopK || i % kTopK > 250)) slots[i] = call.slot(i % 2, i * 37 % 200);
     }
     call.problem.sparse = true;
+    call.problem.causal = false;
     call.problem.map = {{slots.data(), true, true}, {}, {}, kTopK, int64_t{2} * kTopK, kTopK};
     call.check(GetParam());
   }
