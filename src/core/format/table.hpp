@@ -131,7 +131,7 @@ struct FormatRow {
   Format format;
   const char* name;
   Segment latent;
-  Segment rope = latent;
+  Segment rope;
   BlockScales blocks = {};
   RopePlace rope_place = RopePlace::kInRow;
   Widths fixed = {};       // zeros: it takes any
@@ -174,13 +174,18 @@ inline constexpr auto kFormats = [] {
   using enum ScaleRule;
   using enum ScalePlace;
   return std::to_array<FormatRow>({
-      {.format = Format::kBf16, .name = "bf16", .latent = {kBf16}, .inferred = true},
-      {.format = Format::kFp16, .name = "fp16", .latent = {kFp16}, .inferred = true},
-      {.format = Format::kFp32, .name = "fp32", .latent = {kFp32}, .inferred = true},
-      {.format = Format::kFp8, .name = "fp8", .latent = {kE4m3, kPerTensor}, .inferred = true},
+      {.format = Format::kBf16, .name = "bf16", .latent = {kBf16}, .rope = {kBf16}, .inferred = true},
+      {.format = Format::kFp16, .name = "fp16", .latent = {kFp16}, .rope = {kFp16}, .inferred = true},
+      {.format = Format::kFp32, .name = "fp32", .latent = {kFp32}, .rope = {kFp32}, .inferred = true},
+      {.format = Format::kFp8,
+       .name = "fp8",
+       .latent = {kE4m3, kPerTensor},
+       .rope = {kE4m3, kPerTensor},
+       .inferred = true},
       {.format = Format::kMxfp4,
        .name = "mxfp4",
        .latent = {kE2m1, kE8m0Blocks},
+       .rope = {kE2m1, kE8m0Blocks},
        .blocks = {kEven, kOwnTensor, kMxBlock},
        .inferred = true},
       {.format = Format::kMxfp4Rope16,
@@ -195,7 +200,11 @@ inline constexpr auto kFormats = [] {
        .latent = {kE4m3, kFloatBlocks},
        .rope = {kBf16},
        .blocks = {kPowerOfTwo, kAfterLatent, kDsBlock}},
-      {.format = Format::kFp8Fnuz, .name = "fp8_fnuz", .latent = {kFnuz, kPerTensor}, .inferred = true},
+      {.format = Format::kFp8Fnuz,
+       .name = "fp8_fnuz",
+       .latent = {kFnuz, kPerTensor},
+       .rope = {kFnuz, kPerTensor},
+       .inferred = true},
       {.format = Format::kFp8DsV4,
        .name = "fp8_ds_v4",
        .latent = {kE4m3, kE8m0Blocks},
@@ -206,11 +215,13 @@ inline constexpr auto kFormats = [] {
       {.format = Format::kFp8DsV41,
        .name = "fp8_ds_v41",
        .latent = {kE4m3, kE8m0Blocks},
+       .rope = {kE4m3, kE8m0Blocks},
        .blocks = {kFlooredPowerOfTwo, kAfterRowOrOwnTensor, 32},
        .fixed = {512, 0}},
       {.format = Format::kNvfp4DsV41,
        .name = "nvfp4_ds_v41",
        .latent = {kE2m1, kE4m3Blocks},
+       .rope = {kE2m1, kE4m3Blocks},
        .blocks = {kNearest, kAfterRowOrOwnTensor, 16},
        .fixed = {512, 0}},
       {.format = Format::kNvfp4DsMla,
@@ -222,16 +233,19 @@ inline constexpr auto kFormats = [] {
       {.format = Format::kMxfp4Block16,
        .name = "mxfp4_block16",
        .latent = {kE2m1, kE8m0Blocks},
+       .rope = {kE2m1, kE8m0Blocks},
        .blocks = {kCeilingTiesAway, kOwnTensor, 16}},
       {.format = Format::kFp8Index,
        .name = "fp8_index",
        .latent = {kE4m3, kFloatBlocks},
+       .rope = {kE4m3, kFloatBlocks},
        .blocks = {kFlooredPowerOfTwo, kAfterPage, 128},
        .fixed = {128, 0},
        .holds_index_keys = true},
       {.format = Format::kMxfp4Index,
        .name = "mxfp4_index",
        .latent = {kE2m1, kE8m0Blocks},
+       .rope = {kE2m1, kE8m0Blocks},
        .blocks = {kCeiling, kAfterPage, kMxBlock},
        .fixed = {128, 0},
        .holds_index_keys = true},
