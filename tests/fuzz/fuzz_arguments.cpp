@@ -3,7 +3,6 @@
 #include <functional>
 #include <limits>
 #include <string_view>
-#include <utility>
 
 #include "calls.hpp"
 
@@ -102,9 +101,10 @@ class Target {
  private:
   static bool names_an_argument(std::string_view message) {
     static const std::vector<std::string_view> kNames{
-        "args",      "block_table", "cache",    "count",   "flags",     "indices",        "kv",    "lse",
-        "max_q_len", "out",         "q ",       "q_",      "qo_indptr", "row ",           "scale", "seq_lens",
-        "sink",      "slots",       "sm_scale", "visible", "workspace", "the call is on "};
+        "args",      "block_table", "cache",    "count",   "flags",          "indices", "kv",     "lse",
+        "max_q_len", "out",         "q ",       "q_",      "qo_indptr",      "row ",    "scale",  "seq_lens",
+        "sink",      "slots",       "sm_scale", "visible", "workspace",      "chosen",  "extra_", "keys",
+        "lengths",   "scores",      "weights",  "window",  "the call is on "};
     return std::any_of(kNames.begin(), kNames.end(), [&](std::string_view name) { return message.starts_with(name); });
   }
 
@@ -197,9 +197,10 @@ void fuzz_index(Input& input, Memory& memory, const DecodeCall& dense, Target& t
   lkv_index_args args = select_call(input, memory, dense);
   const bool selects = input.ConsumeBool();
   if (!selects) {
-    args.scores = std::exchange(args.chosen, {});
-    args.scores.dtype = LKV_FLOAT32;
-    args.counts = {};
+    std::vector<int64_t> shape(args.chosen.shape, args.chosen.shape + args.chosen.ndim);
+    shape.back() = 100;  // no request is longer
+    args.scores = memory.tensor(LKV_FLOAT32, shape);
+    args.chosen = args.counts = {};
   }
   target.add({&args.q, &args.weights, &args.block_table, &args.seq_lens, &args.kv_indptr, &args.kv_indices,
               &args.qo_indptr, &args.visible, &args.scores, &args.chosen, &args.counts});
