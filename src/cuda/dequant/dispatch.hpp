@@ -1,6 +1,7 @@
 // From a format's run-time number to the kernels that are compiled for it.
 #pragma once
 
+#include <string>
 #include <type_traits>
 
 #include "core/error.hpp"
@@ -28,8 +29,10 @@ inline void require_known_format(const CacheView& cache) {
   const FormatRow& format = format_row(cache.format);
   refuse_fnuz("the cache", format.latent.codec);
   if (knows_scales_of(format)) return;
-  fail(LKV_ERROR_UNSUPPORTED, "the cache is in ", format.name,
-       ", which only the CPU and AMD GPUs take; CUDA takes bf16, ", "fp16, fp8, mxfp4, mxfp4_rope16 and fp8_ds_mla");
+  std::string known;
+  for (const FormatRow& row : kFormats) known += has_kernels(row) ? text(known.empty() ? "" : ", ", row.name) : "";
+  fail(LKV_ERROR_UNSUPPORTED, "the cache is in ", format.name, ", which only the CPU and AMD GPUs take; CUDA takes ",
+       known);
 }
 
 // Calls use(std::integral_constant<Format, format>). A format whose kernels aren't instantiated fails to link.

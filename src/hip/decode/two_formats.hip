@@ -2,11 +2,22 @@
 #include "hip/decode/kernel.cuh"
 
 namespace lkv::hip {
+namespace {
 
-LKV_KERNEL(kBlockThreads) lkv_two_formats(DecodeLaunch) {
-  using enum Format;
-  decode<kBf16, kFp16, kFp8, kFp8Fnuz, kFp8DsMla, kFp8DsV4, kFp8DsV41, kMxfp4, kMxfp4Rope16, kMxfp4Block16, kNvfp4DsMla,
-         kNvfp4DsV41>();
+// Adds the table's formats from `Row` on to `Ids`, if a GPU can attend them.
+template <size_t Row = 0, Format... Ids>
+__device__ __forceinline__ void decode_any_format() {
+  if constexpr (Row == kFormats.size()) {
+    decode<Ids...>();
+  } else if constexpr (kFormats[Row].holds_index_keys || kFormats[Row].latent.codec == Codec::kFp32) {
+    decode_any_format<Row + 1, Ids...>();
+  } else {
+    decode_any_format<Row + 1, Ids..., kFormats[Row].format>();
+  }
 }
+
+}  // namespace
+
+LKV_KERNEL(kBlockThreads) lkv_two_formats(DecodeLaunch) { decode_any_format(); }
 
 }  // namespace lkv::hip
