@@ -70,10 +70,6 @@ def widths_of(format: str, latent_dim: int | None = None, rope_dim: int | None =
     return own_latent if latent_dim is None else latent_dim, own_rope if rope_dim is None else rope_dim
 
 
-def takes_widths(format: str, latent_dim: int, rope_dim: int) -> bool:
-    return format not in FIXED_WIDTH_FORMATS or DEFAULT_WIDTHS[format] == (latent_dim, rope_dim)
-
-
 def layout_of(format: str, latent_dim: int, rope_dim: int) -> Layout:
     fields = _describe(format, latent_dim, rope_dim)
     data, scale, rope = (

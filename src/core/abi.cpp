@@ -81,37 +81,30 @@ void check_values_if_due(const Job& job, lkv_device device, void* stream, uint64
 // No back end sees a call without a row to write.
 bool is_empty(const Problem& problem) { return problem.q_tokens == 0 || problem.heads == 0; }
 
-template <class Job>
-void check_workspace_size(const Job& job, Workspace workspace, const Backend& backend, Queue queue) {
-  if (workspace.memory == nullptr || is_empty(job.problem)) return;
-  const size_t needed = backend.workspace_size(job, queue);
-  if (workspace.bytes < needed) {
-    fail(LKV_ERROR_VALUE, "workspace has ", workspace.bytes, " bytes; this call needs ", needed);
+// For the calls that take a workspace. `launch` is the back end's method for the job.
+template <class Job, class Args>
+void run(const Checked<Job>& checked, const Args& args, void (Backend::*launch)(const Job&, Workspace, Queue) const) {
+  const auto& [job, device] = checked;
+  const Backend& backend = backend_for(device);
+  const Queue queue{device.index, args.stream};
+  if (args.workspace != nullptr && !is_empty(job.problem)) {
+    const size_t needed = backend.workspace_size(job, queue);
+    if (args.workspace_bytes < needed) {
+      fail(LKV_ERROR_VALUE, "workspace has ", args.workspace_bytes, " bytes; this call needs ", needed);
+    }
   }
+  check_values_if_due(job, device, args.stream, args.flags);
+  if (!is_empty(job.problem)) (backend.*launch)(job, {args.workspace, args.workspace_bytes}, queue);
 }
 
 lkv_decode_args completed(const lkv_decode_args* args) {
   return checked_copy("args", args, offsetof(lkv_decode_args, window));
 }
 
-void decode(const lkv_decode_args& args) {
-  const auto [job, device] = check_decode(args, Purpose::kRun);
-  const Backend& backend = backend_for(device);
-  const Queue queue{device.index, args.stream};
-  const Workspace workspace{args.workspace, args.workspace_bytes};
-  check_workspace_size(job, workspace, backend, queue);
-  check_values_if_due(job, device, args.stream, args.flags);
-  if (!is_empty(job.problem)) backend.decode(job, workspace, queue);
-}
+void decode(const lkv_decode_args& args) { run(check_decode(args, Purpose::kRun), args, &Backend::decode); }
 
 void run_indexer(const lkv_index_args& args, IndexResult result) {
-  const auto [job, device] = check_index(args, result, Purpose::kRun);
-  const Backend& backend = backend_for(device);
-  const Queue queue{device.index, args.stream};
-  const Workspace workspace{args.workspace, args.workspace_bytes};
-  check_workspace_size(job, workspace, backend, queue);
-  check_values_if_due(job, device, args.stream, args.flags);
-  if (!is_empty(job.problem)) backend.index(job, workspace, queue);
+  run(check_index(args, result, Purpose::kRun), args, &Backend::index);
 }
 
 // Without max_q_len a call's kernel follows its mean query length, which a smaller batch can raise.

@@ -56,14 +56,14 @@ void* driver_function(const char* name) {
   return function;
 }
 
-// Restoring a device by its number would create a context on device 0 in a thread that had none, at the cost of
-// hundreds of megabytes there. So the guard restores the context itself.
 bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(stream, &status), "ask whether the stream is capturing");
   return status != cudaStreamCaptureStatusNone;
 }
 
+// Restoring a device by its number would create a context on device 0 in a thread that had none, at the cost of
+// hundreds of megabytes there. So the guard restores the context itself.
 DeviceGuard::DeviceGuard(int32_t index) : device_(device_info(index)) {
   static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
   static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(driver_function("cuCtxSetCurrent"));

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import latentkv as lkv
-from latentkv._formats import INDEX_FORMATS, takes_widths, widths_of
+from latentkv._formats import FIXED_WIDTH_FORMATS, INDEX_FORMATS, widths_of
 from latentkv.verify.arrays import host_values, query_dtype, to_device
 from latentkv.verify.reference import Floats, attend, cache_rows
 
@@ -156,7 +156,7 @@ class _Call:
 
 
 def _check_decode(scenario: _Scenario, format: str, device: str) -> Finding:
-    has_own_widths = format in ("fp8_ds_mla", "mxfp4_rope16") or not takes_widths(format, 256, 32)
+    has_own_widths = format in ("fp8_ds_mla", "mxfp4_rope16", *FIXED_WIDTH_FORMATS)
     is_not_for_nvidia = device.startswith("cuda") and (scenario.window or scenario.two_caches)
     if format in INDEX_FORMATS or is_not_for_nvidia or (has_own_widths and not scenario.has_usual_widths):
         return Finding("-")

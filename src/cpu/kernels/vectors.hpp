@@ -40,19 +40,6 @@ LKV_SHARED Vector splat(Element value) {
   return value - Vector{};
 }
 
-template <class Vector>
-LKV_SHARED float sum_of_lanes(Vector values) {
-  if constexpr (kLanesOf<Vector> == 4) {
-    return (values[0] + values[2]) + (values[1] + values[3]);
-  } else if constexpr (kLanesOf<Vector> == 8) {
-    return sum_of_lanes(__builtin_shufflevector(values, values, 0, 1, 2, 3) +
-                        __builtin_shufflevector(values, values, 4, 5, 6, 7));
-  } else {
-    return sum_of_lanes(__builtin_shufflevector(values, values, 0, 1, 2, 3, 4, 5, 6, 7) +
-                        __builtin_shufflevector(values, values, 8, 9, 10, 11, 12, 13, 14, 15));
-  }
-}
-
 // The sums of neighbouring lanes: those of `first`, then those of `second`.
 template <class Vector, size_t... Lane>
 LKV_SHARED Vector pair_sums(Vector first, Vector second, std::index_sequence<Lane...> /*lanes*/) {
