@@ -11,7 +11,7 @@ from harness.cases import Case, verify
 from harness.checker import assert_same_bits
 from harness.memory import make_pool
 from harness.sparse import SparseCase
-from harness.spec import ENGINE_FORMATS, INDEX_FORMATS, Spec, backend_of, named
+from harness.spec import ENGINE_FORMATS, INDEX_FORMATS, Spec, named
 
 pytestmark = [pytest.mark.extended, pytest.mark.every_kernel]
 attended = pytest.mark.parametrize("format", ENGINE_FORMATS)
@@ -158,23 +158,3 @@ def test_a_size_that_fits_no_layout(device, name, row, options, message):
 def test_a_split_page_has_no_gaps_between_its_rows(device):
     with pytest.raises(ValueError, match="it must be 584, since a page holds all its codes"):
         lkv.Cache(torch.zeros(2, 4, 592, dtype=torch.uint8, device=device)[..., :584], "fp8_ds_v4")
-
-
-def test_nvidia_refuses_what_it_has_no_kernels_for(device):
-    if backend_of(device) != "cuda":
-        pytest.skip("needs an NVIDIA GPU or the emulator")
-    dense, sparse = Case(Spec(), device), SparseCase(Spec(), device, 8)
-    rows = lkv.Cache(torch.zeros(9, 64, 352, dtype=torch.uint8, device=device), "nvfp4_ds_mla")
-    keys = lkv.Cache(torch.zeros(1, 4, 132, dtype=torch.uint8, device=device), "fp8_index")
-    q, indices = dense.q[0, :, :, :128], sparse.arguments["indices"]
-    for call in (
-        lambda: dense.call(cache=rows),
-        lambda: lkv.dequantize(rows),
-        lambda: lkv.append(rows, dense.q[0, 0], torch.arange(16, device=device)),
-        lambda: dense.call(window=5),
-        lambda: sparse.call(lengths=torch.zeros_like(indices[..., 0])),
-        lambda: sparse.call(extra=(sparse.pool.cache, indices)),
-        lambda: lkv.select(q, torch.ones(1, 16, device=device), keys, 2, kv_indptr=dense.indices([0, 1])),
-    ):
-        with pytest.raises(NotImplementedError, match="only the CPU and AMD GPUs take"):
-            call()

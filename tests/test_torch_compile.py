@@ -12,7 +12,7 @@ import torch._inductor.config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import latentkv as lkv
-from harness.spec import needs_the_cpu, skip_what_nvidia_lacks
+from harness.spec import needs_the_cpu
 
 FORMATS = ("bf16", "fp8", "fp8_fnuz", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 
@@ -55,8 +55,6 @@ def test_a_step_is_one_graph(device, format):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_sparse_models_step_is_one_graph(device, backend):
-    skip_what_nvidia_lacks(device, "fp8_index")
-
     def sparse_step(recent, compressed, keys, q, rows, slots, table, lengths):
         for cache in (recent, compressed, keys):
             lkv.append(cache, rows[:, : cache.latent_dim], slots)

@@ -53,8 +53,8 @@ FIXED_WIDTH_FORMATS = tuple(format for format, (_, _, is_fixed, _) in _OWN_ROWS.
 INDEX_FORMATS = tuple(format for format, (_, _, _, holds_keys) in _OWN_ROWS.items() if holds_keys)
 ATTENTION_FORMATS = tuple(format for format in FORMATS if format not in INDEX_FORMATS)
 
-_CUDA_FORMATS = ("bf16", "fp16", "fp8", "mxfp4", "mxfp4_rope16", "fp8_ds_mla")
 _AMD_FORMATS = tuple(format for format in ATTENTION_FORMATS if format != "fp32")
+_CUDA_FORMATS = tuple(format for format in _AMD_FORMATS if format != "fp8_fnuz")
 
 
 def formats_of(device: str) -> tuple[str, ...]:

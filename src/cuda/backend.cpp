@@ -27,14 +27,6 @@ std::string describe_device(const DeviceInfo& device) {
   fail(LKV_ERROR_UNSUPPORTED, what, ", which only the CPU and AMD GPUs take", instead);
 }
 
-const Problem& plain_problem(const DecodeJob& job) {
-  const Problem& problem = job.problem;
-  if (job.extra) refuse("extra is given", "; on CUDA, attend each cache and merge the results");
-  if (problem.sparse && problem.visible) refuse("lengths is given", "; on CUDA, end each list with -1");
-  if (problem.window != 0) refuse("window is given", "; on CUDA, list the window's slots for sparse_decode");
-  return problem;
-}
-
 class CudaBackend final : public Backend {
  public:
   [[nodiscard]] std::string describe() const override {
@@ -53,16 +45,16 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] KernelChoice explain(const DecodeJob& job, Queue queue) const override {
-    return explain_decode(plain_problem(job), device_info(queue.device));
+    return explain_decode(job, device_info(queue.device));
   }
 
   [[nodiscard]] size_t workspace_size(const DecodeJob& job, Queue queue) const override {
-    return max(decode_workspace_size(plain_problem(job), device_info(queue.device)), kCounterBytes);
+    return max(decode_workspace_size(job, device_info(queue.device)), kCounterBytes);
   }
 
   void decode(const DecodeJob& job, Workspace workspace, Queue queue) const override {
     const DeviceGuard guard(queue.device);
-    launch_decode(plain_problem(job), guard.device(), workspace.memory, stream_of(queue));
+    launch_decode(job, guard.device(), workspace.memory, stream_of(queue));
   }
 
   [[nodiscard]] size_t workspace_size(const IndexJob& /*job*/, Queue /*queue*/) const override {
@@ -74,7 +66,7 @@ class CudaBackend final : public Backend {
   }
 
   void append(const AppendJob& job, Queue queue) const override {
-    require_known_format(job.cache);
+    refuse_fnuz(job.cache);
     const DeviceGuard guard(queue.device);
     launch_append(job, guard.device(), stream_of(queue));
   }
@@ -86,13 +78,13 @@ class CudaBackend final : public Backend {
   }
 
   void dequantize(const DequantizeJob& job, Queue queue) const override {
-    require_known_format(job.cache);
+    refuse_fnuz(job.cache);
     const DeviceGuard guard(queue.device);
     launch_dequantize(job, guard.device(), stream_of(queue));
   }
 
   void gather(const GatherJob& job, Queue queue) const override {
-    require_known_format(job.cache);
+    refuse_fnuz(job.cache);
     const DeviceGuard guard(queue.device);
     launch_gather(job, guard.device(), stream_of(queue));
   }

@@ -53,14 +53,12 @@ struct OctetWriter {
     if (place.count > 0 && opens(blocks)) scales[blocks.index_of(place.column_in_row(latent_width))] = to_e8m0(scale);
   }
 
-  template <class Coded>
-  __device__ __forceinline__ void block_e2m1(const Octet& octet, Coded coded, int32_t latent_width) const {
-    const BlockScales blocks = coded.e2m1_blocks();
+  __device__ __forceinline__ void block_e2m1(const Octet& octet, BlockScales blocks, int32_t latent_width) const {
     const uint32_t largest = largest_of<Wave>(octet, blocks.block, [](float x) { return magnitude_bits(x); });
     const uint8_t scale = e2m1_block_scale(blocks.rule, largest);
     if (place.count <= 0) return;
     const auto encode_pair = [&](float x, float y) {
-      return coded.e2m1_code(x, scale) | uint32_t{coded.e2m1_code(y, scale)} << 4;
+      return to_block_e2m1(blocks.rule, x, scale) | uint32_t{to_block_e2m1(blocks.rule, y, scale)} << 4;
     };
     store_packet(codes + place.column / 2, octet.pack<4>(encode_pair));
     if (opens(blocks)) scales[blocks.index_of(place.column_in_row(latent_width))] = scale;
@@ -71,13 +69,13 @@ struct OctetWriter {
   }
 };
 
-template <class Wave, class Coded>
-__device__ __forceinline__ void append(const AppendJob& job, Coded coded) {
+template <class Wave>
+__device__ __forceinline__ void append(const AppendJob& job, RowCoding coding) {
   const CacheView& cache = job.cache;
-  const Segments segments = coded.segments;
+  const Segments segments = coding.segments;
   Wave::pdl_launch_dependents();
   for_each_octet<Wave>(
-      job.rows.count, coded.latent_width(cache), coded.rope_width(cache), [&](int64_t row, Place place) {
+      job.rows.count, coding.latent_width(cache), coding.rope_width(cache), [&](int64_t row, Place place) {
         const PlainOctet source = load_source<Wave>(job.rows, row, place);
         const int64_t slot = job.slots ? job.slots[row] : row;
         // The shuffle keeps this load beside the other two. Left alone, it would start only once the slot has come.
@@ -91,10 +89,8 @@ __device__ __forceinline__ void append(const AppendJob& job, Coded coded) {
         const int64_t offset = slot % cache.page_size;
         const OctetWriter<Wave> write{place, place.row_in(cache.latent, cache.rope, page, offset),
                                       cache.scales.row(page, offset)};
-        if constexpr (Coded::kMayBeAny) {
-          const bool opens_tail = coded.value_tail > 0 && place.rope && place.column == 0;
-          if (opens_tail) write.scales[coded.blocks.index_of(coded.latent_width(cache))] = 0;
-        }
+        const bool opens_tail = coding.value_tail > 0 && place.rope && place.column == 0;
+        if (opens_tail) write.scales[coding.blocks.index_of(coding.latent_width(cache))] = 0;
 
         const Segment segment = place.segment_in(segments);
         const Octet octet = source.decode<Wave>(job.rows.type);
@@ -104,22 +100,17 @@ __device__ __forceinline__ void append(const AppendJob& job, Coded coded) {
           case Coding::kTensorE4m3:
             return write.e4m3(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
           case Coding::kFloatBlockE4m3:
-            return write.float_block_e4m3(octet, coded.e4m3_blocks());
+            return write.float_block_e4m3(octet, coding.blocks);
           case Coding::kE4m3BlockE2m1:
-            if constexpr (!Coded::kMayBeAny) return;
-            [[fallthrough]];
           case Coding::kE8m0BlockE2m1:
-            return write.block_e2m1(octet, coded, coded.latent_width(cache));
+            return write.block_e2m1(octet, coding.blocks, coding.latent_width(cache));
           case Coding::kTensorFnuz:
-            if constexpr (Coded::kMayBeAny) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+            if constexpr (kMayMeetFnuz) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
             return;
           case Coding::kUnscaledE4m3:
-            if constexpr (Coded::kMayBeAny) write.e4m3(octet);
-            return;
+            return write.e4m3(octet);
           case Coding::kE8m0BlockE4m3:
-            if constexpr (Coded::kMayBeAny)
-              write.e8m0_block_e4m3(octet, coded.e4m3_blocks(), coded.latent_width(cache));
-            return;
+            return write.e8m0_block_e4m3(octet, coding.blocks, coding.latent_width(cache));
         }
       });
 }

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import latentkv as lkv
-from harness.spec import INDEX_FORMATS, backend_of, needs_the_cpu, skip_what_nvidia_lacks
+from harness.spec import INDEX_FORMATS, backend_of, needs_the_cpu
 from latentkv.integrations.transformers import disable, enable
 from transformers_tools import (
     SEARCHES,
@@ -32,14 +32,6 @@ pytestmark = [pytest.mark.usefixtures("inference"), needs_sparse_support]
 
 each_model = pytest.mark.parametrize("name", SPARSE_MODELS)
 each_kind_of_indexer = pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
-
-
-@pytest.fixture
-def needs_the_indexer(device):
-    skip_what_nvidia_lacks(device, "fp8_index")
-
-
-with_the_indexer = pytest.mark.usefixtures("needs_the_indexer")
 
 
 class KeyRoundingCache(transformers.DynamicCache):
@@ -80,7 +72,6 @@ def choices_and_logits(model, cache):
 
 @each_model
 @pytest.mark.parametrize("format", INDEX_FORMATS)
-@with_the_indexer
 def test_the_choice_is_the_stock_one_on_the_rounded_keys(device, name, format):
     model = bf16_model(name, device)
     unrounded, stock = choices_and_logits(model, new_cache(model))
@@ -97,7 +88,6 @@ def test_the_choice_is_the_stock_one_on_the_rounded_keys(device, name, format):
 
 @each_kind_of_indexer
 @pytest.mark.parametrize("search", ["beams", "static", "speculative"])
-@with_the_indexer
 def test_the_keys_are_reordered_cropped_and_kept_static(device, name, search):
     model = one_layer(name, device)
     options = SEARCHES[search] | dict(output_logits=True, return_dict_in_generate=True)
@@ -109,7 +99,6 @@ def test_the_keys_are_reordered_cropped_and_kept_static(device, name, search):
 
 
 @each_kind_of_indexer
-@with_the_indexer
 def test_a_copy_scores_with_its_own_weights_and_no_cache_means_no_rounding(device, name):
     model = one_layer(name, device)
     tokens, attributes = text(model)[0], [set(vars(module)) for module in model.modules()]
@@ -125,7 +114,6 @@ def test_a_copy_scores_with_its_own_weights_and_no_cache_means_no_rounding(devic
 
 
 @each_kind_of_indexer
-@with_the_indexer
 def test_gradients_are_the_stock_ones_under_the_same_choice(device, name):
     model = one_layer(name, device, torch.bfloat16)
     tokens = text(model)[0]
@@ -140,7 +128,6 @@ def test_gradients_are_the_stock_ones_under_the_same_choice(device, name):
 
 
 @each_kind_of_indexer
-@with_the_indexer
 def test_keys_in_another_format_are_refused_until_the_cache_is_reset(device, name):
     model = one_layer(name, device)
     token = text(model)[0][:, :1]
@@ -153,7 +140,6 @@ def test_keys_in_another_format_are_refused_until_the_cache_is_reset(device, nam
         assert_close(decoded_logits(model, cache=cache), decoded_logits(model))
 
 
-@with_the_indexer
 def test_a_step_compiles_to_one_graph(device):
     model = enable(one_layer("deepseek_v32", device), "fp8", index_format="fp8_index")
     tokens = text(model)[0]
@@ -166,7 +152,6 @@ def test_a_step_compiles_to_one_graph(device):
 
 @each_kind_of_indexer
 def test_refusals(name, monkeypatch):
-    skip_what_nvidia_lacks("cpu", "fp8_index")
     model = one_layer(name)
     with pytest.raises(ValueError, match="index_format is 'fp8'; it must be None or one of fp8_index, mxfp4_index"):
         enable(model, index_format="fp8")

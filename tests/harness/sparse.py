@@ -5,7 +5,6 @@ import torch
 
 from harness import reference
 from harness.cases import Case
-from harness.spec import skip_what_nvidia_lacks
 
 TOKENS_AT_A_TIME = 32
 
@@ -31,7 +30,6 @@ class SparseCase(Case):
 
     def cut_lists(self):
         """Gives each list a length, some 0 and some full, and fills the rest with slots that must not be used."""
-        skip_what_nvidia_lacks(self.device, "lengths")
         indices = self.arguments["indices"]
         topk, random = indices.shape[-1], np.random.default_rng(self.spec.seed + 1)
         lengths = self.indices((random.uniform(-0.25, 1.25, indices.shape[:-1]).clip(0, 1) * topk).round())
@@ -61,7 +59,6 @@ class TwoCacheCase(SparseCase):
     """`second` gives the other cache and its lists. Its own queries are not used."""
 
     def __init__(self, spec, device, topk, second, holes=0.2):
-        skip_what_nvidia_lacks(device, "extra")
         super().__init__(spec, device, topk, holes)
         self.second, lists = second, second.arguments
         self.arguments["extra"] = (

@@ -14,7 +14,7 @@ BASIC_FORMATS = ("bf16", "fp16", "fp8", "mxfp4")
 MIXED_FORMATS = ("mxfp4_rope16", "fp8_ds_mla")
 FP8_TYPES = ("fp8", "fp8_fnuz")  # of a query, and the formats that have one scale
 FORMATS = (*BASIC_FORMATS, *(pytest.param(name, marks=pytest.mark.extended) for name in (*MIXED_FORMATS, "fp8_fnuz")))
-# Those that an engine defines for a model, with their widths where those are fixed. NVIDIA has no kernels for them.
+# Those that an engine defines for a model, with their widths where those are fixed.
 FIXED_WIDTHS = dict.fromkeys(("fp8_ds_v4", "fp8_ds_v41", "nvfp4_ds_v41"), (512, 0)) | {"nvfp4_ds_mla": (512, 64)}
 ENGINE_FORMATS = (*FIXED_WIDTHS, "mxfp4_block16")
 INDEX_FORMATS = ("fp8_index", "mxfp4_index")
@@ -33,10 +33,9 @@ def runs_gpu_code(device):
     return backend_of(device) != "cpu"
 
 
-def skip_what_nvidia_lacks(device, *names):
-    for name in {"fp8_fnuz", *ENGINE_FORMATS, *INDEX_FORMATS, "window", "lengths", "extra"}.intersection(names):
-        if backend_of(device) == "cuda":
-            pytest.skip(f"{name} is for the CPU and AMD")
+def skip_what_nvidia_lacks(device, *types):
+    if "fp8_fnuz" in types and backend_of(device) == "cuda":
+        pytest.skip("fp8_fnuz is for the CPU and AMD")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -113,7 +112,7 @@ class Spec:
     def skip_unless_valid_on(self, device):
         if "fp32" in (self.format, self.query_type) and runs_gpu_code(device):
             pytest.skip("fp32 is for the CPU")
-        skip_what_nvidia_lacks(device, self.format, self.query_type, self.window and "window")
+        skip_what_nvidia_lacks(device, self.format, self.query_type)
 
     def __repr__(self):
         def brief(value):

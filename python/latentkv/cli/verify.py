@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
         if reason:
             output.line(f"{device} was NOT checked: {reason}.")
             continue
-        known = (*formats_of(device), *(() if device.startswith("cuda") else INDEX_FORMATS))
+        known = (*formats_of(device), *INDEX_FORMATS)
         formats = [format for format in dict.fromkeys(options.format) if format in known]
         for first in range(0, len(formats), _FORMATS_A_TABLE):
             findings += _verify(device, formats[first : first + _FORMATS_A_TABLE], output)

@@ -157,8 +157,7 @@ class _Call:
 
 def _check_decode(scenario: _Scenario, format: str, device: str) -> Finding:
     has_own_widths = format in ("fp8_ds_mla", "mxfp4_rope16", *FIXED_WIDTH_FORMATS)
-    is_not_for_nvidia = device.startswith("cuda") and (scenario.window or scenario.two_caches)
-    if format in INDEX_FORMATS or is_not_for_nvidia or (has_own_widths and not scenario.has_usual_widths):
+    if format in INDEX_FORMATS or (has_own_widths and not scenario.has_usual_widths):
         return Finding("-")
     call = _Call(scenario.in_widths_of(format), format, device)
     kernel = lkv.explain(call.q, call.cache, **call.options).kernel

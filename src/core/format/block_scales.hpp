@@ -42,7 +42,7 @@ struct BlockScales {
   // Which of a row's scales serves a column.
   [[nodiscard]] LKV_SHARED constexpr int32_t index_of(int32_t column) const {
 #ifdef __CUDA_ARCH__
-    const int32_t index = column / block;  // nvcc lacks the builtin, and its kernels' blocks are constants
+    const int32_t index = column >> (__ffs(block) - 1);
 #else
     const int32_t index = column >> __builtin_ctz(block);
 #endif

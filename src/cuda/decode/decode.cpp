@@ -21,7 +21,7 @@ namespace {
 using gpu::query_rows;
 
 void require_supported(const Problem& problem, const DeviceInfo& device) {
-  require_known_format(problem.cache);
+  refuse_fnuz(problem.cache);
   refuse_fnuz("q", static_cast<Codec>(problem.q_type));
   gpu::require_supported(problem, "CUDA");
   if (device.capability < portable::kLeastCapability) {
@@ -131,7 +131,8 @@ size_t workspace_bytes(const Problem& problem, const Schedule& schedule) {
 
 }  // namespace
 
-KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
+KernelChoice explain_decode(const DecodeJob& job, const DeviceInfo& device) {
+  const Problem& problem = job.problem;
   const auto table = table_for(problem, device);
   const Kernel& kernel = table.choose();
   const Schedule schedule = schedule_of(problem, kernel, device);
@@ -141,11 +142,13 @@ KernelChoice explain_decode(const Problem& problem, const DeviceInfo& device) {
                ", in ", schedule.cta_groups, " CTA groups of ", schedule.group_size, table.passed_over())};
 }
 
-size_t decode_workspace_size(const Problem& problem, const DeviceInfo& device) {
+size_t decode_workspace_size(const DecodeJob& job, const DeviceInfo& device) {
+  const Problem& problem = job.problem;
   return workspace_bytes(problem, schedule_of(problem, table_for(problem, device).choose(), device));
 }
 
-void launch_decode(const Problem& problem, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
+void launch_decode(const DecodeJob& job, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
+  const Problem& problem = job.problem;
   const Kernel& kernel = table_for(problem, device).choose();
   const Schedule whole = schedule_of(problem, kernel, device);
   // A kernel that is bound by memory, or by the card's power, loses nothing when a few SMs idle.

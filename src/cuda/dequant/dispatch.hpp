@@ -25,15 +25,7 @@ inline void refuse_fnuz(const char* holder, Codec codec) {
   fail(LKV_ERROR_UNSUPPORTED, holder, " is in e4m3fnuz, which only the CPU and AMD GPUs take; NVIDIA's fp8 is e4m3fn");
 }
 
-inline void require_known_format(const CacheView& cache) {
-  const FormatRow& format = format_row(cache.format);
-  refuse_fnuz("the cache", format.latent.codec);
-  if (knows_scales_of(format)) return;
-  std::string known;
-  for (const FormatRow& row : kFormats) known += has_kernels(row) ? text(known.empty() ? "" : ", ", row.name) : "";
-  fail(LKV_ERROR_UNSUPPORTED, "the cache is in ", format.name, ", which only the CPU and AMD GPUs take; CUDA takes ",
-       known);
-}
+inline void refuse_fnuz(const CacheView& cache) { refuse_fnuz("the cache", format_row(cache.format).latent.codec); }
 
 // Calls use(std::integral_constant<Format, format>). A format whose kernels aren't instantiated fails to link.
 template <size_t Index = 0, class Use>
