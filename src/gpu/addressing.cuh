@@ -72,7 +72,7 @@ struct QueryRow {
   int32_t head;
 
   __device__ QueryRow(const Call& call, const Job& job, int row)
-      : request(job.request), token(call.by_heads(row)), head(row - token * call.problem.heads) {
+      : request(job.request), token(call.schedule.by_heads(row)), head(row - token * call.problem.heads) {
     token += job.queries.first_token;
   }
   __device__ QueryRow(int32_t request, int32_t token, int32_t head) : request(request), token(token), head(head) {}

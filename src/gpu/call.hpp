@@ -12,20 +12,33 @@ namespace lkv::gpu {
 
 // The fields are in the order in which the prologue needs them.
 struct Call {
-  const int32_t* row_lengths = nullptr;  // of a plain call with a block table
-  int32_t row_tokens = 0;                // that a row of that table has room for
+  const int32_t* row_lengths = nullptr;  // one for each job, where a plain call has them so
+  int32_t row_tokens = 0;                // that a row of the table has room for
   bool plain = false;                    // see is_plain
   Schedule schedule;
   EvenDivision even;
   Problem problem;
-  Divider by_heads;
   Divider by_page_size;
   Divider by_entry_tokens;
   int32_t entry_tokens = 1;  // that one entry of the table stands for
+  int32_t job_fillers = 1;   // blocks that share the rows of a job without tokens
   uint32_t* counters = nullptr;
   uint8_t* partials = nullptr;
   const uint8_t* scales_end = nullptr;  // just past the last block scale
 };
+
+inline const int32_t* row_lengths_of(const Problem& problem) {
+  const Indices& lengths = problem.sparse ? problem.visible : problem.map.lengths;
+  const bool are_all_it_takes = problem.sparse ? problem.batch == 1 || problem.visible_stride == problem.q_len
+                                               : !problem.map.indptr && !problem.visible;
+  return are_all_it_takes && !lengths.wide ? static_cast<const int32_t*>(lengths.data) : nullptr;
+}
+
+// One for each 16 rows, as long as no block has more than 64 jobs to look at.
+inline int32_t job_fillers(const Problem& problem, const Schedule& schedule) {
+  const int64_t wanted = int64_t{problem.heads} * (problem.sparse ? 1 : problem.q_len) / 16;
+  return static_cast<int32_t>(clamp<int64_t>(wanted, 1, max(64 * schedule.blocks() / max(schedule.jobs, 1), 1)));
+}
 
 // `spare_groups` may be left idle.
 inline Call describe_call(const Problem& problem, const Schedule& schedule, int32_t spare_groups, void* workspace) {
@@ -34,16 +47,16 @@ inline Call describe_call(const Problem& problem, const Schedule& schedule, int3
   const int32_t entry_tokens = problem.sparse ? 1 : cache.page_size;
   const int64_t scale_bytes = format_row(cache.format).tensor_scale_bytes(cache.latent_dim, cache.rope_dim);
   const bool has_scales = scale_bytes > 0 && cache.pages > 0;
-  return {.row_lengths = map.indptr ? nullptr : static_cast<const int32_t*>(map.lengths.data),
+  return {.row_lengths = row_lengths_of(problem),
           .row_tokens = static_cast<int32_t>(min(min(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
           .plain = is_plain(problem, schedule),
           .schedule = schedule,
           .even = EvenDivision(problem, schedule, spare_groups),
           .problem = problem,
-          .by_heads = Divider(problem.heads),
           .by_page_size = Divider(cache.page_size),
           .by_entry_tokens = Divider(entry_tokens),
           .entry_tokens = entry_tokens,
+          .job_fillers = job_fillers(problem, schedule),
           .counters = static_cast<uint32_t*>(workspace),
           .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
           .scales_end = has_scales ? cache.scales.row(cache.pages - 1, cache.page_size - 1) + scale_bytes : nullptr};

@@ -79,28 +79,46 @@ __device__ __forceinline__ void fill_row(const Problem& problem, QueryRow row, b
   if (Wave::lane() == 0) write_lse(problem, row, valid ? lse : NAN);
 }
 
+// A lane looks at one job at a time. Where jobs have many rows, several blocks look at the same ones and share them.
+template <class Wave, class AnySchedule>
+__device__ __forceinline__ void fill_empty_jobs(const Call& call, const AnySchedule& schedule) {
+  const Problem& problem = call.problem;
+  const int sharers = min(call.job_fillers, Wave::blocks());
+  const int step = Wave::blocks() / sharers;
+  const int first = Wave::block() / sharers;
+  LKV_KEEP_ROLLED
+  for (int base = first; first < step && base < schedule.jobs; base += step * Wave::kLanes) {
+    const int index = base + step * Wave::lane();
+    Job job{.length = 1};
+    if (index < schedule.jobs) job = schedule.job(problem, index);
+    LKV_KEEP_ROLLED
+    for (int lane; (lane = static_cast<int>(Wave::reduce_max(job.length == 0 ? Wave::lane() + 1 : 0)) - 1) >= 0;) {
+      const Job empty{.request = Wave::shuffle(job.request, lane),
+                      .queries = {Wave::shuffle(job.queries.first_token, lane), Wave::shuffle(job.queries.count, lane)},
+                      .valid = Wave::shuffle(int{job.valid}, lane) != 0};
+      if (Wave::lane() == lane) job.length = 1;
+      LKV_KEEP_ROLLED
+      for (int i = Wave::block() - first * sharers; i < empty.queries.count * problem.heads; i += sharers) {
+        const QueryRow row(call, empty, i);
+        fill_row<Wave>(problem, row, empty.valid, problem.sink != nullptr ? problem.sink[row.head] : -INFINITY);
+      }
+    }
+  }
+}
+
 // Writes the rows that belong to no work item: those of jobs without tokens, and query tokens outside qo_indptr's
-// range. One wave of every block calls it.
+// range. One wave of every block calls it. Of a ragged call's two launches, the first does.
 template <class Wave, class AnySchedule>
 __device__ __forceinline__ void fill_idle_rows(const Call& call, const AnySchedule& schedule) {
   const Problem& problem = call.problem;
-  const int first = Wave::block();
-  const int step = Wave::blocks();
-  LKV_KEEP_ROLLED
-  for (int index = first; index < schedule.jobs; index += step) {
-    const Job job = schedule.job(problem, index);
-    LKV_KEEP_ROLLED
-    for (int i = 0; job.length == 0 && i < job.queries.count * problem.heads; ++i) {
-      const QueryRow row(call, job, i);
-      fill_row<Wave>(problem, row, job.valid, problem.sink != nullptr ? problem.sink[row.head] : -INFINITY);
-    }
-  }
+  if (schedule.least_rows > 0) return;
+  fill_empty_jobs<Wave>(call, schedule);
   if (!problem.qo_indptr) return;
   const auto begin = static_cast<int>(clamp<int64_t>(problem.qo_indptr[0], 0, problem.q_tokens));
   const auto end = static_cast<int>(clamp<int64_t>(problem.qo_indptr[problem.batch], begin, problem.q_tokens));
   LKV_KEEP_ROLLED
-  for (int i = first; i < (problem.q_tokens - (end - begin)) * problem.heads; i += step) {
-    const int token = call.by_heads(i);
+  for (int i = Wave::block(); i < (problem.q_tokens - (end - begin)) * problem.heads; i += Wave::blocks()) {
+    const int token = schedule.by_heads(i);
     fill_row<Wave>(problem, {0, token < begin ? token : token + end - begin, i - token * problem.heads}, true,
                    -INFINITY);
   }

@@ -28,6 +28,12 @@ inline void require_supported(const Problem& problem, const char* back_end) {
   }
 }
 
+// Whether a query that bf16 can't hold meets a cache that is dequantized to bf16, and so takes two terms.
+inline bool splits_query(const DecodeJob& job) {
+  const auto is_quantized = [](const Problem& problem) { return format_row(problem.cache.format).is_quantized(); };
+  return job.problem.q_type == Scalar::kFp16 && (is_quantized(job.problem) || (job.extra && is_quantized(*job.extra)));
+}
+
 // The rows of one job. Under batch invariance a neighbour's query length must not matter.
 inline int64_t query_rows(const Problem& problem) {
   const bool one_token = problem.sparse || problem.batch_invariant;

@@ -90,7 +90,7 @@ TYPED_TEST(GpuCode, CombineMergesWhatTheEpilogueStored) {
     float lse = 0;
     gpu::Call call;
     call.partials = bytes(workspace.data());
-    call.by_heads = Divider(call.problem.heads = 1);
+    call.schedule.by_heads = Divider(call.problem.heads = 1);
     call.problem.out = {bytes(out.data())};
     call.problem.lse = {bytes(&lse)};
     call.problem.out_type = Scalar::kFp16;

@@ -35,6 +35,7 @@ void Requests::count_queries() {
     }
     batch = qo_indptr_.size(0) - 1;
     q_len = max_q_len_ != 0 ? min(max_q_len_, tokens) : ceil_div(tokens, max<int64_t>(batch, 1));
+    problem_.may_be_ragged = batch > 1 && (max_q_len_ == 0 || q_len * batch != tokens);
   }
   problem_.qo_indptr = qo_indptr_.indices();
   problem_.batch = static_cast<int32_t>(batch);

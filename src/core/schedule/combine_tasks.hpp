@@ -21,7 +21,7 @@ struct CombineTask {
   // Becomes the merge of the next inner pass.
   LKV_SHARED void move_inward(const Problem& problem, const auto& schedule) {
     const int32_t step = inner_passes > 0 ? 1 : -1;
-    const int32_t pass_rows = schedule.block_rows * schedule.group_size;
+    const int32_t pass_rows = schedule.pass_rows();
     const int32_t member_row = item.first_row - schedule.by_pass_rows(item.first_row) * pass_rows;
     RowRange rows = schedule.rows_of(problem, item.job_index, item.job);
     item.first_row += step * pass_rows;

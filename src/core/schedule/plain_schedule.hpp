@@ -1,6 +1,6 @@
-// The schedule of a plain call, which is what most decode steps are: every job has the same query rows and takes one
-// pass, and all sums fit 32 bits. Its first work item is found in few instructions, and it can be padded so that blocks
-// need no second work item. A TileScheduler goes on from there.
+// The schedule of a plain call, which is what most decode steps are: every job takes one pass with the same blocks, and
+// all sums fit 32 bits. Its first work item is found in few instructions, and it can be padded so that blocks need no
+// second work item. A TileScheduler goes on from there.
 #pragma once
 
 #include <cstdint>
@@ -9,11 +9,11 @@
 
 namespace lkv {
 
+// Under qo_indptr it is only likely to be: the device must still see that no job has a second pass.
 inline bool is_plain(const Problem& problem, const Schedule& schedule) {
-  const PageMap& map = problem.map;
-  return !problem.visible && !problem.qo_indptr && !map.lengths.wide && !map.indptr.wide && schedule.jobs > 0 &&
-         schedule.end_row_block == 0 && schedule.passes(problem.heads * (problem.sparse ? 1 : problem.q_len)) == 1 &&
-         most_tiles(problem) + 1 + kWorkItemCost < (INT32_MAX / 4) / schedule.jobs;
+  const bool has_one_pass = int64_t{problem.heads} * (problem.sparse ? 1 : problem.q_len) <= schedule.pass_rows();
+  return has_one_pass && (!problem.qo_indptr || schedule.group_size == 1) && schedule.jobs > 0 &&
+         schedule.end_row_block == 0 && most_tiles(problem) + 1 + kWorkItemCost < (INT32_MAX / 4) / schedule.jobs;
 }
 
 // A job's position, and how all positions are divided into ranges.
@@ -26,7 +26,7 @@ struct Placing {
   // Whether the CTA group's stream-K range starts in the job, or in the gap before it.
   [[nodiscard]] LKV_SHARED bool holds(const Schedule& schedule, const Job& job, int32_t cta_group) const {
     return static_cast<uint32_t>(cta_group * range_cost + schedule.gap - origin) <
-           static_cast<uint32_t>(schedule.pass_cost(job));
+           static_cast<uint32_t>(schedule.pass_cost(job.tiles()));
   }
 
   // Completes a CTA group's first work item, given the job in which its range starts. A range that lies within a gap
@@ -35,7 +35,8 @@ struct Placing {
     const int32_t reach = min(cta_group * range_cost + range_cost, total_cost) - origin;
     item.origin = origin;
     item.first_tile = max(cta_group * range_cost - origin, 0);
-    item.end_tile = min(reach, item.job.tiles());
+    item.tiles = item.job.tiles();
+    item.end_tile = min(reach, item.tiles);
     item.last = reach <= cost;
     if (reach <= 0) item.rows = 0;
   }

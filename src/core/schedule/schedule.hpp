@@ -6,7 +6,8 @@
 //
 // The tiles of all passes are numbered one after another, and each group takes an equal range of those positions. A
 // pass that crosses a range's end is split (split-KV), and its partial results are combined. In a large batch, a gap of
-// unused positions comes before each pass, so that a group with many passes to start gets fewer tiles.
+// unused positions comes before each pass, so that a group with many passes to start gets fewer tiles. The passes of a
+// long causal query have only the tiles that their rows see.
 #pragma once
 
 #include <bit>
@@ -77,28 +78,37 @@ struct Schedule {
   // 0.
   int32_t first_row_block = 0;
   int32_t end_row_block = 0;
+  // A ragged call may take a launch for its short queries and another for the long ones. Each has the jobs whose query
+  // rows number from least_rows to most_rows.
+  int32_t least_rows = 0;
+  int32_t most_rows = INT32_MAX;
+  bool skips_hidden_tiles = false;
   Divider by_pass_rows;
   Divider by_group_size;
   Divider by_cta_groups;
   Divider by_q_len;
+  Divider by_heads;
 
   Schedule() = default;
   Schedule(const Problem& problem, int32_t rows_a_block, int32_t resident_blocks)
       : jobs(problem.sparse ? problem.q_tokens : problem.batch), block_rows(rows_a_block), resident(resident_blocks) {
-    const int64_t mean_rows = int64_t{problem.heads} * ceil_div(problem.q_tokens, max(jobs, 1));
+    const int64_t mean_rows = int64_t{problem.heads} * min(ceil_div(problem.q_tokens, max(jobs, 1)), problem.q_len);
     const int64_t row_blocks = max<int64_t>(ceil_div<int64_t>(mean_rows, block_rows), 1);
     const int64_t passes = ceil_div<int64_t>(row_blocks, min(kMaxGroupSize, resident_blocks));
     group_size = static_cast<int32_t>(ceil_div(row_blocks, passes));
     cta_groups = resident_blocks / group_size;
     if (jobs > kMaxPaddedJobs && !problem.batch_invariant) gap = kWorkItemCost;
-    by_pass_rows = Divider(block_rows * group_size);
+    skips_hidden_tiles = problem.causal && !problem.visible && !problem.batch_invariant;
+    by_pass_rows = Divider(pass_rows());
     by_group_size = Divider(group_size);
     by_cta_groups = Divider(cta_groups);
     by_q_len = Divider(problem.q_len);
+    by_heads = Divider(problem.heads);
   }
 
   [[nodiscard]] LKV_SHARED int32_t blocks() const { return cta_groups * group_size; }
 
+  // With all of its list, whatever its length says.
   [[nodiscard]] LKV_SHARED Job sparse_job(const Problem& problem, int32_t index) const {
     const int32_t request = by_q_len(index);
     const int32_t token = index - request * problem.q_len;
@@ -107,7 +117,13 @@ struct Schedule {
   }
 
   [[nodiscard]] LKV_SHARED Job job(const Problem& problem, int32_t index) const {
-    if (problem.sparse) return sparse_job(problem, index);
+    if (problem.sparse) {
+      Job job = sparse_job(problem, index);
+      const int32_t length = problem.seen_by(job.request, job.queries, 0, job.length);
+      job.length = max(length, 0);
+      job.valid = length >= 0;
+      return job;
+    }
     const QuerySpan queries = problem.queries_of(index);
     const TokenSpan tokens = problem.tokens_of(index);
     bool valid = tokens.valid && queries.valid;
@@ -118,9 +134,8 @@ struct Schedule {
     return {tokens.first_entry, index, valid ? tokens.length : 0, queries, valid};
   }
 
-  [[nodiscard]] LKV_SHARED int32_t passes(int32_t rows) const {
-    return by_pass_rows(rows + block_rows * group_size - 1);
-  }
+  [[nodiscard]] LKV_SHARED int32_t pass_rows() const { return block_rows * group_size; }
+  [[nodiscard]] LKV_SHARED int32_t passes(int32_t rows) const { return by_pass_rows(rows + pass_rows() - 1); }
 
   // An upper bound on a job's first row block, counted through the batch. Ragged jobs may each end in a partial block.
   [[nodiscard]] LKV_SHARED int32_t row_blocks_before(const Problem& problem, int32_t index, int32_t token) const {
@@ -128,11 +143,13 @@ struct Schedule {
     return index * ceil_div(problem.heads * (problem.sparse ? 1 : problem.q_len), block_rows);
   }
 
+  [[nodiscard]] LKV_SHARED bool takes_job_of(int32_t rows) const { return rows >= least_rows && rows <= most_rows; }
+
   // The rows of a job that this launch attends. They start with a pass.
   [[nodiscard]] LKV_SHARED RowRange rows_of(const Problem& problem, int32_t index, const Job& job) const {
     const int32_t rows = job.queries.count * problem.heads;
     if (end_row_block == 0) [[likely]]
-      return {0, rows};
+      return {0, takes_job_of(rows) ? rows : 0};
     const int32_t before = row_blocks_before(problem, index, job.queries.first_token);
     const auto rows_before = [&](int32_t block) {
       const int32_t passes = by_group_size(clamp(block - before, 0, INT32_MAX / 2 / block_rows + 1) + group_size - 1);
@@ -141,11 +158,26 @@ struct Schedule {
     return {rows_before(first_row_block), rows_before(end_row_block)};
   }
 
+  [[nodiscard]] LKV_SHARED bool has_equal_passes(const Job& job) const {
+    return job.queries.count <= kTileTokens || !skips_hidden_tiles || job.length == 0;
+  }
+
+  // Of the pass that starts at this row. One whose rows see nothing keeps a tile, so that they are written.
+  [[nodiscard]] LKV_SHARED int32_t pass_tiles(const Job& job, int32_t first_row) const {
+    if (has_equal_passes(job)) return job.tiles();
+    const int32_t later_tokens = max(job.queries.count - 1 - by_heads(first_row + pass_rows() - 1), 0);
+    return static_cast<int32_t>(ceil_div<uint32_t>(max(job.length - later_tokens, 1), kTileTokens));
+  }
+
   // A job without tokens costs nothing here, since fill_idle_rows writes its rows.
-  [[nodiscard]] LKV_SHARED int32_t pass_cost(const Job& job) const { return job.length > 0 ? gap + job.tiles() : 0; }
+  [[nodiscard]] LKV_SHARED int32_t pass_cost(int32_t tiles) const { return tiles > 0 ? gap + tiles : 0; }
   [[nodiscard]] LKV_SHARED int64_t cost(const Problem& problem, int32_t index, const Job& job) const {
     const RowRange rows = rows_of(problem, index, job);
-    return int64_t{pass_cost(job)} * passes(rows.end - rows.first);
+    if (has_equal_passes(job)) return int64_t{pass_cost(job.tiles())} * passes(rows.end - rows.first);
+    int64_t sum = 0;
+    LKV_KEEP_ROLLED
+    for (int32_t row = rows.first; row < rows.end; row += pass_rows()) sum += gap + pass_tiles(job, row);
+    return sum;
   }
 
   // The length of each group's range. The first needs no 64-bit division.
@@ -178,9 +210,10 @@ struct WorkItem {
   int32_t rows = 0;  // 0: there is no work item
   int32_t first_tile = 0;
   int32_t end_tile = 0;
+  int32_t tiles = 0;  // of its pass
   bool last = false;  // the block's stream-K range ends here
 
-  [[nodiscard]] LKV_SHARED bool whole() const { return first_tile == 0 && end_tile == job.tiles(); }
+  [[nodiscard]] LKV_SHARED bool whole() const { return first_tile == 0 && end_tile == tiles; }
 };
 
 // A block has two slots for partial results: for the pass that it continues, and for the one that it opens. Those that

@@ -8,6 +8,10 @@
 
 namespace lkv {
 
+struct EveryJob {
+  LKV_SHARED int32_t operator()(int32_t index) const { return index; }
+};
+
 struct TileScheduler {
   WorkItem item;
   int64_t range_cost = 0;
@@ -29,17 +33,28 @@ struct TileScheduler {
 
   // `job` starts at position `origin`, and contains begin().
   LKV_SHARED void start(const Problem& problem, const auto& schedule, int32_t index, const Job& job, int64_t origin) {
-    const int32_t pass_cost = schedule.pass_cost(job);
-    const int64_t pass = begin() - origin < pass_cost ? 0 : (begin() - origin) / pass_cost;
+    int32_t row = schedule.rows_of(problem, index, job).first;
+    LKV_KEEP_ROLLED
+    for (;;) {
+      item.tiles = schedule.pass_tiles(job, row);
+      const int32_t cost = schedule.pass_cost(item.tiles);
+      if (begin() - origin < cost) break;
+      const int64_t passes = schedule.has_equal_passes(job) ? (begin() - origin) / cost : 1;
+      origin += passes * cost;
+      row += static_cast<int32_t>(passes) * schedule.pass_rows();
+    }
     item.job = job;
     item.job_index = index;
-    item.origin = origin + pass * pass_cost + schedule.gap;
-    item.first_row = schedule.rows_of(problem, index, job).first +
-                     static_cast<int32_t>(pass * schedule.group_size + member) * schedule.block_rows;
-    seek(problem, schedule, max(static_cast<int32_t>(begin() - item.origin), 0));
+    item.origin = origin + schedule.gap;
+    item.first_row = row + member * schedule.block_rows;
+    seek(problem, schedule, max(static_cast<int32_t>(begin() - item.origin), 0), EveryJob());
   }
 
-  LKV_SHARED void advance(const Problem& problem, const auto& schedule) { seek(problem, schedule, item.end_tile); }
+  // skip_empty(index) gives the first job from that one on that may have tiles.
+  template <class SkipEmpty = EveryJob>
+  LKV_SHARED void advance(const Problem& problem, const auto& schedule, SkipEmpty skip_empty = {}) {
+    seek(problem, schedule, item.end_tile, skip_empty);
+  }
 
   [[nodiscard]] LKV_SHARED Split split(const Problem& problem, const Schedule& schedule) const {
     const auto first_group = static_cast<int32_t>(item.origin / range_cost);
@@ -47,7 +62,7 @@ struct TileScheduler {
     if (problem.batch_invariant) {
       result = invariant_split(problem, schedule, item);
     } else {
-      const auto last_group = static_cast<int32_t>((item.origin + item.job.tiles() - 1) / range_cost);
+      const auto last_group = static_cast<int32_t>((item.origin + item.tiles - 1) / range_cost);
       result = {member * schedule.cta_groups + first_group, schedule.resident, last_group - first_group + 1,
                 cta_group - first_group};
     }
@@ -56,17 +71,17 @@ struct TileScheduler {
   }
 
   // Where the work item's own partial result goes. It is split().slot(split().index), without the divisions.
-  [[nodiscard]] LKV_SHARED int64_t slot(const Problem& problem, const Schedule& schedule) const {
+  [[nodiscard]] LKV_SHARED int32_t slot(const Problem& problem, const Schedule& schedule) const {
     if (!problem.batch_invariant) return block_slot(schedule, cta_group, member, item);
     const Split items = invariant_split(problem, schedule, item);
-    return items.slot(items.index);
+    return static_cast<int32_t>(items.slot(items.index));
   }
 
  private:
   // Moves to the first work item that starts at or after this tile of the current pass.
-  LKV_SHARED void seek(const Problem& problem, const auto& schedule, int32_t tile) {
+  LKV_SHARED void seek(const Problem& problem, const auto& schedule, int32_t tile, auto skip_empty) {
     for (;; tile = 0) {
-      const int32_t tiles = item.job.tiles();
+      const int32_t tiles = item.tiles;
       const int32_t rows = item.job.queries.count * problem.heads;
       const auto reach = static_cast<int32_t>(min<int64_t>(end - item.origin, tiles));
       item.first_tile = tile;
@@ -81,17 +96,19 @@ struct TileScheduler {
       if (item.first_tile < reach && item.rows > 0) return;
 
       item.rows = 0;
-      item.origin += schedule.pass_cost(item.job);
+      item.origin += schedule.pass_cost(tiles);
       if (item.origin >= end) return;
-      item.first_row += schedule.group_size * schedule.block_rows;
+      item.first_row += schedule.pass_rows();
       if (tiles == 0 ||
           item.first_row - member * schedule.block_rows >= schedule.rows_of(problem, item.job_index, item.job).end) {
-        if (++item.job_index >= schedule.jobs) return;
+        item.job_index = tiles == 0 ? skip_empty(item.job_index + 1) : item.job_index + 1;
+        if (item.job_index >= schedule.jobs) return;
         item.job = schedule.job(problem, item.job_index);
         const RowRange range = schedule.rows_of(problem, item.job_index, item.job);
         item.first_row = range.first + member * schedule.block_rows;
         if (range.first == range.end) item.job.length = 0;
       }
+      item.tiles = schedule.pass_tiles(item.job, item.first_row - member * schedule.block_rows);
     }
   }
 };

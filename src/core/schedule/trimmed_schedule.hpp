@@ -35,7 +35,7 @@ class TrimmedSchedule : public Schedule {
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): callers are templates, since a GPU has no vtable
   [[nodiscard]] LKV_SHARED Job job(const Problem& problem, int32_t index) const {
-    Job job = Schedule::job(problem, index);
+    Job job = problem.sparse ? sparse_job(problem, index) : Schedule::job(problem, index);
     if (problem.sparse) {
       const int32_t first = first_.length(job);
       const int32_t second = second_.length(job);

@@ -4,13 +4,14 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <optional>
 #include <string_view>
 
 #include "core/error.hpp"
 #include "core/kernel_table.hpp"
+#include "cuda/decode/general/general.hpp"
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_wide/wide.hpp"
-#include "cuda/decode/portable/portable.hpp"
 #include "cuda/dequant/dispatch.hpp"
 #include "cuda/workspace/workspace.hpp"
 #include "gpu/shapes.hpp"
@@ -19,12 +20,13 @@ namespace lkv::cuda {
 namespace {
 
 using gpu::query_rows;
+using gpu::splits_query;
 
 void require_supported(const Problem& problem, const DeviceInfo& device) {
   refuse_fnuz(problem.cache);
   refuse_fnuz("q", static_cast<Codec>(problem.q_type));
   gpu::require_supported(problem, "CUDA");
-  if (device.capability < portable::kLeastCapability) {
+  if (device.capability < general::kLeastCapability) {
     fail(LKV_ERROR_UNSUPPORTED, device.name, " has compute capability ", device.capability / 10, '.',
          device.capability % 10, "; decoding needs 8.0 (Ampere) or later");
   }
@@ -34,61 +36,125 @@ struct Kernel {
   const char* name;
   std::string_view forced_by;  // this value of LATENTKV_CUDA_KERNEL
   bool needs_wgmma;
-  const char* (*obstacle)(const Problem& problem);      // why it can't take the call, or null
-  const char* (*disadvantage)(const Problem& problem);  // why a later kernel is faster, or null
-  int32_t (*block_rows)(const Problem& problem);
+  bool is_general;  // it takes every format, a window and a second cache
+  const char* (*obstacle)(const Problem& problem);  // why it can't take the call, or null
+  const char* (*disadvantage)(const Problem& problem, const DeviceInfo& device);  // why a later one is faster, or null
+  int32_t (*block_rows)(const DecodeJob& job, const DeviceInfo& device);
   bool (*is_issue_bound)(const FormatRow& format);  // rather than by memory or power, so that every SM counts
-  void (*launch)(const Call& call, const DeviceInfo& device, cudaStream_t stream);
+  void (*launch)(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream);
 };
 
-const char* nothing(const Problem& /*problem*/) { return nullptr; }
+constexpr auto kNothing = [](const auto&... /*call*/) -> const char* { return nullptr; };
+
+// Whether blocks of so many rows would have only a few tiles each, even at the longest lengths that the table allows.
+// Their time then goes to loading the query and merging partial results, so smaller blocks are faster, although more of
+// them read each tile.
+bool is_short(const Problem& problem, int32_t block_rows, int32_t tiles_a_block, const DeviceInfo& device) {
+  const int64_t jobs = problem.sparse ? problem.q_tokens : problem.batch;
+  const int64_t row_blocks = jobs * ceil_div<int64_t>(query_rows(problem), block_rows);
+  return !problem.batch_invariant && 2 * row_blocks <= device.sm_count &&
+         row_blocks * most_tiles(problem) <= int64_t{tiles_a_block} * device.sm_count;
+}
 
 // A 16-bit cache is bound by memory even with half a wide block empty, and the wide kernel has room for a third stage.
 // Batch invariance would pay for the empty half with twice the workspace.
-const char* too_few_rows(const Problem& problem) {
+const char* too_little_for_wide_blocks(const Problem& problem, const DeviceInfo& device) {
   const bool from_17_rows = !format_row(problem.cache.format).is_quantized() && !problem.batch_invariant;
-  return query_rows(problem) > (from_17_rows ? 16 : 32) ? nullptr : "its blocks of 64 rows would be mostly empty";
+  if (query_rows(problem) <= (from_17_rows ? 16 : 32)) return "its blocks of 64 rows would be mostly empty";
+  const int tiles = getenv("LKV_WT") ? atoi(getenv("LKV_WT")) : 3;
+  return is_short(problem, wide::kRows, tiles, device) ? "its blocks would have too few tiles each" : nullptr;
 }
 
-int32_t narrow_block_rows(const Problem& problem) {
-  const CacheView& cache = problem.cache;
-  return query_rows(problem) > 16 && cache.latent_dim == 512 && narrow::takes_32_rows(format_row(cache.format)) ? 32
-                                                                                                                : 16;
+bool gains_by_32_rows(const Problem& problem, const DeviceInfo& device) {
+  const int tiles = getenv("LKV_NT") ? atoi(getenv("LKV_NT")) : 3;
+  return query_rows(problem) > 16 && !is_short(problem, 32, tiles, device);
 }
 
-void launch_wide(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+int32_t narrow_block_rows(const DecodeJob& job, const DeviceInfo& device) {
+  const CacheView& cache = job.problem.cache;
+  const bool may_take_32 = cache.latent_dim == 512 && narrow::takes_32_rows(format_row(cache.format));
+  return may_take_32 && gains_by_32_rows(job.problem, device) ? 32 : 16;
+}
+
+int32_t general_block_rows(const DecodeJob& job, const DeviceInfo& device) {
+  if (splits_query(job)) return (query_rows(job.problem) > general::kFewRows / 2 ? general::kManyRows : general::kFewRows) / 2;
+  return gains_by_32_rows(with_joined_lists(job.problem, job), device) ? general::kManyRows : general::kFewRows;
+}
+
+general::Arguments general_arguments(const DecodeJob& job, const Call& call) {
+  general::Arguments arguments{{call, call}, {call.schedule, job}};
+  if (job.extra) arguments.calls[1] = gpu::describe_call(*job.extra, call.schedule, 0, call.counters);
+  if (job.extra || job.problem.window != 0) arguments.calls[0].row_lengths = nullptr;
+  for (int i = 0; i < 2; ++i) {
+    const CacheView& cache = arguments.calls[i].problem.cache;
+    const FormatRow& format = format_row(cache.format);
+    const Widths stored = format.stored(cache.widths());
+    arguments.row_bytes[i] = {static_cast<int32_t>(format.latent.code_bytes(stored.latent)),
+                              static_cast<int32_t>(format.rope.code_bytes(stored.rope)),
+                              static_cast<int32_t>(format.scale_bytes(cache.widths()))};
+    if (getenv("LKV_NOPF")) arguments.row_bytes[i] = {};
+  }
+  arguments.splits_query = splits_query(job);
+  return arguments;
+}
+
+void launch_wide(const DecodeJob& /*job*/, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   with_format(call.problem.cache.format, [&](auto format) { wide::launch<format()>(call, device, stream); });
 }
 
-void launch_narrow(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+void launch_narrow(const DecodeJob& /*job*/, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   with_format(call.problem.cache.format, [&](auto format) { narrow::launch<format()>(call, device, stream); });
+}
+
+void launch_general(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  const general::Arguments arguments = general_arguments(job, call);
+  if (call.schedule.block_rows * (arguments.splits_query ? 2 : 1) == general::kFewRows) {
+    return general::launch_on_hopper<general::kFewRows>(arguments, device, stream);
+  }
+  general::launch_on_hopper<general::kManyRows>(arguments, device, stream);
+}
+
+void launch_portable(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  general::launch_portable(general_arguments(job, call), device, stream);
 }
 
 constexpr auto kKernels = std::to_array<Kernel>({
     {.name = "hopper_wide",
      .forced_by = "wide",
      .needs_wgmma = true,
+     .is_general = false,
      .obstacle = wide::obstacle,
-     .disadvantage = too_few_rows,
-     .block_rows = [](const Problem&) { return wide::kRows; },
+     .disadvantage = too_little_for_wide_blocks,
+     .block_rows = [](const DecodeJob&, const DeviceInfo&) { return wide::kRows; },
      .is_issue_bound = [](const FormatRow&) { return false; },
      .launch = launch_wide},
     {.name = "hopper_narrow",
      .forced_by = {},
      .needs_wgmma = true,
-     .obstacle = nothing,
-     .disadvantage = nothing,
+     .is_general = false,
+     .obstacle = kNothing,
+     .disadvantage = kNothing,
      .block_rows = narrow_block_rows,
      .is_issue_bound = [](const FormatRow& format) { return format.latent.codec == Codec::kE2m1; },
      .launch = launch_narrow},
+    {.name = "hopper_general",
+     .forced_by = "general",
+     .needs_wgmma = true,
+     .is_general = true,
+     .obstacle = kNothing,
+     .disadvantage = kNothing,
+     .block_rows = general_block_rows,
+     .is_issue_bound = [](const FormatRow&) { return true; },
+     .launch = launch_general},
     {.name = "portable",
      .forced_by = "portable",
      .needs_wgmma = false,
-     .obstacle = nothing,
-     .disadvantage = nothing,
-     .block_rows = [](const Problem&) { return portable::kRows; },
+     .is_general = true,
+     .obstacle = kNothing,
+     .disadvantage = kNothing,
+     .block_rows = [](const DecodeJob& job, const DeviceInfo&) { return general::kFewRows / (splits_query(job) ? 2 : 1); },
      .is_issue_bound = [](const FormatRow&) { return true; },
-     .launch = portable::launch},
+     .launch = launch_portable},
 });
 
 // Read at every call, so that a process can compare kernels.
@@ -97,70 +163,125 @@ const Kernel* forced_kernel() {
   if (value == nullptr || *value == '\0') return nullptr;
   const auto* found = std::ranges::find(kKernels, std::string_view(value), &Kernel::forced_by);
   if (found == kKernels.end()) {
-    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value, "\"; it must be portable or wide, or unset");
+    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value, "\"; it must be general, portable or wide, or unset");
   }
   return found;
 }
 
+const char* need_for_a_general_kernel(const DecodeJob& job) {
+  if (job.extra) return "it reads only one cache";
+  if (job.problem.window != 0) return "it takes no window";
+  return has_own_kernels(format_row(job.problem.cache.format)) ? nullptr : "it doesn't read this format";
+}
+
 // A forced kernel that can't take the call leaves it to those after it.
-auto table_for(const Problem& problem, const DeviceInfo& device) {
-  require_supported(problem, device);
+auto table_for(const DecodeJob& job, const DeviceInfo& device) {
+  require_supported(job.problem, device);
+  if (job.extra) require_supported(*job.extra, device);
   const auto obstacle = [&, forced = forced_kernel()](const Kernel& kernel) -> const char* {
     if (forced != nullptr && &kernel < forced) return "LATENTKV_CUDA_KERNEL forces another";
     if (kernel.needs_wgmma && device.capability != 90) return "the device lacks wgmma";
-    const char* disadvantage = &kernel == forced ? nullptr : kernel.disadvantage(problem);
-    return disadvantage != nullptr ? disadvantage : kernel.obstacle(problem);
+    const char* reason = kernel.is_general ? nullptr : need_for_a_general_kernel(job);
+    if (reason == nullptr) reason = kernel.obstacle(job.problem);
+    return reason != nullptr || &kernel == forced ? reason : kernel.disadvantage(job.problem, device);
   };
   return KernelTable(std::span<const Kernel>(kKernels), obstacle, [](const Kernel& kernel) { return kernel.name; });
 }
 
-Schedule schedule_of(const Problem& problem, const Kernel& kernel, const DeviceInfo& device) {
-  constexpr int kMaxBlocks = kCounterBytes / (kCounterStride * sizeof(uint32_t));
-  return {problem, kernel.block_rows(problem), min(device.sm_count, kMaxBlocks)};
-}
+// A kernel and its schedule, for all of a call's jobs or for some.
+struct Part {
+  DecodeJob job;
+  const Kernel& kernel;
+  Problem problem;  // with the lists of both caches
+  Schedule schedule;
 
-// Counted in the smallest blocks, whose padding is the most, so that a size doesn't fall where blocks get larger.
-int64_t slot_bytes(const Problem& problem, const Schedule& schedule) {
-  const int32_t rows = problem.batch_invariant ? 16 : schedule.block_rows;
-  return int64_t{schedule.block_rows / rows} * PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
-}
+  Part(const DecodeJob& whole, const DeviceInfo& device)
+      : job(whole),
+        kernel(table_for(job, device).choose()),
+        problem(with_joined_lists(job.problem, job)),
+        schedule(problem, kernel.block_rows(job, device), min(device.sm_count, kMaxBlocks)) {}
 
-size_t workspace_bytes(const Problem& problem, const Schedule& schedule) {
-  return min(kCounterBytes + partial_slots(problem, schedule) * slot_bytes(problem, schedule), kMaxWorkspaceBytes);
-}
+  // Counted in the smallest blocks, whose padding is the most, so that a size doesn't fall where blocks get larger.
+  [[nodiscard]] int64_t slot_bytes() const {
+    const int32_t rows = !problem.batch_invariant ? schedule.block_rows : kernel.is_general && splits_query(job) ? 8 : 16;
+    return int64_t{schedule.block_rows / rows} * PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const {
+    return min(kCounterBytes + partial_slots(problem, schedule) * slot_bytes(), kMaxWorkspaceBytes);
+  }
+
+  void launch(const DeviceInfo& device, void* workspace, cudaStream_t stream) const {
+    // A kernel that is bound by memory, or by the card's power, loses nothing when a few SMs idle.
+    const int32_t spare_groups = kernel.is_issue_bound(format_row(problem.cache.format)) ? 0 : schedule.cta_groups / 32;
+    const int64_t most_slots = int64_t{kMaxWorkspaceBytes - kCounterBytes} / slot_bytes();
+    for_each_launch(problem, schedule, most_slots, [&](const Schedule& some) {
+      kernel.launch(job, gpu::describe_call(problem, some, spare_groups, workspace), device, stream);
+    });
+  }
+
+ private:
+  static constexpr int kMaxBlocks = kCounterBytes / (kCounterStride * sizeof(uint32_t));
+};
+
+// Only the device knows how a ragged call's query tokens are shared out. Where some requests may be long and others
+// have one token, no CTA group suits both, so the short ones get a launch of their own.
+struct Plan {
+  Part main;
+  std::optional<Part> short_queries;
+
+  Plan(const DecodeJob& job, const DeviceInfo& device) : main(job, device) {
+    const Problem& problem = job.problem;
+    if (!problem.may_be_ragged || problem.batch_invariant || problem.q_len <= kLongestDraft) return;
+    DecodeJob decodes = job;
+    decodes.problem.q_len = 1;
+    const int32_t rows = short_queries.emplace(decodes, device).schedule.pass_rows();
+    short_queries->schedule.most_rows = rows;
+    Problem prompts = problem;
+    prompts.batch = 1;  // so that the CTA groups are sized for the longest query, and not for the mean
+    Schedule schedule(prompts, main.schedule.block_rows, main.schedule.resident);
+    schedule.jobs = main.schedule.jobs;
+    schedule.gap = main.schedule.gap;
+    schedule.least_rows = rows + 1;
+    main.schedule = schedule;
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const {
+    return max(main.workspace_bytes(), short_queries ? short_queries->workspace_bytes() : 0);
+  }
+
+ private:
+  static constexpr int kLongestDraft = 8;
+};
 
 }  // namespace
 
 KernelChoice explain_decode(const DecodeJob& job, const DeviceInfo& device) {
-  const Problem& problem = job.problem;
-  const auto table = table_for(problem, device);
+  const Plan plan(job, device);
+  const Schedule& schedule = plan.main.schedule;
+  const auto table = table_for(job, device);
   const Kernel& kernel = table.choose();
-  const Schedule schedule = schedule_of(problem, kernel, device);
+  const std::string first = plan.short_queries ? text(", after a launch of ", plan.short_queries->kernel.name,
+                                                      " for the requests with up to ", schedule.least_rows - 1)
+                                               : "";
   return {kernel.name,
           text(&kernel == forced_kernel() ? "LATENTKV_CUDA_KERNEL forces it, and " : "", "on ", device.name,
-               ", a request's ", query_rows(problem), " query rows or so go in blocks of ", schedule.block_rows,
-               ", in ", schedule.cta_groups, " CTA groups of ", schedule.group_size, table.passed_over())};
+               ", a request's ", query_rows(job.problem), " query rows or so go in blocks of ", schedule.block_rows,
+               ", in ", schedule.cta_groups, " CTA groups of ", schedule.group_size, first, table.passed_over())};
 }
 
 size_t decode_workspace_size(const DecodeJob& job, const DeviceInfo& device) {
-  const Problem& problem = job.problem;
-  return workspace_bytes(problem, schedule_of(problem, table_for(problem, device).choose(), device));
+  return Plan(job, device).workspace_bytes();
 }
 
 void launch_decode(const DecodeJob& job, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
-  const Problem& problem = job.problem;
-  const Kernel& kernel = table_for(problem, device).choose();
-  const Schedule whole = schedule_of(problem, kernel, device);
-  // A kernel that is bound by memory, or by the card's power, loses nothing when a few SMs idle.
-  const int32_t spare_groups = kernel.is_issue_bound(format_row(problem.cache.format)) ? 0 : whole.cta_groups / 32;
+  const Plan plan(job, device);
   const auto launch_all = [&](void* memory) {
-    const int64_t most_slots = int64_t{kMaxWorkspaceBytes - kCounterBytes} / slot_bytes(problem, whole);
-    for_each_launch(problem, whole, most_slots, [&](const Schedule& schedule) {
-      kernel.launch(gpu::describe_call(problem, schedule, spare_groups, memory), device, stream);
-    });
+    if (plan.short_queries) plan.short_queries->launch(device, memory, stream);
+    plan.main.launch(device, memory, stream);
   };
   if (workspace != nullptr) return launch_all(workspace);
-  with_own_workspace(workspace_bytes(problem, whole), device, stream, std::ref(launch_all));
+  with_own_workspace(plan.workspace_bytes(), device, stream, std::ref(launch_all));
 }
 
 }  // namespace lkv::cuda

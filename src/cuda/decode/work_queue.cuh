@@ -18,7 +18,7 @@ static_assert(kMaxPaddedJobs == 32, "one warp pads the jobs, and knows of no gap
 // A work item, and all that its warps need to know of the schedule.
 struct alignas(16) QueuedItem {
   WorkItem item;
-  int64_t slot = 0;      // of its partial result
+  int32_t slot = 0;      // of its partial result
   bool new_rows = true;  // not those of the work item before
 };
 
@@ -27,6 +27,7 @@ struct alignas(16) WarpTiles {
   int32_t sum;
   int32_t longest;
   int32_t cost;  // the sum, with the gaps
+  uint32_t busy_lanes;  // those with a job that has tiles. Any call of more than 32 jobs sets this, plain or not
 };
 
 // One warp runs the tile scheduler ahead of the others, and queues the work items. The queue ends with a work item that
@@ -39,7 +40,7 @@ struct WorkQueue {
   TileScheduler scheduler;
   int64_t total_cost;
   int64_t range_cost;
-  uint32_t touched[Warps];
+  uint8_t touched[Warps];
   CombineQueue combines;
   int64_t warp_costs[kSchedulerWarps];
   WarpTiles warp_tiles[kSchedulerWarps];
@@ -69,7 +70,7 @@ __device__ __forceinline__ void touch_arguments(const Arguments& arguments, Work
       words[min(static_cast<int>((Warps - 2 - threadIdx.x / 32) % 16) * kLineWords, kWords - 1)] ^ words[kWords - 1];
 #pragma unroll
   for (int i = 0; i < kWords; i += kLineWords) folded ^= words[i];
-  if (lane_index() == 0) work.touched[threadIdx.x / 32] = folded;
+  if (lane_index() == 0) work.touched[threadIdx.x / 32] = static_cast<uint8_t>(folded);
 }
 
 // The sum over a warp of numbers below 2^53, by two reductions that run side by side.
@@ -108,18 +109,26 @@ struct Start {
   int64_t origin = 0;
   int64_t total_cost = 0;
   int64_t range_cost = 0;
+  bool declined = false;  // the call isn't plain after all
 };
 
-template <int Warps, class Prepared>
-__device__ __forceinline__ Start schedule_any_call(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
+LKV_SHARED bool takes_plain_path(const Call& call) { return call.plain && call.schedule.jobs <= kSchedulerWarps * 32; }
+
+// Each scheduler thread has this many neighbouring jobs.
+__device__ __forceinline__ int jobs_a_thread(const Schedule& schedule) {
+  return ceil_div<uint32_t>(schedule.jobs, kSchedulerWarps * 32);
+}
+
+// By the block's first `warps` warps, which have all of the jobs.
+template <int Warps>
+__device__ __forceinline__ Start schedule_any_call(const Call& call, const auto& schedule, WorkQueue<Warps>& work,
+                                                   int warps) {
   const Problem& problem = call.problem;
-  const Schedule& schedule = call.schedule;
   const int warp = warp_index();
   const int lane = lane_index();
-  const int each = ceil_div(schedule.jobs, kSchedulerWarps * 32);
+  const int each = jobs_a_thread(schedule);
   const int first = static_cast<int>(threadIdx.x) * each;
   const int end = min(first + each, schedule.jobs);
-  ptx::pdl_wait();
 
   // Counting down leaves the thread's first job at hand, which is the only one in all but large batches.
   Job job;
@@ -130,11 +139,12 @@ __device__ __forceinline__ Start schedule_any_call(const Call& call, WorkQueue<W
     cost += schedule.cost(problem, index, job);
   }
   const int64_t through = sum_through_lane(cost);
+  const uint32_t busy = __ballot_sync(kAllLanes, cost > 0);
   if (lane == 31) work.warp_costs[warp] = through;
-  prepared();
-  ptx::barrier_sync_unaligned(kScheduleBarrier, kSchedulerWarps * 32);
+  if (lane == 31 && !takes_plain_path(call)) work.warp_tiles[warp].busy_lanes = busy;
+  ptx::barrier_sync_unaligned(kScheduleBarrier, warps * 32);
 
-  const int64_t other = lane < kSchedulerWarps ? work.warp_costs[lane] : 0;
+  const int64_t other = lane < warps ? work.warp_costs[lane] : 0;
   const int64_t total_cost = warp_sum(other);
   const int64_t range_cost = schedule.range_cost(total_cost);
   const int64_t begin = TileScheduler::of_block(schedule, static_cast<int>(blockIdx.x), total_cost, range_cost).begin();
@@ -142,20 +152,50 @@ __device__ __forceinline__ Start schedule_any_call(const Call& call, WorkQueue<W
   if (threadIdx.x == 0 && begin >= total_cost) publish(work, total_cost, range_cost);
   if (begin < origin || begin >= origin + cost) return {};
   int index = first;
-  while (origin + schedule.cost(problem, index, job) <= begin && index + 1 < end) {
-    origin += schedule.cost(problem, index, job);
+  LKV_KEEP_ROLLED
+  for (; index + 1 < end && origin + (cost = schedule.cost(problem, index, job)) <= begin; origin += cost) {
     job = schedule.job(problem, ++index);
   }
   return {true, index, job, origin, total_cost, range_cost};
 }
 
-// The same for a plain call with a job or none for each thread. Every instruction here delays the whole call, so the
-// lengths are asked for first, and the work item is queued without a TileScheduler unless batch invariance decides
-// where it is cut.
-template <int Warps, class Prepared>
-__device__ __forceinline__ Start schedule_plain_call(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
+// The calls that a kernel is compiled for. The code for other schedules lengthens a call by a quarter of a microsecond
+// even where it doesn't run, so the usual decode step is worth a kernel without it.
+enum class Calls : uint8_t { kAny, kUsual };
+
+inline bool is_usual(const Call& call) {
   const Problem& problem = call.problem;
-  const Schedule& schedule = call.schedule;
+  const bool has_simple_lengths =
+      call.row_lengths != nullptr || (!problem.visible && !problem.map.lengths.wide && !problem.map.indptr.wide);
+  return takes_plain_path(call) && has_simple_lengths && !problem.qo_indptr && !problem.batch_invariant;
+}
+
+// All of a plain call's job but the length that row_lengths has, whose load is under way.
+template <Calls For>
+__device__ __forceinline__ void describe_job(const Call& call, const auto& schedule, Job& job, int index) {
+  const Problem& problem = call.problem;
+  if (For == Calls::kAny && call.row_lengths == nullptr) {
+    job = schedule.job(problem, index);
+  } else if (problem.sparse) {
+    job = schedule.sparse_job(problem, index);
+    if (call.row_lengths != nullptr) job.length = 0;
+  } else if (call.row_lengths == nullptr) {
+    const TokenSpan tokens = problem.tokens_of<false>(index);
+    job.first_entry = tokens.first_entry;
+    job.length = tokens.length;
+  } else if (For == Calls::kAny) {
+    job.queries = problem.queries_of(index);
+  }
+}
+
+// schedule_any_call for a plain call with a job or none for each thread. Every instruction here delays the whole call,
+// so the lengths are asked for first, and the work item is queued without a TileScheduler unless batch invariance
+// decides where it is cut.
+template <Calls For, int Warps, class Prepared>
+__device__ __forceinline__ Start schedule_plain_call(const Call& call, const auto& schedule, WorkQueue<Warps>& work,
+                                                     Prepared prepared) {
+  constexpr int kSeveralPasses = INT32_MAX;  // in place of a job's tiles
+  const Problem& problem = call.problem;
   const auto index = static_cast<int>(threadIdx.x);
   ptx::pdl_wait();
   const int length = call.row_lengths != nullptr && index < schedule.jobs ? call.row_lengths[index] : 0;
@@ -169,37 +209,34 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, WorkQueue
   WorkItem item{
       {index * problem.map.table_stride, index, 0, {0, problem.q_len}}, 0, index, place.member * schedule.block_rows};
   Job& job = item.job;
-  if (call.row_lengths == nullptr && index < schedule.jobs) {
-    if (problem.sparse) {
-      job = schedule.sparse_job(problem, index);
-    } else {
-      const TokenSpan tokens = problem.tokens_of<false>(index);
-      job.first_entry = tokens.first_entry;
-      job.length = tokens.length;
-    }
-  }
-  item.rows = min(job.queries.count * problem.heads - item.first_row, schedule.block_rows);
+  if (index < schedule.jobs) describe_job<For>(call, schedule, job, index);
+  const int rows = job.queries.count * problem.heads;
+  item.rows = min(rows - item.first_row, schedule.block_rows);
   prepared();
   if (warp >= scheduler_warps) return {};
 
   if (static_cast<uint32_t>(length) <= static_cast<uint32_t>(call.row_tokens)) job.length += length;
+  if (For == Calls::kAny && !(job.queries.valid && rows > 0 && schedule.takes_job_of(rows))) job.length = 0;
+  const bool has_several_passes = For == Calls::kAny && job.length > 0 && rows > schedule.pass_rows();
   int tiles = __reduce_add_sync(kAllLanes, job.tiles());
-  int longest = __reduce_max_sync(kAllLanes, job.tiles());
+  int longest = __reduce_max_sync(kAllLanes, has_several_passes ? kSeveralPasses : job.tiles());
   WarpTiles other = {};
   if (scheduler_warps > 1) {
-    const int cost = __reduce_add_sync(kAllLanes, schedule.pass_cost(job));
-    if (lane == 0) work.warp_tiles[warp] = {tiles, longest, cost};
+    const int cost = __reduce_add_sync(kAllLanes, schedule.pass_cost(job.tiles()));
+    const uint32_t busy = __ballot_sync(kAllLanes, job.length > 0);
+    if (lane == 0) work.warp_tiles[warp] = {tiles, longest, cost, busy};
     ptx::barrier_sync_unaligned(kScheduleBarrier, scheduler_warps * 32);
     if (lane < scheduler_warps) other = work.warp_tiles[lane];
     tiles = __reduce_add_sync(kAllLanes, other.sum);
     longest = __reduce_max_sync(kAllLanes, other.longest);
   }
+  if (For == Calls::kAny && longest == kSeveralPasses) return {.declined = true};
 
   Placing placing;
   bool publishes = index == min(even_job, schedule.jobs - 1);
   if (problem.batch_invariant || !call.even.place(schedule.jobs, tiles, longest, index, placing)) {
     const int total_cost = scheduler_warps > 1 ? __reduce_add_sync(kAllLanes, other.cost) : tiles;
-    placing = {total_cost, schedule.short_range_cost(total_cost), 0, schedule.pass_cost(job)};
+    placing = {total_cost, schedule.short_range_cost(total_cost), 0, schedule.pass_cost(job.tiles())};
     if (!problem.batch_invariant)
       pad_to_ranges(schedule, placing, [&](auto of) { return __reduce_add_sync(kAllLanes, of(job.tiles())); });
     placing.origin = __reduce_add_sync(kAllLanes, lane < warp ? other.cost : 0) + sum_through_lane(placing.cost) -
@@ -217,26 +254,29 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, WorkQueue
   return {};
 }
 
-LKV_SHARED bool takes_plain_path(const Call& call) { return call.plain && call.schedule.jobs <= kSchedulerWarps * 32; }
-
-// The calls that a kernel is compiled for. The code for other schedules lengthens a call by a quarter of a microsecond
-// even where it doesn't run, so the usual decode step is worth a kernel without it.
-enum class Calls : uint8_t { kAny, kUsual };
-
-inline bool is_usual(const Call& call) { return takes_plain_path(call) && !call.problem.batch_invariant; }
-
 // The block's first kSchedulerWarps warps wait for the stream's previous kernel, then queue the block's first work
 // item. They all call prepared() before they first use the queue's barriers.
 template <Calls For, int Warps, class Prepared>
-__device__ __forceinline__ void schedule_first_item(const Call& call, WorkQueue<Warps>& work, Prepared prepared) {
-  const Start start = For == Calls::kUsual || takes_plain_path(call) ? schedule_plain_call(call, work, prepared)
-                                                                     : schedule_any_call(call, work, prepared);
-  if (For == Calls::kAny && start.found) {
-    TileScheduler scheduler =
-        TileScheduler::of_block(call.schedule, static_cast<int>(blockIdx.x), start.total_cost, start.range_cost);
-    scheduler.start(call.problem, call.schedule, start.index, start.job, start.origin);
-    work.queue[0] = {scheduler.item, scheduler.slot(call.problem, call.schedule)};
-    publish(work, start.total_cost, start.range_cost);
+__device__ __forceinline__ void schedule_first_item(const Call& call, const auto& schedule, WorkQueue<Warps>& work,
+                                                    Prepared prepared) {
+  Start start{.declined = true};
+  int warps = kSchedulerWarps;
+  if (For == Calls::kUsual || takes_plain_path(call)) {
+    start = schedule_plain_call<For>(call, schedule, work, prepared);
+    warps = ceil_div<uint32_t>(schedule.jobs, 32);
+  } else {
+    prepared();
+    ptx::pdl_wait();
+  }
+  if constexpr (For == Calls::kAny) {
+    if (start.declined) start = schedule_any_call(call, schedule, work, warps);
+    if (start.found) {
+      TileScheduler scheduler =
+          TileScheduler::of_block(schedule, static_cast<int>(blockIdx.x), start.total_cost, start.range_cost);
+      scheduler.start(call.problem, schedule, start.index, start.job, start.origin);
+      work.queue[0] = {scheduler.item, scheduler.slot(call.problem, schedule)};
+      publish(work, start.total_cost, start.range_cost);
+    }
   }
   __syncwarp();
 }
@@ -249,7 +289,8 @@ __device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& wor
   constexpr int kPreparedThreads = 32 * (kSchedulerWarps + 1);
   ptx::pdl_launch_dependents();
   if (warp < kSchedulerWarps) {
-    schedule_first_item<For>(call, work, [] { ptx::barrier_sync_unaligned(kPreparedBarrier, kPreparedThreads); });
+    schedule_first_item<For>(call, call.schedule, work,
+                             [] { ptx::barrier_sync_unaligned(kPreparedBarrier, kPreparedThreads); });
     return;
   }
   if (warp == Warps - 1) {
@@ -261,6 +302,19 @@ __device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& wor
     (touch_arguments(more_arguments, work), ...);
   }
   ptx::barrier_sync_unaligned(kOpeningBarrier, 32 * (Warps - kSchedulerWarps));
+}
+
+// The first job from `index` on that may have tiles. One thread would take long to pass over empty jobs by itself.
+template <int Warps>
+__device__ __forceinline__ int skip_empty_jobs(const Schedule& schedule, const WorkQueue<Warps>& work, int index) {
+  if (schedule.jobs <= 32) return index;
+  const int each = jobs_a_thread(schedule);
+  LKV_KEEP_ROLLED
+  for (int thread = index / each; thread * each < schedule.jobs; thread = (thread | 31) + 1) {
+    const uint32_t busy = work.warp_tiles[thread / 32].busy_lanes >> thread % 32;
+    if (busy != 0) return max(index, (thread + __ffs(busy) - 1) * each);
+  }
+  return schedule.jobs;
 }
 
 // Records the combine task of the scheduler's work item, if it has one. Returns whether another work item follows.
@@ -284,13 +338,19 @@ __device__ __forceinline__ bool start_scheduler(const Call& call, WorkQueue<Warp
 }
 
 template <int Warps>
-__device__ __forceinline__ bool queue_next_item(const Call& call, WorkQueue<Warps>& work,
+__device__ __forceinline__ bool queue_next_item(const Call& call, const auto& schedule, WorkQueue<Warps>& work,
                                                 const PipelineState<WorkQueue<Warps>::kDepth>& cursor) {
-  work.scheduler.advance(call.problem, call.schedule);
+  work.scheduler.advance(call.problem, schedule, [&](int index) { return skip_empty_jobs(schedule, work, index); });
   work.queue[cursor.index] = {work.scheduler.item, work.scheduler.slot(call.problem, call.schedule),
                               work.scheduler.item.first_tile == 0};
   signal(work.queued[cursor.index]);
   return note_combine_task(call, work);
+}
+
+template <int Warps>
+__device__ __forceinline__ bool queue_next_item(const Call& call, WorkQueue<Warps>& work,
+                                                const PipelineState<WorkQueue<Warps>::kDepth>& cursor) {
+  return queue_next_item(call, call.schedule, work, cursor);
 }
 
 // For a warp that does nothing else.

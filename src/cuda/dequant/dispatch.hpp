@@ -1,7 +1,6 @@
 // From a format's run-time number to the kernels that are compiled for it.
 #pragma once
 
-#include <string>
 #include <type_traits>
 
 #include "core/error.hpp"
@@ -10,14 +9,16 @@
 
 namespace lkv::cuda {
 
-// NVIDIA's kernels know two kinds of block scales: MXFP4's, and the floats that lie between a row's segments.
-constexpr bool knows_scales_of(const FormatRow& format) {
-  const ScaleRule rule = format.blocks.rule;
-  return rule == ScaleRule::kNoBlocks || rule == ScaleRule::kEven || rule == ScaleRule::kPowerOfTwo;
+constexpr bool is_readable(const FormatRow& format) {
+  return format.latent.codec != Codec::kFp32 && format.latent.codec != Codec::kFnuz && !format.holds_index_keys;
 }
 
-constexpr bool has_kernels(const FormatRow& format) {
-  return format.latent.codec != Codec::kFp32 && format.latent.codec != Codec::kFnuz && knows_scales_of(format);
+// The narrow and the wide kernel know two kinds of block scales: MXFP4's, and the floats that lie between a row's
+// segments.
+constexpr bool has_own_kernels(const FormatRow& format) {
+  const ScaleRule rule = format.blocks.rule;
+  return is_readable(format) &&
+         (rule == ScaleRule::kNoBlocks || rule == ScaleRule::kEven || rule == ScaleRule::kPowerOfTwo);
 }
 
 inline void refuse_fnuz(const char* holder, Codec codec) {
@@ -31,9 +32,9 @@ inline void refuse_fnuz(const CacheView& cache) { refuse_fnuz("the cache", forma
 template <size_t Index = 0, class Use>
 void with_format(Format format, Use use) {
   if constexpr (Index == kFormats.size()) {
-    fail(LKV_ERROR_UNSUPPORTED, "the cache's format is ", format_row(format).name, ", which no CUDA kernel reads");
+    fail(LKV_ERROR_UNSUPPORTED, "the cache's format is ", format_row(format).name, ", which has no such kernel");
   } else {
-    if constexpr (has_kernels(kFormats[Index])) {
+    if constexpr (has_own_kernels(kFormats[Index])) {
       constexpr Format kFormat = kFormats[Index].format;
       if (format == kFormat) return use(std::integral_constant<Format, kFormat>{});
     }

@@ -15,10 +15,7 @@
 namespace lkv::hip {
 namespace {
 
-bool splits_query(const DecodeJob& job) {
-  const auto is_quantized = [](const Problem& problem) { return format_row(problem.cache.format).is_quantized(); };
-  return job.problem.q_type == Scalar::kFp16 && (is_quantized(job.problem) || (job.extra && is_quantized(*job.extra)));
-}
+using gpu::splits_query;
 
 struct Kernel {
   const char* name;

@@ -69,6 +69,7 @@ struct Traits : FormatTraits<Id> {
   using Scales = typename Cache::Scales;
   using Cache::kFloatScales;
   using Cache::kQuantized;
+  static constexpr Format kFormat = Id;
   static constexpr int kRows = Rows;
   static constexpr int kLatent = LatentDim;
   static constexpr int kOctets = kLatent / 32;  // groups of eight values that a score lane has of one token
@@ -122,6 +123,7 @@ struct Traits : FormatTraits<Id> {
   struct Fixed {
     uint8_t query[kLatent / 64 + kRopeTerms][kSlabBytes];  // as QuerySlabs
     alignas(16) float query_factors[kRows];                // times a row's sum gives its score, in base 2
+    float query_errors[kRows];  // the most that fp16 has moved a score by, for each unit of a cache value
     int seen[kRows];                                       // how many tokens a row may attend to
     float peaks[kGroupWarps][kRows];                       // each warp's row maxima over one tile
     WorkQueue<kWarps> work;

@@ -253,9 +253,9 @@ class Producer {
 
   // The rare path for scales that lie far apart. It reads them back from the stage's metadata, so that the usual tile
   // need not keep them in registers. A token whose small blocks still lose bits counts as kLossyPenalty times as large,
-  // which makes the score warps fall back to fp32 that much sooner.
+  // which makes the score warps fall back to bf16 operands that much sooner.
   __device__ void refit_scales(const Job& job, int first) const {
-    constexpr float kLossyPenalty = 2048;
+    constexpr float kLossyPenalty = 0x1p20F;
     auto& metadata = shared_.metadata[stage_.index];
     float largest_factor = 0;
     LKV_KEEP_ROLLED

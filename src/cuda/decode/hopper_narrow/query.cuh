@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_narrow/tiles.cuh"
+#include "cuda/decode/residual.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace lkv::cuda::narrow {
@@ -30,6 +31,19 @@ __device__ __forceinline__ float normalize(float (&values)[Octets][8], int lanes
 #pragma unroll
   for (int i = 0; i < 8 * Octets; ++i) values[i / 8][i % 8] *= __uint_as_float((254 - exponent) << 23);
   return __uint_as_float(exponent << 23);
+}
+
+// A bound on all that fp16 loses of a normalized row: only its subnormals lose anything. It counts at least one, so
+// that it also tells how large the row is.
+template <int Octets>
+__device__ __forceinline__ float rounding_error(const float (&values)[Octets][8], int lanes) {
+  float subnormals = 0;
+#pragma unroll
+  for (int i = 0; i < 8 * Octets; ++i) {
+    const float value = values[i / 8][i % 8];
+    if (value != 0 && fabsf(value) < kF16LeastNormal) subnormals += 1;
+  }
+  return fmaxf(sum_over_lanes(subnormals, 1, lanes), 1) * kF16UnderflowError;
 }
 
 template <class Codes>
@@ -93,7 +107,11 @@ __device__ __forceinline__ void write_query(const Call& call, const WorkItem& it
     } else {
       load(problem.q_type == Scalar::kFp16 ? Scalar::kFp16 : Scalar::kE4m3);
     }
-    if constexpr (T::kQuantized) factor *= normalize(values, 16);
+    float error = 0;
+    if constexpr (T::kQuantized) {
+      factor *= normalize(values, 16);
+      error = fabsf(factor) * rounding_error(values, 16);
+    }
     // The last two quads store the rope part's second term: what rounding the first to bf16 lost.
     if (T::kRopeTerms == 2 && quad >= 2) {
 #pragma unroll
@@ -103,6 +121,7 @@ __device__ __forceinline__ void write_query(const Call& call, const WorkItem& it
     if (first_row == 0) sync_score_warps(shared, QueryPhase::kPreviousIsDone);
     if (lane % 16 == 0) {
       shared.query_factors[place_of_row(row)] = factor;
+      if (T::kQuantized) shared.query_errors[place_of_row(row)] = error;
       shared.seen[place_of_row(row)] = seen;
     }
     // This lane gives the address of pair lane / 8 of quad lane % 8.

@@ -2,8 +2,8 @@
 // value warps.
 #pragma once
 
-#include "cuda/decode/exact_score.cuh"
 #include "cuda/decode/hopper_narrow/product.cuh"
+#include "cuda/decode/hopper_narrow/rescore.cuh"
 #include "cuda/decode/hopper_narrow/softmax.cuh"
 
 namespace lkv::cuda::narrow {
@@ -73,7 +73,9 @@ class ScoreConsumer {
     if (__any_sync(kAllLanes, inexact | masks)) {
       const auto token = static_cast<int>(pinned(token_));
       scores.apply_factors();
-      if (inexact) rescore(item, tile * kTileTokens + token, scores.sums);
+      if constexpr (T::kQuantized) {
+        if (__any_sync(kAllLanes, inexact)) score_again(item, tile * kTileTokens + token, scores.sums);
+      }
       mask(summary, tile, token, scores.sums);
     }
 
@@ -186,22 +188,20 @@ class ScoreConsumer {
   }
 
   // Finds from which tile on this query needs masking, and up to which cache factor fp16 operands are exact enough for
-  // it. They drop what lies 2^39 below the largest query value. That moves a score by less than 1e-3 as long as the
-  // largest query value times the largest cache value stays below 2^20, which is while a tile's largest_factor times
-  // inverse_safe_factor_ is at most 1.
+  // it: while a tile's largest_factor times inverse_safe_factor_ is at most 1, no score moves by 1e-3.
   __device__ void find_limits() {
-    constexpr float kSafeProduct = 0x1p20F / 0x1p15F;
-    float factors[T::kScoreRows];
+    constexpr float kSafeError = 0x1p-11F;
+    float errors[T::kScoreRows] = {};
     int seen[T::kScoreRows];
-    load_rows(factors, shared_.query_factors);
+    if constexpr (T::kQuantized) load_rows(errors, shared_.query_errors);
     load_rows(seen, shared_.seen);
 #pragma unroll
     for (int r = 1; r < T::kScoreRows; ++r) {
-      factors[0] = fmaxf(fabsf(factors[0]), fabsf(factors[r]));
+      errors[0] = fmaxf(errors[0], errors[r]);
       seen[0] = min(seen[0], seen[r]);
     }
     if constexpr (T::kQuantized)
-      inverse_safe_factor_ = max_over_warp(factors[0] * (T::Latent::kLargest / kSafeProduct));
+      inverse_safe_factor_ = max_over_warp(errors[0] * (T::Latent::kLargest / kSafeError));
     first_masked_tile_ = __reduce_min_sync(kAllLanes, seen[0] / kTileTokens);
   }
 
@@ -218,22 +218,14 @@ class ScoreConsumer {
     }
   }
 
-  // The slow path: computes the thread's scores again in fp32, from global memory.
-  __device__ void rescore(const WorkItem& item, int token, float (&scores)[T::kSums]) const {
-    const Problem& problem = call_.problem;
-    // A variable index would move the array to local memory, so each turn shifts it by one and appends a score.
+  __device__ void score_again(const WorkItem& item, int token, float (&scores)[T::kSums]) const {
+    // A variable index would move the array to local memory, so each turn shifts it and appends four scores.
     LKV_KEEP_ROLLED
-    for (int i = 0; i < T::kSums; ++i) {
-      const TokenPlace place = locate(call_, item.job, token + 8 * token_of_sum(i));
-      const int row = i / 4 * 8 + 2 * quad_lane() + i % 2;
-      float score = 0;
-      if (place.live && row < item.rows) {
-        const QueryRow query(call_, item.job, item.first_row + row);
-        score = exact_score<typename T::Cache>(problem, query, place);
-      }
+    for (int row = 0; row < T::kRows; row += 8) {
+      float four[4] = {};
+      if (row < uniform(item.rows)) rescore<T::kFormat>(call_, item, token, row, four);
 #pragma unroll
-      for (int j = 1; j < T::kSums; ++j) scores[j - 1] = scores[j];
-      scores[T::kSums - 1] = score;
+      for (int i = 0; i < T::kSums; ++i) scores[i] = i + 4 < T::kSums ? scores[(i + 4) % T::kSums] : four[i % 4];
     }
   }
 

@@ -1,0 +1,110 @@
+// The epilogue: the teams' results meet in shared memory, and are written as the output or as a split-KV partial result.
+#pragma once
+
+#include "cuda/decode/general/tiles.cuh"
+
+namespace lkv::cuda::general {
+
+__device__ __forceinline__ PartialLayout partial_layout(const Call& call) {
+  return {call.schedule.block_rows, call.problem.cache.latent_dim / kPacketColumns};
+}
+
+// They take the place of the team's values.
+template <int Rows>
+__device__ __forceinline__ void store_accumulators(const Output<Rows>& out, int team, Shared<Rows>& shared) {
+  const auto own = SharedTile<Accumulators<Rows>>(shared.values[team]).from(0, 0, threadIdx.x % kTeamThreads);
+#pragma unroll
+  for (int slab = 0; slab < kLatentSlabs; ++slab) {
+#pragma unroll
+    for (int i = 0; i < Rows / 2; i += 4) {
+      own.store(float4{out[slab][i], out[slab][i + 1], out[slab][i + 2], out[slab][i + 3]}, slab, i / 4, 0);
+    }
+  }
+}
+
+// One row's softmax over both teams' tiles.
+struct MergedRow {
+  float log_sum;
+  float factors[kMaxTeams];  // of each team's accumulators
+
+  template <int Rows>
+  __device__ MergedRow(const Problem& problem, const WorkItem& item, int row, int head, int teams,
+                       const Shared<Rows>& shared) {
+    const auto sum_of = [](float4 parts) { return ((parts.x + parts.y) + (parts.z + parts.w)) * (1 / kLift); };
+    const float offset = fmaxf(shared.offsets[0][row], shared.offsets[teams - 1][row]);
+    float exact = 0;
+    float rounded = 0;
+#pragma unroll
+    for (int team = 0; team < kMaxTeams; ++team) {
+      if (team == teams) break;
+      factors[team] = ptx::ex2(shared.offsets[team][row] - offset);
+      exact += factors[team] * sum_of(shared.totals[team][row].exact);
+      rounded += factors[team] * sum_of(shared.totals[team][row].rounded);
+    }
+    const RowTotal total(problem, item, head, offset + kLiftExponent, exact);
+    log_sum = total.log_sum;
+    const float normalizer = exact == 0 ? 0 : total.normalizer * (exact * ptx::rcp(rounded));
+#pragma unroll
+    for (int team = 0; team < kMaxTeams; ++team) factors[team] = team < teams ? factors[team] * normalizer : 0;
+  }
+};
+
+// Adds one team's share of a packet of two neighbouring rows. Four of its threads had those columns.
+template <int Rows>
+__device__ __forceinline__ void add_packets(const SharedTile<Accumulators<Rows>>& sums, int row, int packet,
+                                            const float (&factors)[2], Columns (&packets)[2]) {
+#pragma unroll
+  for (int column = 0; column < kPacketColumns; column += 2) {
+    const int warp = packet % 2 * 2 + column / 2 % 2;
+    const int quad = packet % 8 / 2 * 2 + column / 4;
+    const auto four = sums.template load<float4>(packet / 8, row / 8, 32 * warp + 4 * quad + row % 8 / 2);
+    packets[0][column] += four.x * factors[0];
+    packets[1][column] += four.y * factors[1];
+    packets[0][column + 1] += four.z * factors[0];
+    packets[1][column + 1] += four.w * factors[1];
+  }
+}
+
+// By the whole block. The first `teams` teams have stored their results, which lack the factor `scale`.
+template <int Rows>
+__device__ __forceinline__ void write_rows(const Call& call, const QueuedItem& queued, int teams, float scale,
+                                           const Shared<Rows>& shared) {
+  const Problem& problem = call.problem;
+  const WorkItem& item = queued.item;
+  const PartialLayout layout = partial_layout(call);
+  const auto thread = static_cast<int>(pinned(threadIdx.x));
+  const bool whole = uniform(static_cast<int>(item.whole())) != 0;
+  uint8_t* slot = call.partials + queued.slot * layout.bytes();
+
+  // In every warp, lane r has row r.
+  const int own = min(thread % 32, item.rows - 1);
+  const QueryRow query(call, item.job, item.first_row + own);
+  const MergedRow merged(problem, item, own, query.head, teams, shared);
+  const int64_t out_offset = query.in(problem.out) - problem.out.base;
+  if (thread == own && whole) write_lse(problem, query, merged.log_sum * kLn2);
+  if (thread == own && !whole) reinterpret_cast<float*>(slot + layout.log_sums())[own] = merged.log_sum;
+
+  constexpr int kRowPackets = kLatentSlabs * kSlabColumns / kPacketColumns;
+  const int packet = thread % kRowPackets;
+  const int rows = uniform(packet < layout.row_packets ? item.rows : 0);
+  LKV_KEEP_ROLLED
+  for (int row = uniform(thread / kRowPackets * 2); row < rows; row += 2 * kThreads / kRowPackets) {
+    Columns packets[2] = {};
+#pragma unroll
+    for (int team = 0; team < kMaxTeams; ++team) {
+      const float factors[2] = {Warp::shuffle(merged.factors[team], row), Warp::shuffle(merged.factors[team], row + 1)};
+      if (team < teams) add_packets(SharedTile<Accumulators<Rows>>(shared.values[team]), row, packet, factors, packets);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 && row + i < rows; ++i) {
+      if (whole) {
+        uint8_t* to = problem.out.base + Warp::shuffle(out_offset, row + i);
+        gpu::write_output<Warp>(problem.out_type, to, packet, packets[i], scale);
+      } else {
+        gpu::write_partial<Warp>(slot, layout, (row + i) * layout.row_packets + packet, packets[i], scale);
+      }
+    }
+  }
+}
+
+}  // namespace lkv::cuda::general

@@ -1,0 +1,84 @@
+// Staging a work item's queries as the score product's second operand.
+#pragma once
+
+#include "cuda/decode/general/tiles.cuh"
+
+namespace lkv::cuda::general {
+
+// By the whole block: eight neighbouring threads take a slab of one row. Making one only starts the loads.
+template <int Rows>
+class QueryStager {
+ public:
+  __device__ QueryStager(const Arguments& arguments, const WorkItem& item)
+      : thread_(static_cast<int>(pinned(threadIdx.x))) {
+    const Call& call = arguments.calls[0];
+    const Problem& problem = call.problem;
+    const QueryRow source = source_of(call, item);
+    const uint8_t* latent = source.in(problem.q_latent);
+    const uint8_t* rope = source.in(problem.q_rope);
+#pragma unroll
+    for (int i = 0; i < kOwnSlabs; ++i) {
+      const bool is_rope = slab(i) == kLatentSlabs;
+      const int column = (is_rope ? 0 : slab(i) * kSlabColumns) + thread_ % 8 * 8;
+      stored_[i] = {};
+      if (column < (is_rope ? problem.cache.rope_dim : problem.cache.latent_dim)) {
+        stored_[i] = load_query_octet(is_rope ? rope : latent, column, problem.q_type);
+      }
+    }
+  }
+
+  // As keys of that type need it. In a split query, the second half of the rows have what rounding to bf16 lost.
+  __device__ __forceinline__ void store(const Arguments& arguments, Element keys, Shared<Rows>& shared) const {
+    const Scalar type = arguments.calls[0].problem.q_type;
+    const bool is_second_term = row() >= arguments.schedule.block_rows;
+    const uint32_t first = SharedTile<Slabs<Rows>>(shared.query).at(0, row(), thread_ % 2 * 4) + thread_ % 8 / 2 * 4;
+    const auto store_as = [&](auto pair_of) {
+#pragma unroll
+      for (int i = 0; i < kOwnSlabs; ++i) {
+#pragma unroll
+        for (int p = 0; p < 4 && slab(i) < kMaxSlabs; ++p) {
+          ptx::store_shared(later_chunk(first, p) + Slabs<Rows>::offset(slab(i)), pair_of(stored_[i], p));
+        }
+      }
+    };
+    if (type == Scalar::kBf16) {
+      store_as([](const uint4& octet, int p) {
+        const uint32_t words[4] = {octet.x, octet.y, octet.z, octet.w};
+        return ptx::mul_bf16x2(pair_of_halves(words, p), ptx::bf16x2_from_floats(kLift, kLift));
+      });
+      return;
+    }
+    store_as([&](const uint4& octet, int p) {
+      float values[8];
+      decode_query_octet(octet, type, values);
+      if (keys == Element::kF16) return is_second_term ? 0 : ptx::f16x2_from_floats(values[p], values[p + 4]);
+      const float2 lifted = {values[p] * kLift, values[p + 4] * kLift};
+      const uint32_t rounded = ptx::bf16x2_from_floats(lifted.x, lifted.y);
+      return is_second_term ? bf16_remainders(lifted, rounded) : rounded;
+    });
+  }
+
+  // `job` is the whole request, where the work item's has only its window.
+  __device__ __forceinline__ void store_visible(const Call& call, const WorkItem& item, const Job& job, Shared<Rows>& shared) const {
+    if (thread_ % kRowThreads != 0) return;
+    const int seen = source_of(call, item).seen(call.problem, job);
+    shared.visible[row()] = {call.problem.window_start(seen), seen};
+  }
+
+ private:
+  static constexpr int kRowThreads = kThreads / Rows;
+  static constexpr int kOwnSlabs = (kMaxSlabs * 8 + kRowThreads - 1) / kRowThreads;
+
+  [[nodiscard]] __device__ __forceinline__ int row() const { return thread_ / kRowThreads; }
+  [[nodiscard]] __device__ __forceinline__ int slab(int i) const { return i * (kRowThreads / 8) + thread_ % kRowThreads / 8; }
+
+  // Rows past the work item's repeat its last, and their results are dropped.
+  [[nodiscard]] __device__ __forceinline__ QueryRow source_of(const Call& call, const WorkItem& item) const {
+    return {call, item.job, item.first_row + min(row() & (call.schedule.block_rows - 1), item.rows - 1)};
+  }
+
+  int thread_;
+  uint4 stored_[kOwnSlabs];
+};
+
+}  // namespace lkv::cuda::general

@@ -1,0 +1,183 @@
+// Reading a row of any format from global memory, as bf16 operands. Four lanes (a quad) share a row. It is read in slabs
+// of 64 columns, of which a lane has 16 neighbouring ones, so those always have one scale.
+#pragma once
+
+#include "core/views.hpp"
+#include "cuda/dequant/bf16_operands.cuh"
+#include "cuda/ptx/global.cuh"
+
+namespace lkv::cuda {
+
+constexpr int kSlabColumns = 64;
+constexpr int kLaneColumns = 16;
+constexpr int kLatentSlabs = 8;
+constexpr int kMaxSlabs = kLatentSlabs + 1;  // the last is the rope part
+
+// What an absent row is read from.
+__device__ const uint4 kZeroRow[kMaxSlabs * kSlabColumns * 2 / sizeof(uint4)] = {};
+
+// A row's three parts. Where it is absent, they are all kZeroRow.
+struct RowAddress {
+  const uint8_t* latent = reinterpret_cast<const uint8_t*>(kZeroRow);
+  const uint8_t* rope = latent;
+  const uint8_t* scales = latent;
+
+  RowAddress() = default;
+  __device__ RowAddress(const CacheView& cache, int64_t page, uint32_t offset)
+      : latent(cache.latent.row(page, offset)),
+        rope(cache.rope.row(page, offset)),
+        scales(cache.scales.row(page, offset)) {}
+};
+
+// A lane's part of a slab, as stored.
+struct SlabCodes {
+  uint32_t words[kLaneColumns / 2];
+  uint32_t scale;
+};
+
+// The same as the operands of the two products, for each of its two octets. They differ only where a bf16 can't hold the
+// values: the scores then take the codes as they are, and only the output product takes rounded values.
+struct SlabOperands {
+  Pairs keys[2];
+  Pairs values[2];
+};
+
+template <Format Id>
+class RowReader {
+  static constexpr bool kHasFixedWidths = format_row(Id).has_fixed_widths();
+  static constexpr int kFirstRopeSlab = kLatentSlabs - format_row(Id).value_tail / kSlabColumns;
+
+ public:
+  static constexpr int kSlabs = kHasFixedWidths && format_row(Id).fixed.rope == 0 ? kLatentSlabs : kMaxSlabs;
+  static constexpr int kLatentBits = format_row(Id).latent.bits();
+  static constexpr Element kKeyType = format_row(Id).latent.codec == Codec::kFp16 ? Element::kF16 : Element::kBf16;
+  static constexpr bool kHasE4m3 =
+      format_row(Id).latent.codec == Codec::kE4m3 || format_row(Id).rope.codec == Codec::kE4m3;
+
+  // The keys of a block with a float scale lack that scale. Its products must be multiplied by factor_of() its codes.
+  static constexpr bool kHasFloatScales = format_row(Id).latent.scale == ScaleKind::kFloatBlocks;
+  static constexpr int kBlockSlabs = format_row(Id).blocks.block / kSlabColumns;
+
+  RowReader() = default;
+
+  // A narrower row's missing columns meet zeros in the query. They repeat its first latent columns, or are zeros.
+  __device__ RowReader(const CacheView& cache, const RowAddress& row, int quad_lane) {
+    const int column = kLaneColumns * quad_lane;
+    const bool has_rope = kHasFixedWidths || column < cache.rope_dim;
+    latent_ = row.latent + column * kLatentBits / 8;
+    rope_ = has_rope ? row.rope + column * kRopeBits / 8 : RowAddress().rope;
+    scales_ = row.scales + scale_offset(column);
+    if constexpr (!kHasFixedWidths) {
+      upper_columns_ = cache.latent_dim - kHalfSlabs * kSlabColumns;
+      rope_scale_ = has_rope ? scale_offset(cache.latent_dim) : 0;
+    }
+    if constexpr (kHasSplitPages) aligned_ = reinterpret_cast<uintptr_t>(latent_) % sizeof(uint4) == 0;
+  }
+
+  // Only starts the loads.
+  __device__ void fetch(int slab, SlabCodes& codes) const {
+    if (slab >= kFirstRopeSlab) {
+      load<kRopeBits>(rope_, codes);
+      if constexpr (kRopeScale != ScaleKind::kNone) load_scale(scales_ + rope_scale_, codes);
+      return;
+    }
+    const int base = slab < kHalfSlabs ? 0 : upper_columns_;
+    const int column = slab % kHalfSlabs * kSlabColumns;
+    load<kLatentBits>(latent_ + base * kLatentBits / 8 + column * kLatentBits / 8, codes);
+    load_scale(scales_ + scale_offset(base) + scale_offset(column), codes);
+  }
+
+  // `nan_marks` gathers those of Bf16Operands<Codec::kE4m3>.
+  __device__ static SlabOperands widen(int slab, const SlabCodes& codes, uint32_t& nan_marks) {
+    if (slab >= kFirstRopeSlab) return widen_as<kRopeCodec, kRopeScale>(codes, nan_marks);
+    return widen_as<kLatentCodec, kLatentScale>(codes, nan_marks);
+  }
+
+  __device__ static float factor_of(const SlabCodes& codes) {
+    return __uint_as_float(codes.scale) * power_of_two(Bf16Operands<kLatentCodec>::kRebias - kLiftExponent);
+  }
+
+ private:
+  static constexpr int kHalfSlabs = kLatentSlabs / 2;
+  static constexpr Codec kLatentCodec = format_row(Id).latent.codec;
+  static constexpr Codec kRopeCodec = format_row(Id).rope.codec;
+  static constexpr ScaleKind kLatentScale = format_row(Id).latent.scale;
+  static constexpr ScaleKind kRopeScale = format_row(Id).rope.scale;
+  static constexpr int kRopeBits = format_row(Id).rope.bits();
+  static constexpr bool kHasBlockScales = format_row(Id).latent.has_block_scales();
+  static constexpr uint8_t kBlock = format_row(Id).blocks.block;
+  static constexpr bool kTransposedScales = format_row(Id).blocks.transposed;
+  // Such pages may be aligned to only 8 bytes.
+  static constexpr bool kHasSplitPages = format_row(Id).blocks.place == ScalePlace::kAfterPage;
+
+  __device__ static int scale_offset(int column) {
+    const BlockScales blocks{.block = kBlock, .transposed = kTransposedScales};
+    return blocks.index_of(column) * (kHasFloatScales ? int{sizeof(float)} : 1);
+  }
+
+  template <int Words, int Together>
+  __device__ static void load_vectors(const uint8_t* from, SlabCodes& codes) {
+#pragma unroll
+    for (int i = 0; i < Words; i += Together) ptx::load_words<Together>(codes.words + i, from + sizeof(uint32_t) * i);
+  }
+
+  template <int Bits>
+  __device__ void load(const uint8_t* from, SlabCodes& codes) const {
+    constexpr int kWords = kLaneColumns * Bits / 32;
+    if (!aligned_) return load_vectors<kWords, 2>(from, codes);
+    load_vectors<kWords, min(kWords, 4)>(from, codes);
+  }
+
+  __device__ static void load_scale(const uint8_t* from, SlabCodes& codes) {
+    if constexpr (kHasFloatScales) {
+      ptx::load_words<1>(&codes.scale, from);
+    } else if constexpr (kHasBlockScales) {
+      codes.scale = ptx::load_byte(from);
+    }
+  }
+
+  template <Codec Codes, ScaleKind Kind>
+  __device__ static SlabOperands widen_as(const SlabCodes& codes, uint32_t& nan_marks) {
+    constexpr int kOctetWords = Codes == Codec::kE2m1 ? 1 : Codes == Codec::kE4m3 ? 2 : 4;
+    SlabOperands operands;
+#pragma unroll
+    for (int octet = 0; octet < 2; ++octet) {
+      Bf16Operands<Codes>::pairs(codes.words + octet * kOctetWords, operands.keys[octet]);
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        uint32_t& key = operands.keys[octet][p];
+        operands.values[octet][p] = value_of<Codes, Kind>(key, codes);
+        if (Codes != Codec::kFp16 && Kind != ScaleKind::kFloatBlocks) key = operands.values[octet][p];
+      }
+    }
+    if constexpr (Codes == Codec::kE4m3) {
+#pragma unroll
+      for (int i = 0; i < 2 * kOctetWords; ++i) nan_marks |= Bf16Operands<Codes>::nan_marks(codes.words[i]);
+    }
+    return operands;
+  }
+
+  template <Codec Codes, ScaleKind Kind>
+  __device__ static uint32_t value_of(uint32_t pair, const SlabCodes& codes) {
+    if constexpr (Kind == ScaleKind::kFloatBlocks) {
+      // With the scale as two bf16 terms, the product is rounded only once.
+      const float factor = factor_of(codes);
+      const uint32_t rounded = ptx::bf16x2_from_floats(factor, factor);
+      return ptx::fma_bf16x2(pair, rounded, ptx::mul_bf16x2(pair, bf16_remainders({factor, factor}, rounded)));
+    } else if constexpr (Codes == Codec::kFp16) {
+      const float2 values = ptx::floats_from_f16x2(pair);
+      return ptx::mul_bf16x2(ptx::bf16x2_from_floats(values.x, values.y), multiplier_of<Codes, Kind>(0));
+    } else {
+      return ptx::mul_bf16x2(pair, multiplier_of<Codes, Kind>(codes.scale));
+    }
+  }
+
+  const uint8_t* latent_;
+  const uint8_t* rope_;
+  const uint8_t* scales_;
+  int upper_columns_ = kHalfSlabs * kSlabColumns;  // where the second half of the latent slabs starts
+  int rope_scale_ = 0;
+  bool aligned_ = true;
+};
+
+}  // namespace lkv::cuda
