@@ -51,7 +51,7 @@ struct Job {
   int64_t first_entry = 0;  // of the page table, or of the sparse slots
   int32_t request = 0;
   int32_t length = 0;  // 0 where not valid
-  QuerySpan queries;
+  QuerySpan queries{};
   bool valid = true;
 
   [[nodiscard]] LKV_SHARED int32_t tiles() const {

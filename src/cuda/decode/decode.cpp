@@ -12,6 +12,7 @@
 #include "cuda/decode/general/general.hpp"
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_wide/wide.hpp"
+#include "cuda/decode/portable/portable.hpp"
 #include "cuda/dequant/dispatch.hpp"
 #include "cuda/workspace/workspace.hpp"
 #include "gpu/shapes.hpp"
@@ -20,13 +21,12 @@ namespace lkv::cuda {
 namespace {
 
 using gpu::query_rows;
-using gpu::splits_query;
 
 void require_supported(const Problem& problem, const DeviceInfo& device) {
   refuse_fnuz(problem.cache);
   refuse_fnuz("q", static_cast<Codec>(problem.q_type));
   gpu::require_supported(problem, "CUDA");
-  if (device.capability < general::kLeastCapability) {
+  if (device.capability < portable::kLeastCapability) {
     fail(LKV_ERROR_UNSUPPORTED, device.name, " has compute capability ", device.capability / 10, '.',
          device.capability % 10, "; decoding needs 8.0 (Ampere) or later");
   }
@@ -36,8 +36,7 @@ struct Kernel {
   const char* name;
   std::string_view forced_by;  // this value of LATENTKV_CUDA_KERNEL
   bool needs_wgmma;
-  bool is_general;  // it takes every format, a window and a second cache
-  const char* (*obstacle)(const Problem& problem);  // why it can't take the call, or null
+  const char* (*obstacle)(const DecodeJob& job);  // why it can't take the call, or null
   const char* (*disadvantage)(const Problem& problem, const DeviceInfo& device);  // why a later one is faster, or null
   int32_t (*block_rows)(const DecodeJob& job, const DeviceInfo& device);
   bool (*is_issue_bound)(const FormatRow& format);  // rather than by memory or power, so that every SM counts
@@ -61,41 +60,17 @@ bool is_short(const Problem& problem, int32_t block_rows, int32_t tiles_a_block,
 const char* too_little_for_wide_blocks(const Problem& problem, const DeviceInfo& device) {
   const bool from_17_rows = !format_row(problem.cache.format).is_quantized() && !problem.batch_invariant;
   if (query_rows(problem) <= (from_17_rows ? 16 : 32)) return "its blocks of 64 rows would be mostly empty";
-  const int tiles = getenv("LKV_WT") ? atoi(getenv("LKV_WT")) : 3;
-  return is_short(problem, wide::kRows, tiles, device) ? "its blocks would have too few tiles each" : nullptr;
+  return is_short(problem, wide::kRows, 2, device) ? "its blocks would have too few tiles each" : nullptr;
 }
 
 bool gains_by_32_rows(const Problem& problem, const DeviceInfo& device) {
-  const int tiles = getenv("LKV_NT") ? atoi(getenv("LKV_NT")) : 3;
-  return query_rows(problem) > 16 && !is_short(problem, 32, tiles, device);
+  return query_rows(problem) > 16 && !is_short(problem, 32, 4, device);
 }
 
 int32_t narrow_block_rows(const DecodeJob& job, const DeviceInfo& device) {
   const CacheView& cache = job.problem.cache;
   const bool may_take_32 = cache.latent_dim == 512 && narrow::takes_32_rows(format_row(cache.format));
   return may_take_32 && gains_by_32_rows(job.problem, device) ? 32 : 16;
-}
-
-int32_t general_block_rows(const DecodeJob& job, const DeviceInfo& device) {
-  if (splits_query(job)) return (query_rows(job.problem) > general::kFewRows / 2 ? general::kManyRows : general::kFewRows) / 2;
-  return gains_by_32_rows(with_joined_lists(job.problem, job), device) ? general::kManyRows : general::kFewRows;
-}
-
-general::Arguments general_arguments(const DecodeJob& job, const Call& call) {
-  general::Arguments arguments{{call, call}, {call.schedule, job}};
-  if (job.extra) arguments.calls[1] = gpu::describe_call(*job.extra, call.schedule, 0, call.counters);
-  if (job.extra || job.problem.window != 0) arguments.calls[0].row_lengths = nullptr;
-  for (int i = 0; i < 2; ++i) {
-    const CacheView& cache = arguments.calls[i].problem.cache;
-    const FormatRow& format = format_row(cache.format);
-    const Widths stored = format.stored(cache.widths());
-    arguments.row_bytes[i] = {static_cast<int32_t>(format.latent.code_bytes(stored.latent)),
-                              static_cast<int32_t>(format.rope.code_bytes(stored.rope)),
-                              static_cast<int32_t>(format.scale_bytes(cache.widths()))};
-    if (getenv("LKV_NOPF")) arguments.row_bytes[i] = {};
-  }
-  arguments.splits_query = splits_query(job);
-  return arguments;
 }
 
 void launch_wide(const DecodeJob& /*job*/, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
@@ -106,24 +81,26 @@ void launch_narrow(const DecodeJob& /*job*/, const Call& call, const DeviceInfo&
   with_format(call.problem.cache.format, [&](auto format) { narrow::launch<format()>(call, device, stream); });
 }
 
-void launch_general(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
-  const general::Arguments arguments = general_arguments(job, call);
-  if (call.schedule.block_rows * (arguments.splits_query ? 2 : 1) == general::kFewRows) {
-    return general::launch_on_hopper<general::kFewRows>(arguments, device, stream);
-  }
-  general::launch_on_hopper<general::kManyRows>(arguments, device, stream);
+void launch_portable(const DecodeJob& /*job*/, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  portable::launch(call, device, stream);
 }
 
-void launch_portable(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
-  general::launch_portable(general_arguments(job, call), device, stream);
+const char* needs_a_general_kernel(const DecodeJob& job) {
+  if (job.extra) return "it reads only one cache";
+  if (job.problem.window != 0) return "it takes no window";
+  return has_own_kernels(format_row(job.problem.cache.format)) ? nullptr : "it doesn't read this format";
+}
+
+const char* wide_obstacle(const DecodeJob& job) {
+  const char* reason = needs_a_general_kernel(job);
+  return reason != nullptr ? reason : wide::obstacle(job.problem);
 }
 
 constexpr auto kKernels = std::to_array<Kernel>({
     {.name = "hopper_wide",
      .forced_by = "wide",
      .needs_wgmma = true,
-     .is_general = false,
-     .obstacle = wide::obstacle,
+     .obstacle = wide_obstacle,
      .disadvantage = too_little_for_wide_blocks,
      .block_rows = [](const DecodeJob&, const DeviceInfo&) { return wide::kRows; },
      .is_issue_bound = [](const FormatRow&) { return false; },
@@ -131,30 +108,35 @@ constexpr auto kKernels = std::to_array<Kernel>({
     {.name = "hopper_narrow",
      .forced_by = {},
      .needs_wgmma = true,
-     .is_general = false,
-     .obstacle = kNothing,
+     .obstacle = needs_a_general_kernel,
      .disadvantage = kNothing,
      .block_rows = narrow_block_rows,
      .is_issue_bound = [](const FormatRow& format) { return format.latent.codec == Codec::kE2m1; },
      .launch = launch_narrow},
     {.name = "hopper_general",
-     .forced_by = "general",
+     .forced_by = {},
      .needs_wgmma = true,
-     .is_general = true,
-     .obstacle = kNothing,
+     .obstacle = general::hopper_obstacle,
      .disadvantage = kNothing,
-     .block_rows = general_block_rows,
+     .block_rows = [](const DecodeJob& job, const DeviceInfo&) { return general::block_rows(job); },
      .is_issue_bound = [](const FormatRow&) { return true; },
-     .launch = launch_general},
+     .launch = general::launch_on_hopper},
     {.name = "portable",
      .forced_by = "portable",
      .needs_wgmma = false,
-     .is_general = true,
-     .obstacle = kNothing,
+     .obstacle = needs_a_general_kernel,
      .disadvantage = kNothing,
-     .block_rows = [](const DecodeJob& job, const DeviceInfo&) { return general::kFewRows / (splits_query(job) ? 2 : 1); },
+     .block_rows = [](const DecodeJob&, const DeviceInfo&) { return portable::kRows; },
      .is_issue_bound = [](const FormatRow&) { return true; },
      .launch = launch_portable},
+    {.name = "portable_general",
+     .forced_by = "general",
+     .needs_wgmma = false,
+     .obstacle = kNothing,
+     .disadvantage = kNothing,
+     .block_rows = [](const DecodeJob& job, const DeviceInfo&) { return general::block_rows(job); },
+     .is_issue_bound = [](const FormatRow&) { return true; },
+     .launch = general::launch_portable},
 });
 
 // Read at every call, so that a process can compare kernels.
@@ -168,12 +150,6 @@ const Kernel* forced_kernel() {
   return found;
 }
 
-const char* need_for_a_general_kernel(const DecodeJob& job) {
-  if (job.extra) return "it reads only one cache";
-  if (job.problem.window != 0) return "it takes no window";
-  return has_own_kernels(format_row(job.problem.cache.format)) ? nullptr : "it doesn't read this format";
-}
-
 // A forced kernel that can't take the call leaves it to those after it.
 auto table_for(const DecodeJob& job, const DeviceInfo& device) {
   require_supported(job.problem, device);
@@ -181,9 +157,8 @@ auto table_for(const DecodeJob& job, const DeviceInfo& device) {
   const auto obstacle = [&, forced = forced_kernel()](const Kernel& kernel) -> const char* {
     if (forced != nullptr && &kernel < forced) return "LATENTKV_CUDA_KERNEL forces another";
     if (kernel.needs_wgmma && device.capability != 90) return "the device lacks wgmma";
-    const char* reason = kernel.is_general ? nullptr : need_for_a_general_kernel(job);
-    if (reason == nullptr) reason = kernel.obstacle(job.problem);
-    return reason != nullptr || &kernel == forced ? reason : kernel.disadvantage(job.problem, device);
+    const char* reason = kernel.obstacle(job);
+    return reason != nullptr || &kernel == forced ? reason : kernel.disadvantage(with_joined_lists(job.problem, job), device);
   };
   return KernelTable(std::span<const Kernel>(kKernels), obstacle, [](const Kernel& kernel) { return kernel.name; });
 }
@@ -203,7 +178,7 @@ struct Part {
 
   // Counted in the smallest blocks, whose padding is the most, so that a size doesn't fall where blocks get larger.
   [[nodiscard]] int64_t slot_bytes() const {
-    const int32_t rows = !problem.batch_invariant ? schedule.block_rows : kernel.is_general && splits_query(job) ? 8 : 16;
+    const int32_t rows = problem.batch_invariant ? min(schedule.block_rows, 16) : schedule.block_rows;
     return int64_t{schedule.block_rows / rows} * PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
   }
 

@@ -105,7 +105,7 @@ __device__ __forceinline__ void publish(WorkQueue<Warps>& work, int64_t total_co
 struct Start {
   bool found = false;
   int32_t index = 0;
-  Job job;
+  Job job{};
   int64_t origin = 0;
   int64_t total_cost = 0;
   int64_t range_cost = 0;
@@ -284,12 +284,12 @@ __device__ __forceinline__ void schedule_first_item(const Call& call, const auto
 // Every thread calls this first. The first kSchedulerWarps warps wait for the stream's previous kernel and queue the
 // block's first work item. Meanwhile one thread calls prepare(), which sets up the queue and all other barriers.
 template <Calls For = Calls::kAny, int Warps, class Prepare, class... More>
-__device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& work, int warp, Prepare prepare,
+__device__ __forceinline__ void prologue(const Call& call, const auto& schedule, WorkQueue<Warps>& work, int warp, Prepare prepare,
                                          const More&... more_arguments) {
   constexpr int kPreparedThreads = 32 * (kSchedulerWarps + 1);
   ptx::pdl_launch_dependents();
   if (warp < kSchedulerWarps) {
-    schedule_first_item<For>(call, call.schedule, work,
+    schedule_first_item<For>(call, schedule, work,
                              [] { ptx::barrier_sync_unaligned(kPreparedBarrier, kPreparedThreads); });
     return;
   }
@@ -302,6 +302,12 @@ __device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& wor
     (touch_arguments(more_arguments, work), ...);
   }
   ptx::barrier_sync_unaligned(kOpeningBarrier, 32 * (Warps - kSchedulerWarps));
+}
+
+template <Calls For = Calls::kAny, int Warps, class Prepare, class... More>
+__device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& work, int warp, Prepare prepare,
+                                         const More&... more_arguments) {
+  prologue<For>(call, call.schedule, work, warp, prepare, more_arguments...);
 }
 
 // The first job from `index` on that may have tiles. One thread would take long to pass over empty jobs by itself.
@@ -355,13 +361,13 @@ __device__ __forceinline__ bool queue_next_item(const Call& call, WorkQueue<Warp
 
 // For a warp that does nothing else.
 template <int Warps>
-__device__ __forceinline__ void run_tile_scheduler(const Call& call, WorkQueue<Warps>& work) {
+__device__ __forceinline__ void run_tile_scheduler(const Call& call, const auto& schedule, WorkQueue<Warps>& work) {
   if (lane_index() == 0) {
     wait(work.queued[0], 0);
     bool more = start_scheduler(call, work);
     for (PipelineState<WorkQueue<Warps>::kDepth> cursor{1}; more; cursor.step()) {
       wait(work.finished[cursor.index], cursor.phase ^ 1);
-      more = queue_next_item(call, work, cursor);
+      more = queue_next_item(call, schedule, work, cursor);
     }
   }
   __syncwarp();

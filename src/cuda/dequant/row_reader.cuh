@@ -1,4 +1,4 @@
-// Reading a row of any format from global memory, as bf16 operands. Four lanes (a quad) share a row. It is read in slabs
+// Reading a row of any format as bf16 operands. Four lanes (a quad) share a row. It is read in slabs
 // of 64 columns, of which a lane has 16 neighbouring ones, so those always have one scale.
 #pragma once
 
@@ -16,17 +16,31 @@ constexpr int kMaxSlabs = kLatentSlabs + 1;  // the last is the rope part
 // What an absent row is read from.
 __device__ const uint4 kZeroRow[kMaxSlabs * kSlabColumns * 2 / sizeof(uint4)] = {};
 
-// A row's three parts. Where it is absent, they are all kZeroRow.
-struct RowAddress {
-  const uint8_t* latent = reinterpret_cast<const uint8_t*>(kZeroRow);
-  const uint8_t* rope = latent;
-  const uint8_t* scales = latent;
+__device__ __forceinline__ const uint8_t* zero_row() { return reinterpret_cast<const uint8_t*>(kZeroRow); }
 
-  RowAddress() = default;
-  __device__ RowAddress(const CacheView& cache, int64_t page, uint32_t offset)
+// A row's three parts in global memory. Where it is absent, they are all kZeroRow.
+struct GlobalRow {
+  using Address = const uint8_t*;
+  static constexpr bool kMayBeUnaligned = true;
+
+  Address latent = zero_row();
+  Address rope = latent;
+  Address scales = latent;
+
+  GlobalRow() = default;
+  __device__ GlobalRow(const CacheView& cache, int64_t page, uint32_t offset)
       : latent(cache.latent.row(page, offset)),
         rope(cache.rope.row(page, offset)),
         scales(cache.scales.row(page, offset)) {}
+
+  // Finite codes, to stand in for a rope part that the row lacks.
+  __device__ static Address padding() { return zero_row(); }
+
+  __device__ static uint32_t load_byte(Address from) { return ptx::load_byte(from); }
+  template <int Words>
+  __device__ static void load_words(uint32_t* to, Address from) {
+    ptx::load_words<Words>(to, from);
+  }
 };
 
 // A lane's part of a slab, as stored.
@@ -42,8 +56,9 @@ struct SlabOperands {
   Pairs values[2];
 };
 
-template <Format Id>
+template <Format Id, class Row = GlobalRow>
 class RowReader {
+  using Address = typename Row::Address;
   static constexpr bool kHasFixedWidths = format_row(Id).has_fixed_widths();
   static constexpr int kFirstRopeSlab = kLatentSlabs - format_row(Id).value_tail / kSlabColumns;
 
@@ -61,17 +76,17 @@ class RowReader {
   RowReader() = default;
 
   // A narrower row's missing columns meet zeros in the query. They repeat its first latent columns, or are zeros.
-  __device__ RowReader(const CacheView& cache, const RowAddress& row, int quad_lane) {
+  __device__ RowReader(const CacheView& cache, const Row& row, int quad_lane) {
     const int column = kLaneColumns * quad_lane;
     const bool has_rope = kHasFixedWidths || column < cache.rope_dim;
     latent_ = row.latent + column * kLatentBits / 8;
-    rope_ = has_rope ? row.rope + column * kRopeBits / 8 : RowAddress().rope;
+    rope_ = has_rope ? row.rope + column * kRopeBits / 8 : row.padding();
     scales_ = row.scales + scale_offset(column);
     if constexpr (!kHasFixedWidths) {
       upper_columns_ = cache.latent_dim - kHalfSlabs * kSlabColumns;
       rope_scale_ = has_rope ? scale_offset(cache.latent_dim) : 0;
     }
-    if constexpr (kHasSplitPages) aligned_ = reinterpret_cast<uintptr_t>(latent_) % sizeof(uint4) == 0;
+    if constexpr (Row::kMayBeUnaligned && kHasSplitPages) aligned_ = reinterpret_cast<uintptr_t>(latent_) % sizeof(uint4) == 0;
   }
 
   // Only starts the loads.
@@ -116,23 +131,23 @@ class RowReader {
   }
 
   template <int Words, int Together>
-  __device__ static void load_vectors(const uint8_t* from, SlabCodes& codes) {
+  __device__ static void load_vectors(Address from, SlabCodes& codes) {
 #pragma unroll
-    for (int i = 0; i < Words; i += Together) ptx::load_words<Together>(codes.words + i, from + sizeof(uint32_t) * i);
+    for (int i = 0; i < Words; i += Together) Row::template load_words<Together>(codes.words + i, from + 4 * i);
   }
 
   template <int Bits>
-  __device__ void load(const uint8_t* from, SlabCodes& codes) const {
+  __device__ void load(Address from, SlabCodes& codes) const {
     constexpr int kWords = kLaneColumns * Bits / 32;
     if (!aligned_) return load_vectors<kWords, 2>(from, codes);
     load_vectors<kWords, min(kWords, 4)>(from, codes);
   }
 
-  __device__ static void load_scale(const uint8_t* from, SlabCodes& codes) {
+  __device__ static void load_scale(Address from, SlabCodes& codes) {
     if constexpr (kHasFloatScales) {
-      ptx::load_words<1>(&codes.scale, from);
+      Row::template load_words<1>(&codes.scale, from);
     } else if constexpr (kHasBlockScales) {
-      codes.scale = ptx::load_byte(from);
+      codes.scale = Row::load_byte(from);
     }
   }
 
@@ -172,9 +187,9 @@ class RowReader {
     }
   }
 
-  const uint8_t* latent_;
-  const uint8_t* rope_;
-  const uint8_t* scales_;
+  Address latent_;
+  Address rope_;
+  Address scales_;
   int upper_columns_ = kHalfSlabs * kSlabColumns;  // where the second half of the latent slabs starts
   int rope_scale_ = 0;
   bool aligned_ = true;

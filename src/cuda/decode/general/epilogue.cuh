@@ -10,13 +10,12 @@ __device__ __forceinline__ PartialLayout partial_layout(const Call& call) {
 }
 
 // They take the place of the team's values.
-template <int Rows>
-__device__ __forceinline__ void store_accumulators(const Output<Rows>& out, int team, Shared<Rows>& shared) {
-  const auto own = SharedTile<Accumulators<Rows>>(shared.values[team]).from(0, 0, threadIdx.x % kTeamThreads);
+__device__ __forceinline__ void store_accumulators(const Output& out, ValueTile& values) {
+  const auto own = SharedTile<Accumulators>(values).from(0, 0, threadIdx.x % kTeamThreads);
 #pragma unroll
   for (int slab = 0; slab < kLatentSlabs; ++slab) {
 #pragma unroll
-    for (int i = 0; i < Rows / 2; i += 4) {
+    for (int i = 0; i < kRows / 2; i += 4) {
       own.store(float4{out[slab][i], out[slab][i + 1], out[slab][i + 2], out[slab][i + 3]}, slab, i / 4, 0);
     }
   }
@@ -27,9 +26,8 @@ struct MergedRow {
   float log_sum;
   float factors[kMaxTeams];  // of each team's accumulators
 
-  template <int Rows>
   __device__ MergedRow(const Problem& problem, const WorkItem& item, int row, int head, int teams,
-                       const Shared<Rows>& shared) {
+                       const Shared& shared) {
     const auto sum_of = [](float4 parts) { return ((parts.x + parts.y) + (parts.z + parts.w)) * (1 / kLift); };
     const float offset = fmaxf(shared.offsets[0][row], shared.offsets[teams - 1][row]);
     float exact = 0;
@@ -50,14 +48,13 @@ struct MergedRow {
 };
 
 // Adds one team's share of a packet of two neighbouring rows. Four of its threads had those columns.
-template <int Rows>
-__device__ __forceinline__ void add_packets(const SharedTile<Accumulators<Rows>>& sums, int row, int packet,
+__device__ __forceinline__ void add_packets(const SharedTile<Accumulators>& sums, int row, int packet,
                                             const float (&factors)[2], Columns (&packets)[2]) {
 #pragma unroll
   for (int column = 0; column < kPacketColumns; column += 2) {
     const int warp = packet % 2 * 2 + column / 2 % 2;
     const int quad = packet % 8 / 2 * 2 + column / 4;
-    const auto four = sums.template load<float4>(packet / 8, row / 8, 32 * warp + 4 * quad + row % 8 / 2);
+    const auto four = sums.load<float4>(packet / 8, row / 8, 32 * warp + 4 * quad + row % 8 / 2);
     packets[0][column] += four.x * factors[0];
     packets[1][column] += four.y * factors[1];
     packets[0][column + 1] += four.z * factors[0];
@@ -65,10 +62,9 @@ __device__ __forceinline__ void add_packets(const SharedTile<Accumulators<Rows>>
   }
 }
 
-// By the whole block. The first `teams` teams have stored their results, which lack the factor `scale`.
-template <int Rows>
+// By both teams. The first `teams` teams have stored their results, which lack the factor `scale`.
 __device__ __forceinline__ void write_rows(const Call& call, const QueuedItem& queued, int teams, float scale,
-                                           const Shared<Rows>& shared) {
+                                           const Shared& shared, const ValueTile* results) {
   const Problem& problem = call.problem;
   const WorkItem& item = queued.item;
   const PartialLayout layout = partial_layout(call);
@@ -88,12 +84,12 @@ __device__ __forceinline__ void write_rows(const Call& call, const QueuedItem& q
   const int packet = thread % kRowPackets;
   const int rows = uniform(packet < layout.row_packets ? item.rows : 0);
   LKV_KEEP_ROLLED
-  for (int row = uniform(thread / kRowPackets * 2); row < rows; row += 2 * kThreads / kRowPackets) {
+  for (int row = uniform(thread / kRowPackets * 2); row < rows; row += 2 * kConsumerThreads / kRowPackets) {
     Columns packets[2] = {};
 #pragma unroll
     for (int team = 0; team < kMaxTeams; ++team) {
       const float factors[2] = {Warp::shuffle(merged.factors[team], row), Warp::shuffle(merged.factors[team], row + 1)};
-      if (team < teams) add_packets(SharedTile<Accumulators<Rows>>(shared.values[team]), row, packet, factors, packets);
+      if (team < teams) add_packets(SharedTile<Accumulators>(results[team]), row, packet, factors, packets);
     }
 #pragma unroll
     for (int i = 0; i < 2 && row + i < rows; ++i) {

@@ -1,4 +1,4 @@
-// The kernel for every format and option, as the host sees it.
+// The kernels that dequantize any format to bf16, and take a window and a second cache, as the host sees them.
 #pragma once
 
 #include "core/schedule/trimmed_schedule.hpp"
@@ -6,29 +6,26 @@
 
 namespace lkv::cuda::general {
 
-constexpr int kLeastCapability = 80;
+// A product's query rows. An fp16 query over a quantized cache takes two bf16 terms, each with half of them.
+constexpr int kRows = 16;
 
-// A product's query rows. Only Hopper's kernel has the larger size.
-constexpr int kFewRows = 16;
-constexpr int kManyRows = 32;
-
-struct RowBytes {
-  int32_t latent = 0;
-  int32_t rope = 0;
-  int32_t scales = 0;
-};
+inline int32_t block_rows(const DecodeJob& job) { return gpu::splits_query(job) ? kRows / 2 : kRows; }
 
 struct Arguments {
   Call calls[2];  // for the first cache and for the second. They have the same schedule and workspace
   TrimmedSchedule schedule;
-  RowBytes row_bytes[2] = {};
-  int32_t teams = 0;          // as many as shared memory has room for
-  bool splits_query = false;  // an fp16 query takes two bf16 terms, each with half of the product's rows
+
+  // `call` has the lists of both caches.
+  Arguments(const DecodeJob& job, const Call& call) : calls{call, call}, schedule(call.schedule, job) {
+    if (job.extra) calls[1] = gpu::describe_call(*job.extra, call.schedule, 0, call.counters);
+    if (job.extra || job.problem.window != 0) calls[0].row_lengths = nullptr;
+  }
 };
 
-// Each size is instantiated in a file of its own, so that they compile in parallel.
-template <int Rows>
-void launch_on_hopper(const Arguments& arguments, const DeviceInfo& device, cudaStream_t stream);
-void launch_portable(const Arguments& arguments, const DeviceInfo& device, cudaStream_t stream);
+// Why the Hopper kernel can't take this call, or null.
+const char* hopper_obstacle(const DecodeJob& job);
+
+void launch_on_hopper(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream);
+void launch_portable(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream);
 
 }  // namespace lkv::cuda::general

@@ -5,15 +5,14 @@
 
 namespace lkv::cuda::general {
 
-// By the whole block: eight neighbouring threads take a slab of one row. Making one only starts the loads.
-template <int Rows>
+// By both teams: eight neighbouring threads take a slab of one row. Making one only starts the loads.
 class QueryStager {
  public:
-  __device__ QueryStager(const Arguments& arguments, const WorkItem& item)
+  __device__ QueryStager(const Call& call, const WorkItem& item)
       : thread_(static_cast<int>(pinned(threadIdx.x))) {
-    const Call& call = arguments.calls[0];
     const Problem& problem = call.problem;
     const QueryRow source = source_of(call, item);
+    if (problem.sink != nullptr) ptx::prefetch(problem.sink + source.head);  // for the epilogue
     const uint8_t* latent = source.in(problem.q_latent);
     const uint8_t* rope = source.in(problem.q_rope);
 #pragma unroll
@@ -28,16 +27,16 @@ class QueryStager {
   }
 
   // As keys of that type need it. In a split query, the second half of the rows have what rounding to bf16 lost.
-  __device__ __forceinline__ void store(const Arguments& arguments, Element keys, Shared<Rows>& shared) const {
-    const Scalar type = arguments.calls[0].problem.q_type;
-    const bool is_second_term = row() >= arguments.schedule.block_rows;
-    const uint32_t first = SharedTile<Slabs<Rows>>(shared.query).at(0, row(), thread_ % 2 * 4) + thread_ % 8 / 2 * 4;
+  __device__ __forceinline__ void store(const Call& call, Element keys, Shared& shared) const {
+    const Scalar type = call.problem.q_type;
+    const bool is_second_term = row() >= call.schedule.block_rows;
+    const uint32_t first = SharedTile<QuerySlabs>(shared.query).at(0, row(), thread_ % 2 * 4) + thread_ % 8 / 2 * 4;
     const auto store_as = [&](auto pair_of) {
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) {
 #pragma unroll
         for (int p = 0; p < 4 && slab(i) < kMaxSlabs; ++p) {
-          ptx::store_shared(later_chunk(first, p) + Slabs<Rows>::offset(slab(i)), pair_of(stored_[i], p));
+          ptx::store_shared(later_chunk(first, p) + QuerySlabs::offset(slab(i)), pair_of(stored_[i], p));
         }
       }
     };
@@ -58,15 +57,18 @@ class QueryStager {
     });
   }
 
-  // `job` is the whole request, where the work item's has only its window.
-  __device__ __forceinline__ void store_visible(const Call& call, const WorkItem& item, const Job& job, Shared<Rows>& shared) const {
-    if (thread_ % kRowThreads != 0) return;
-    const int seen = source_of(call, item).seen(call.problem, job);
-    shared.visible[row()] = {call.problem.window_start(seen), seen};
+  // For a dense call. The work item's own job has only the length of its window.
+  __device__ __forceinline__ void store_visible(const Call& call, const WorkItem& item, Shared& shared) const {
+    const Problem& problem = call.problem;
+    if (problem.sparse || thread_ % kRowThreads != 0) return;
+    Job whole = item.job;
+    if (problem.window != 0) whole.length = problem.tokens_of(whole.request).length;
+    const int seen = source_of(call, item).seen(problem, whole);
+    shared.visible[row()] = {problem.window_start(seen), seen};
   }
 
  private:
-  static constexpr int kRowThreads = kThreads / Rows;
+  static constexpr int kRowThreads = kConsumerThreads / kRows;
   static constexpr int kOwnSlabs = (kMaxSlabs * 8 + kRowThreads - 1) / kRowThreads;
 
   [[nodiscard]] __device__ __forceinline__ int row() const { return thread_ / kRowThreads; }

@@ -12,20 +12,18 @@ namespace lkv::cuda::general {
 // comes from the sum of the exact ones.
 template <class Products>
 class Softmax {
-  static constexpr int kRows = Products::kRows;
-
  public:
-  __device__ Softmax(Shared<kRows>& shared, int team, int warp) : shared_(shared), team_(team), warp_(warp) {
+  __device__ Softmax(Shared& shared, int team, int warp) : shared_(shared), team_(team), warp_(warp) {
 #pragma unroll
     for (float& offset : offsets_) offset = kNoScore;
   }
 
   // Once this returns, the whole team's weights and values are ready for the output product.
-  __device__ __forceinline__ void write_weights(const Scores<kRows>& scores, Output<kRows>& out) {
+  __device__ __forceinline__ void write_weights(const Scores& scores, Output& out) {
     constexpr float kLargestWeight = kLift * 0x1p16F;
     const auto matrices =
-        SharedTile<WeightMatrices<kRows>>(shared_.weights[team_]).from(2 * warp_, 0, 4 * lane_index());
-    Scores<kRows> weights;
+        SharedTile<WeightMatrices>(shared_.weights[team_]).from(2 * warp_, 0, 4 * lane_index());
+    Scores weights;
     uint32_t pairs[kRows / 4];
     LKV_KEEP_ROLLED
     for (bool raises = is_new_;; raises = true) {
@@ -69,7 +67,7 @@ class Softmax {
  private:
   static constexpr int kOwnRows = kRows / 4;
 
-  __device__ __forceinline__ void raise_offsets(const Scores<kRows>& scores, Output<kRows>& out) {
+  __device__ __forceinline__ void raise_offsets(const Scores& scores, Output& out) {
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
       if (side_of(i) != 0) continue;
@@ -95,7 +93,7 @@ class Softmax {
     }
   }
 
-  Shared<kRows>& shared_;
+  Shared& shared_;
   int team_;
   int warp_;  // within the team
   bool is_new_ = true;

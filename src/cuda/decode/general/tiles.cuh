@@ -6,6 +6,13 @@
 #include "cuda/dequant/row_reader.cuh"
 #include "cuda/ptx/operands.cuh"
 
+#ifdef LKV_TRACE
+__device__ int g_count[16];
+#define LKV_MARK(n) do { if (blockIdx.x == 1 && threadIdx.x % 32 == 0) { uint32_t* c_ = reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + 232448 - 64) + threadIdx.x / 32; uint32_t i_ = (*c_)++; if (i_ < 127) call_.counters[8192 + threadIdx.x / 32 * 128 + i_] = uint32_t(clock()) << 4 | (n); } } while (0)
+#else
+#define LKV_MARK(n)
+#endif
+
 namespace lkv::cuda::general {
 
 // A team is a warpgroup that attends whole tiles by itself, with a softmax of its own. Each of its warps reads 16 of a
@@ -13,15 +20,15 @@ namespace lkv::cuda::general {
 constexpr int kMaxTeams = 2;
 constexpr int kTeamWarps = 4;
 constexpr int kTeamThreads = 32 * kTeamWarps;
-constexpr int kWarps = kMaxTeams * kTeamWarps;
-constexpr int kThreads = 32 * kWarps;
+constexpr int kConsumerWarps = kMaxTeams * kTeamWarps;
+constexpr int kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kWarpTokens = kTileTokens / kTeamWarps;
 
 constexpr int kSlabSteps = 4;  // a step is the K of one matrix instruction: 16 columns, or 16 tokens
 constexpr int kLineBytes = 2 * kSlabColumns;
 
 // Team t uses kTeamBarrier + t.
-enum NamedBarrier : uint8_t { kBlockBarrier = 1, kTeamBarrier };
+enum NamedBarrier : uint8_t { kConsumerBarrier = 1, kWrittenBarrier, kCombineBarrier, kTeamBarrier };
 
 __device__ __forceinline__ int quad_index() { return lane_index() / 4; }
 __device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
@@ -40,25 +47,24 @@ struct Slabs {
     return (slab * Rows + row) * kLineBytes + (chunk ^ row % 8) * 16;
   }
 };
+using QuerySlabs = Slabs<kRows>;
 using ValueSlabs = Slabs<kTileTokens>;
 
 // From the address of a chunk in a line, that of the chunk so many further on. The two numbers share no bit.
 __device__ __forceinline__ uint32_t later_chunk(uint32_t address, int chunks) { return address ^ 16 * chunks; }
 
 // (eight tokens, eight query rows, byte): 8 x 8 matrices, each with a token's weights in 16 bytes.
-template <int Rows>
-using WeightMatrices = Strided<Rows / 8 * 128, 128, 1>;
+using WeightMatrices = Strided<kRows / 8 * 128, 128, 1>;
 
 // (slab, eight query rows, thread): a team's accumulators, four at a time. The epilogue reads those of every eighth
 // thread together, and the XOR spreads them over the banks.
-template <int Rows>
 struct Accumulators {
   __device__ static constexpr uint32_t offset(int slab, int rows, int thread) {
-    return 16 * ((slab * (Rows / 8) + rows) * kTeamThreads + (thread ^ (thread / 8 % 4 | thread / 64 * 4)));
+    return 16 * ((slab * (kRows / 8) + rows) * kTeamThreads + (thread ^ (thread / 8 % 4 | thread / 64 * 4)));
   }
 };
 
-template <int Rows>
+// What both kernels keep there, apart from the values.
 struct Shared {
   // A team's sums of weights for each row, by warp.
   struct Totals {
@@ -66,27 +72,32 @@ struct Shared {
     float4 rounded;
   };
 
-  uint8_t query[kMaxSlabs][Rows][kLineBytes];
-  uint8_t weights[kMaxTeams][kTileTokens * Rows * 2];
-  alignas(16) float peaks[kMaxTeams][Rows][kTeamWarps];
-  Totals totals[kMaxTeams][Rows];
-  float offsets[kMaxTeams][Rows];
-  TokenRange visible[Rows];  // what each row attends, in a dense call
-  WorkQueue<kWarps> work;
-
-  // A tile's values, and after a work item the team's accumulators. A launch may have room for only the first team's.
-  alignas(1024) uint8_t values[kMaxTeams][kLatentSlabs][kTileTokens][kLineBytes];
-
-  static constexpr size_t bytes_for(int teams) { return sizeof(Shared) - (kMaxTeams - teams) * sizeof(values[0]); }
+  uint8_t query[kMaxSlabs][kRows][kLineBytes];
+  uint8_t weights[kMaxTeams][kTileTokens * kRows * 2];
+  alignas(16) float peaks[kMaxTeams][kRows][kTeamWarps];
+  Totals totals[kMaxTeams][kRows];
+  float offsets[kMaxTeams][kRows];
+  TokenRange visible[kRows];  // what each row attends, in a dense call
 };
 
+// A tile's values, and after a work item its team's accumulators.
+using ValueTile = uint8_t[kLatentSlabs][kTileTokens][kLineBytes];
+
+// A thread's two tokens of a tile, and what is added to their scores.
+template <class Row>
+struct TileRows {
+  Row rows[2];
+  float biases[2];
+};
+
+__device__ __forceinline__ void sync_consumers() { ptx::barrier_sync(kConsumerBarrier, kConsumerThreads); }
+
 // A thread's share of one tile's scores, and of its team's output.
-template <int Rows>
-using Scores = float[Rows / 2];
-template <int Rows>
-using Output = Scores<Rows>[kLatentSlabs];
+using Scores = float[kRows / 2];
+using Output = Scores[kLatentSlabs];
 
 // The left operand of one step: [2 * half of the step + token].
 using StepOperand = uint32_t[4];
+using SlabSteps = StepOperand[kSlabSteps];
 
 }  // namespace lkv::cuda::general

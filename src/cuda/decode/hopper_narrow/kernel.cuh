@@ -67,7 +67,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
     if (producer < kProducers) {
       Producer<T>(call, copy, shared, producer).run();
     } else {
-      run_tile_scheduler(call, shared.work);
+      run_tile_scheduler(call, call.schedule, shared.work);
       gpu::fill_idle_rows<Warp>(call, call.schedule);
     }
     return;

@@ -34,12 +34,7 @@ __device__ __forceinline__ void rescore(const Call& call, const WorkItem& item, 
   const Problem& problem = call.problem;
   const CacheView& cache = problem.cache;
   const auto lane = static_cast<int>(pinned(lane_index()));
-  Reader readers[2];
-#pragma unroll
-  for (int t = 0; t < 2; ++t) {
-    const TokenPlace place = locate(call, item.job, token + 8 * t);
-    readers[t] = Reader(cache, place.live ? RowAddress(cache, place.page, place.offset) : RowAddress(), lane % 4);
-  }
+  const TokenPlace places[2] = {locate(call, item.job, token), locate(call, item.job, token + 8)};
   const QueryRow query(call, item.job, item.first_row + min(first_row + lane / 4, item.rows - 1));
   const uint8_t* query_row = query.in(problem.q_latent);
 
@@ -58,7 +53,11 @@ __device__ __forceinline__ void rescore(const Call& call, const WorkItem& item, 
     }
     SlabCodes codes[2];
 #pragma unroll
-    for (int t = 0; t < 2; ++t) readers[t].fetch(slab, codes[t]);
+    for (int t = 0; t < 2; ++t) {
+      // The address is worked out anew for each slab, which takes fewer registers.
+      const GlobalRow row(cache, places[t].page, pinned(places[t].offset));
+      Reader(cache, places[t].live ? row : GlobalRow(), lane % 4).fetch(slab, codes[t]);
+    }
     const SlabOperands operands[2] = {Reader::widen(slab, codes[0], nan_marks), Reader::widen(slab, codes[1], nan_marks)};
     float sums[4] = {};
 #pragma unroll

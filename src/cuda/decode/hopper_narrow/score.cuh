@@ -74,7 +74,7 @@ class ScoreConsumer {
       const auto token = static_cast<int>(pinned(token_));
       scores.apply_factors();
       if constexpr (T::kQuantized) {
-        if (__any_sync(kAllLanes, inexact)) score_again(item, tile * kTileTokens + token, scores.sums);
+        if (__any_sync(kAllLanes, inexact)) score_again(item, tile * kTileTokens + token, handoff, scores.sums);
       }
       mask(summary, tile, token, scores.sums);
     }
@@ -218,15 +218,23 @@ class ScoreConsumer {
     }
   }
 
-  __device__ void score_again(const WorkItem& item, int token, float (&scores)[T::kSums]) const {
-    // A variable index would move the array to local memory, so each turn shifts it and appends four scores.
+  // The new scores wait in the thread's part of the handoff, which is not yet in use, since registers are short.
+  __device__ void score_again(const WorkItem& item, int token, Handoff& handoff, float (&scores)[T::kSums]) const {
+    const auto place_of = [&](int row) {
+      return ptx::shared_address(&(row % 16 == 0 ? handoff.weights : handoff.residuals)[warp_][row / 16][lane_index()]);
+    };
     LKV_KEEP_ROLLED
     for (int row = 0; row < T::kRows; row += 8) {
       float four[4] = {};
       if (row < uniform(item.rows)) rescore<T::kFormat>(call_, item, token, row, four);
-#pragma unroll
-      for (int i = 0; i < T::kSums; ++i) scores[i] = i + 4 < T::kSums ? scores[(i + 4) % T::kSums] : four[i % 4];
+      ptx::store_shared(place_of(row), float4{four[0], four[1], four[2], four[3]});
     }
+#pragma unroll
+    for (int i = 0; i < T::kSums; i += 4) {
+      const auto four = ptx::load_shared<float4>(place_of(2 * i));
+      scores[i] = four.x, scores[i + 1] = four.y, scores[i + 2] = four.z, scores[i + 3] = four.w;
+    }
+    __syncwarp();
   }
 
   const Call& call_;

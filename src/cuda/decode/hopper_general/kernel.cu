@@ -1,0 +1,122 @@
+// The general kernel on Hopper. Producer warps bring rows by TMA, and two teams take the tiles in turn.
+// docs/general-kernel.md has its design.
+#include "cuda/decode/general/query.cuh"
+#include "cuda/decode/hopper_general/producer.cuh"
+#include "cuda/decode/hopper_general/products.cuh"
+#include "cuda/launch.hpp"
+
+namespace lkv::cuda::general {
+namespace {
+
+__device__ __forceinline__ void prepare(HopperShared& shared) {
+  for (int team = 0; team < kMaxTeams; ++team) {
+    expect_warps(shared.full[team], Producer::kArrivals);
+    expect_warps(shared.empty[team], kTeamWarps);
+  }
+  shared.work.prepare(kConsumerWarps + kProducers, kWarps - kConsumerWarps);
+  ptx::async_proxy_fence();
+}
+
+__device__ __forceinline__ void run_team(const Arguments& arguments, const StageLayouts& layouts, HopperShared& shared,
+                                         int warp) {
+  const Call& call = arguments.calls[0];
+  const Call& call_ = call;
+  const int index = warp / kTeamWarps;
+  const int first_row = warp % kTeamWarps * kWarpTokens + quad_index();
+  const WgmmaProducts products(shared, index, warp % kTeamWarps);
+  uint32_t uses = 0;  // of the team's stage
+  for_each_work_item(shared.work, [&](const QueuedItem& queued) __attribute__((always_inline)) {
+    const WorkItem& item = queued.item;
+    LKV_MARK(1);
+    const QueryStager query(call, item);
+    Team team(call, shared, products, warp);
+    query.store_visible(call, item, shared);
+    query.store(call, Element::kBf16, shared);
+    WgmmaProducts::publish_stores();
+    sync_consumers();
+    team.open(1, false);
+    LKV_MARK(2);
+
+    LKV_KEEP_ROLLED
+    for (int left = uniform(item.end_tile - item.first_tile) - index; left > 0; left -= kMaxTeams) {
+      wait(shared.full[index], uses++ % 2);
+      LKV_MARK(3);
+      const Stage& stage = shared.stages[index];
+      const auto label = ptx::load_shared<StageLabel>(ptx::shared_address(&shared.labels[index]));
+      const int cache = uniform(label.cache);
+      TileRows<StagedRow> tile;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        tile.rows[side] = StagedRow(stage, layouts.of[cache], first_row + 8 * side);
+        tile.biases[side] = ptx::load_shared<float>(ptx::shared_address(&stage.biases[first_row + 8 * side]));
+      }
+      team.add_tile(arguments.calls[cache].problem.cache.format, tile, uniform(label.token),
+                    [&] { signal(shared.empty[index]); });
+    }
+    team.epilogue(queued, kMaxTeams, shared.values);
+    __syncwarp();
+  });
+}
+
+// The split-KV combine is done by the warps that don't multiply, which work out its addresses while the teams finish.
+// The block arrives at both of its split barriers before it waits at either.
+__device__ __forceinline__ void run_combine_tasks(const Call& call, CombineQueue& combines, int count) {
+  constexpr int kThreads = 32 * kWarps - kConsumerThreads;
+  const auto thread = static_cast<int>(threadIdx.x - kConsumerThreads);
+  LKV_KEEP_ROLLED
+  for (int i = 0; i < count; ++i) {
+    run_combine_task<kThreads>(call, partial_layout(call), combines, i, thread, kCombineBarrier,
+                               [&](const SplitBarrier& split_barrier) {
+                                 if (i > 0) return;
+                                 ptx::barrier_sync(kWrittenBarrier, 32 * kWarps);
+                                 if (thread == 0) split_barrier.arrive();
+                                 if (thread == 0 && count > 1) SplitBarrier(call, combines.of[1], 0).arrive();
+                               });
+  }
+}
+
+__global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Arguments arguments,
+                                                         const __grid_constant__ StageLayouts layouts) {
+  auto& shared = shared_memory<HopperShared>();
+  const Call& call = arguments.calls[0];
+  const Call& call_ = call;
+  const int warp = warp_index();
+#ifdef LKV_TRACE
+  reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + 232448 - 64)[warp] = 0;
+#endif
+  const auto run_prologue = [&] {
+    prologue(call, arguments.schedule, shared.work, warp, [&] { prepare(shared); }, arguments.calls[1], arguments.schedule, layouts);
+  };
+  if (warp < kConsumerWarps) {
+    ptx::raise_registers<kTeamRegisters>();
+    run_prologue();
+    run_team(arguments, layouts, shared, warp);
+    if (shared.work.combines.wait_for_count() > 0) ptx::barrier_arrive(kWrittenBarrier, 32 * kWarps);
+    return;
+  }
+  ptx::lower_registers<kHelperRegisters>();
+  run_prologue();
+  Producer producer(arguments, layouts, shared, warp - kConsumerWarps);
+  ptx::pdl_wait();
+  LKV_MARK(0);
+  if (warp < kConsumerWarps + kProducers) producer.run();
+  if (warp == kWarps - 2) gpu::fill_idle_rows<Warp>(call, arguments.schedule);
+  if (warp == kWarps - 1) run_tile_scheduler(call, arguments.schedule, shared.work);
+  LKV_MARK(9);
+  run_combine_tasks(call, shared.work.combines, shared.work.combines.wait_for_count());
+  LKV_MARK(10);
+}
+
+}  // namespace
+
+void launch_on_hopper(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  const Arguments arguments(job, call);
+  const StageLayouts layouts{StageLayout(call.problem.cache), StageLayout(arguments.calls[1].problem.cache)};
+#ifdef LKV_TRACE
+  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(32 * kWarps), 232448}, device, stream, arguments, layouts);
+#else
+  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(HopperShared)}, device, stream, arguments, layouts);
+#endif
+}
+
+}  // namespace lkv::cuda::general
