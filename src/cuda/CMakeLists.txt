@@ -24,7 +24,7 @@ endforeach()
 
 # wgmma exists only on sm_90a.
 foreach(source IN LISTS kernel_sources)
-  if(source MATCHES "/decode/hopper[^/]*/[^/]+$")
+  if(source MATCHES "/(decode/hopper[^/]*/[^/]+|index/hopper.cu)$")
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   elseif(source MATCHES "/decode/portable/[^/]+$")
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${portable_decode_flags}")

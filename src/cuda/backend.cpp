@@ -6,6 +6,7 @@
 #include "cuda/decode/decode.hpp"
 #include "cuda/dequant/dispatch.hpp"
 #include "cuda/device.hpp"
+#include "cuda/index/index.hpp"
 #include "cuda/ops/ops.hpp"
 #include "cuda/workspace/allocation.hpp"
 #include "cuda/workspace/workspace.hpp"
@@ -21,10 +22,6 @@ std::string describe_device(const DeviceInfo& device) {
   return text(R"({"index": )", device.index, R"(, "name": )", std::quoted(device.name), R"(, "capability": ")",
               device.capability / 10, '.', device.capability % 10, R"(", "sm_count": )", device.sm_count,
               R"(, "memory_bytes": )", device.memory_bytes, R"(, "l2_bytes": )", device.l2_bytes, '}');
-}
-
-[[noreturn]] void refuse(const char* what, const char* instead) {
-  fail(LKV_ERROR_UNSUPPORTED, what, ", which only the CPU and AMD GPUs take", instead);
 }
 
 class CudaBackend final : public Backend {
@@ -57,12 +54,13 @@ class CudaBackend final : public Backend {
     launch_decode(job, guard.device(), workspace.memory, stream_of(queue));
   }
 
-  [[nodiscard]] size_t workspace_size(const IndexJob& /*job*/, Queue /*queue*/) const override {
-    refuse("the call is the indexer's", "");
+  [[nodiscard]] size_t workspace_size(const IndexJob& job, Queue /*queue*/) const override {
+    return index_workspace_size(job);
   }
 
-  void index(const IndexJob& /*job*/, Workspace /*workspace*/, Queue /*queue*/) const override {
-    refuse("the call is the indexer's", "");
+  void index(const IndexJob& job, Workspace workspace, Queue queue) const override {
+    const DeviceGuard guard(queue.device);
+    launch_index(job, guard.device(), workspace.memory, stream_of(queue));
   }
 
   void append(const AppendJob& job, Queue queue) const override {

@@ -8,7 +8,9 @@
 
 namespace lkv::ptx {
 
-enum class Element : uint8_t { kF16, kBf16 };
+enum class Element : uint8_t { kF16, kBf16, kE4m3, kE5m2 };
+
+LKV_SHARED constexpr bool is_fp8(Element type) { return type == Element::kE4m3 || type == Element::kE5m2; }
 
 // The axis along which an operand in shared memory is contiguous.
 enum class Major : uint8_t { kK, kMN };

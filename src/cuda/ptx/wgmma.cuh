@@ -83,6 +83,13 @@ __device__ __forceinline__ void pin(T (&registers)[Count]) {
                : LKV_BIND_##COUNT(0)                                                                                 \
                : "l"(a.base), "l"(a.step), "l"(b.base), "l"(b.step), "r"(static_cast<uint32_t>(add)),                \
                  "n"(static_cast<int>(MajorA)), "n"(static_cast<int>(MajorB)))
+
+#define LKV_FP8(TYPES)                                                                                               \
+  asm volatile("{ .reg .pred p; .reg .b64 b; add.s64 b, %20, %21; setp.ne.u32 p, %22, 0;"                            \
+               "wgmma.mma_async.sync.aligned.m64n32k32.f32." TYPES " {" LKV_SUMS_16 "},"                             \
+               "{%16,%17,%18,%19}, b, p, 1, 1; }"                                                                    \
+               : LKV_BIND_16(0)                                                                                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.base), "l"(b.step), "r"(static_cast<uint32_t>(add)))
 // clang-format on
 
 // d[64 x N] = a[64 x 16] b[16 x N], plus d if `add`. N is 2 Count. Warp w of the group has rows 16 w to 16 w + 15.
@@ -97,6 +104,18 @@ __device__ __forceinline__ void wgmma(float (&d)[Count], const uint32_t (&a)[4],
 template <Element Type, Major MajorA = Major::kK, Major MajorB = Major::kK, int Count>
 __device__ __forceinline__ void wgmma_shared(float (&d)[Count], Descriptor a, Descriptor b, bool add) {
   LKV_EACH_TYPE(LKV_A_IN_SHARED)
+}
+
+// The same for 8-bit values: a[64 x 32] of TypeA, and b[32 x 32] of e4m3, which is K-major. a[i] has the four values
+// from k = 16 (i / 2) + 4 c. Each addition keeps only about 13 bits below the largest term.
+template <Element TypeA>
+__device__ __forceinline__ void wgmma_fp8(float (&d)[16], const uint32_t (&a)[4], Descriptor b, bool add) {
+  static_assert(is_fp8(TypeA));
+  if constexpr (TypeA == Element::kE4m3) {
+    LKV_FP8("e4m3.e4m3");
+  } else {
+    LKV_FP8("e5m2.e4m3");
+  }
 }
 
 }  // namespace lkv::ptx

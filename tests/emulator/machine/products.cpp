@@ -12,17 +12,27 @@ using ptx::Element;
 using ptx::Major;
 
 constexpr int kRows = 16;
-constexpr int kDepth = 16;
+constexpr int kDepthBytes = 32;
 
 using Column = std::array<float, kRows>;
-using Packed = std::array<uint8_t, 2 * kDepth>;  // a row of A or a column of B
-using Unpacked = std::array<float, kDepth>;
-using LeftOperand = std::array<Column, kDepth>;
+using Packed = std::array<uint8_t, kDepthBytes>;  // a row of A or a column of B
+using Unpacked = std::array<float, kDepthBytes>;  // 16-bit values fill half of it
+using LeftOperand = std::array<Column, kDepthBytes>;
+
+int depth_of(Element type) { return is_fp8(type) ? kDepthBytes : kDepthBytes / 2; }
 
 Unpacked unpack(const Packed& packed, Element type) {
-  const auto codes = bits_as<std::array<uint16_t, kDepth>>(packed);
   Unpacked values;
-  for (int k = 0; k < kDepth; ++k) values[k] = type == Element::kF16 ? from_fp16(codes[k]) : from_bf16(codes[k]);
+  if (is_fp8(type)) {
+    for (int k = 0; k < kDepthBytes; ++k) {
+      values[k] = type == Element::kE4m3 ? from_e4m3(packed[k]) : from_fp16(static_cast<uint16_t>(packed[k] << 8));
+    }
+    return values;
+  }
+  const auto codes = bits_as<std::array<uint16_t, kDepthBytes / 2>>(packed);
+  for (size_t k = 0; k < codes.size(); ++k) {
+    values[k] = type == Element::kF16 ? from_fp16(codes[k]) : from_bf16(codes[k]);
+  }
   return values;
 }
 
@@ -60,7 +70,7 @@ LeftOperand left_operand(Element type, Row row) {
   LeftOperand a;
   for (int m = 0; m < kRows; ++m) {
     const Unpacked values = unpack(row(m), type);
-    for (int k = 0; k < kDepth; ++k) a[k][m] = values[k];
+    for (int k = 0; k < depth_of(type); ++k) a[k][m] = values[k];
   }
   return a;
 }
@@ -71,8 +81,8 @@ float& sum_at(Sums sums, int m, int n) {
   return static_cast<float*>(sums(m % 8 * 4 + n % 8 / 2))[n / 8 * 4 + m / 8 * 2 + n % 2];
 }
 
-Column add_products(Column sums, const LeftOperand& a, const Unpacked& b) {
-  for (int k = 0; k < kDepth; ++k) {
+Column add_products(Column sums, const LeftOperand& a, const Unpacked& b, int depth) {
+  for (int k = 0; k < depth; ++k) {
 #pragma GCC unroll 1
     for (int m = 0; m < kRows; ++m) sums[m] += a[k][m] * b[k];
   }
@@ -83,10 +93,10 @@ Column add_products(Column sums, const LeftOperand& a, const Unpacked& b) {
 template <class Sums, class RightColumn>
 void multiply(const ProductForm& form, Sums sums, const LeftOperand& a, RightColumn column) {
   for (int n = 0; n < form.columns; ++n) {
-    const Unpacked b = unpack(column(n), form.type);
+    const Unpacked b = unpack(column(n), is_fp8(form.type) ? Element::kE4m3 : form.type);
     Column c{};
     for (int m = 0; m < kRows && form.add; ++m) c[m] = sum_at(sums, m, n);
-    c = add_products(c, a, b);
+    c = add_products(c, a, b, depth_of(form.type));
     for (int m = 0; m < kRows; ++m) sum_at(sums, m, n) = c[m];
   }
 }

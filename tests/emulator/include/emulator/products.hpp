@@ -9,7 +9,7 @@ namespace lkv::emulator {
 // What all lanes of a wgmma agree on.
 struct ProductForm {
   int columns = 0;
-  ptx::Element type{};
+  ptx::Element type{};  // of A. B has the same, or e4m3 where that is an 8-bit type
   ptx::Major a_major{};
   ptx::Major b_major{};
   bool a_in_shared = false;

@@ -1,0 +1,24 @@
+// Stands in for src/cuda/ptx/thread_copy.cuh.
+#pragma once
+
+#include <cstring>
+
+#include "emulator/machine.hpp"
+
+namespace lkv::ptx {
+
+// Unlike the others, this one lands at once.
+inline void copy_async_word(uint32_t to, const void* from, emulator::Site at = {}) {
+  emulator::check_global(from, 4, at);
+  std::memcpy(emulator::shared_at(to, 4, 4, at), from, 4);
+}
+
+inline void copy_async_cached(uint32_t to, const void* from, emulator::Site at = {}) {
+  emulator::copy_async(to, from, false, at);
+}
+
+inline void copy_async(uint32_t to, const void* from, uint64_t /*policy*/, emulator::Site at = {}) {
+  emulator::copy_async(to, from, false, at);
+}
+
+}  // namespace lkv::ptx
