@@ -14,7 +14,7 @@ class Limit:
         return measured >= self.value if self.at_least else measured <= self.value
 
     def __str__(self) -> str:
-        return f"{'>=' if self.at_least else '<='} {self.value:g}"
+        return f"{'>=' if self.at_least else '<='} {self.value:.4g}"
 
 
 def _at_least(value: float) -> Limit:
@@ -60,19 +60,52 @@ def _hopper(h200: bool) -> Limits:
             "bf16 rows=64x1, us": Limit(157.3 if h200 else 226.3),
             "bf16 rows=128x1, us": Limit(221.2 if h200 else 246.8),
             "bf16 rows=128x2, us": Limit(427.5 if h200 else 483.7),
+            # What fp8 took on an H200 at commit 76d4a9f. Arithmetic bounds these, and an H100's is as fast.
+            "mxfp4 rows=16x2, us": Limit(103.9),
+            "mxfp4 rows=32x1, us": Limit(103.9),
+            "mxfp4 rows=16x4, us": Limit(137.9),
+            "mxfp4 rows=64x1, us": Limit(137.9),
+            "mxfp4 rows=128x1, us": Limit(243.6),
+            "mxfp4 rows=128x2, us": Limit(473.8),
             "* rows=128x?, over bf16": Limit(1.2),
             "*, over bf16": Limit(1.0),
         },
         # FlashMLA's fp8 kernel rounds the query, whose bits we keep.
-        "peers": {"fp8 *, speed over the best": _at_least(0.95), "*, speed over the best": _at_least(1.0)},
+        "peers": {"fp8 *, speed over the best": _at_least(1 / 1.05), "*, speed over the best": _at_least(1.0)},
+        "fp8-query": {
+            "fp8 64x8192 rows=32x1 *": _at_least(1.0),
+            "fp8 64x8192 *": _at_least(1.07),
+            "*, speed over the best": _at_least(1.0),
+        },
         "host": {"* eager call, us on the host": Limit(15)},
         "append": {"* 256 tokens, us": Limit(3.5)},
+        "gather": {"*, over a copy": Limit(1.3)},
         "workspace": {"* up to batch 512, MiB": Limit(64)},
         "portable": {"* portable kernel, over the headline": Limit(1.35)},
         "formats": {"*, time a byte over *": Limit(1.2)},
         "sparse": {
             "16 heads, over the floor": Limit(1.4),
             "128 heads x 2 tokens, TFLOP/s": _at_least(410),
+            "8 heads, 1 token, us": Limit(8),
+            "8 heads, 32 tokens, us": Limit(19),
+            "*, speed over the best": _at_least(1.0),
+        },
+        "block16": {"mxfp4_block16, over mxfp4": Limit(1.15)},
+        "nvfp4": {"*, over fp8_ds_mla": Limit(1.0)},
+        "v4": {
+            "V4 * x 8 heads, speed over FlashMLA": _at_least(1.6),
+            "V4 *, speed over FlashMLA": _at_least(1.0),
+            "V4.1 *, over V4": Limit(1.0),
+        },
+        "prefill": {"*, over unmasked": Limit(0.6)},
+        "cliffs": {"index types: *": Limit(1.03), "one token each: *": Limit(1.03), "*": Limit(1.25)},
+        "values": {"outliers: *": Limit(2), "extreme: *": Limit(4)},
+        "indexer": {
+            "fp8_index *: scores, speed over DeepGEMM": _at_least(1.0),
+            "mxfp4_index *: scores, speed over DeepGEMM": _at_least(1.4),
+            "*: select, speed over DeepGEMM and vLLM": _at_least(1.0),
+            "*: select less 8 us, over the scores": Limit(1.15),
+            "*: 3 query tokens, over one": Limit(1.6),
         },
         "invariant": {"* batch_invariant, over the headline": Limit(1.25)},
     }

@@ -17,7 +17,7 @@ from latentkv import FORMATS
 from latentkv.bench import probe, suites
 from latentkv.bench.cases import Case
 from latentkv.bench.clock import Clock
-from latentkv.bench.inputs import Inputs
+from latentkv.bench.inputs import Inputs, PagedRows
 from latentkv.bench.report import AFTER_A_KERNEL, Report, Result, SuiteReport
 from latentkv.bench.runner import Runner
 from latentkv.cli import main, options
@@ -199,13 +199,46 @@ def test_a_terminal_gets_a_progress_bar():
     assert b"custom: fp8 1x64" in shown
 
 
+def in_small(case):
+    sizes = dict(q_len=min(case.q_len, 9), q_lens=case.q_lens and (1, 0, 9), q_padding=min(case.q_padding, 3))
+    return replace(case, lengths=(300, 0, 130), cuda_kernel=None, topk=case.topk and 200, **sizes)
+
+
 def test_every_kind_of_gpu_case_runs_in_small_on_the_cpu(runner):
     cases = [case for gpu in ("cuda", "hip") for suite in suites.named_suites(["all"], gpu) for case in suite.cases]
-    small = {replace(c, lengths=(300, 0, 130), cuda_kernel=None, topk=c.topk and 200) for c in cases}
-    for case in small:
+    for case in dict.fromkeys(map(in_small, cases)):
         result = runner.run(case)
         assert result.status == "ok", (case, result.note)
         assert (result.mib if case.kind == "workspace" else result.error) is not None
+
+
+@pytest.mark.parametrize(
+    ("call", "ignored", "case"),
+    [
+        ("decode", "causal", Case((70,), q_len=20, causal=False)),
+        ("sparse_decode", "sink", Case.of((70,), "fp8_ds_v4", topk=9, window_format="fp8_ds_v41")),
+        ("sparse_decode", "extra", Case.of((70,), "fp8_ds_v4", topk=9, window_format="fp8_ds_v41")),
+    ],
+)
+def test_an_ignored_argument_is_seen(runner, monkeypatch, call, ignored, case):
+    right = getattr(lkv, call)
+    monkeypatch.setattr(
+        lkv, call, lambda *rest, **named: right(*rest, **{k: named[k] for k in named.keys() - {ignored}})
+    )
+    assert runner.run(case).status == "wrong"
+
+
+def test_a_wrong_gather_is_seen(runner, monkeypatch):
+    gather = lkv.gather
+    monkeypatch.setattr(lkv, "gather", lambda cache, slots, out: gather(cache, slots.flip(0), out))
+    assert runner.run(Case((70,), kind="gather")).status == "wrong"
+
+
+@pytest.mark.parametrize(("format", "page_size"), [("fp8_ds_v4", 64), ("fp8_index", 48), ("mxfp4", 64)])
+def test_a_long_cache_holds_the_values_that_are_checked_against(format, page_size):
+    rows = PagedRows(Case.of((25000,), format, page_size=page_size), CPU, copies=2)
+    slots = rows.slots(0)[::7].contiguous()
+    assert torch.equal(lkv.gather(rows.caches[1], slots), rows.values(slots).bfloat16())
 
 
 @pytest.mark.parametrize("format", FORMATS)

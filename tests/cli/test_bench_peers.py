@@ -14,14 +14,16 @@ import latentkv as lkv
 from latentkv.bench import tables
 from latentkv.bench.cases import Case
 from latentkv.bench.clock import Clock
+from latentkv.bench.indexer import IndexInputs
 from latentkv.bench.inputs import Inputs
 from latentkv.bench.peers import PEERS, installed_peers
 from latentkv.bench.report import SuiteReport
 from latentkv.bench.runner import Runner
-from latentkv.compat import aiter
+from latentkv.compat import aiter, deep_gemm, flash_mla
 
 CPU = torch.device("cpu")
-BY_NAME = {peer.name: peer for peer in PEERS}
+BY_NAME = {peer.name: peer for peer in PEERS if (peer.name, peer.kind) != ("PyTorch", "index")}
+V4 = Case.of((700, 70), "fp8_ds_v4", heads=8, topk=128, window_format="fp8_ds_v4")
 
 
 def attend(q, cache, tables, lengths, scale, causal):
@@ -183,6 +185,47 @@ def test_aiter_is_given_the_same_job_in_the_gpus_own_fp8(monkeypatch, format, ow
     assert not persistent.kwargs["work_indptr"].any()  # as the adapter's plan leaves it
 
 
+def test_flash_mla_is_given_both_of_v4s_caches_and_the_sink(monkeypatch):
+    theirs = run_with("vLLM FlashMLA", flash_mla, V4, monkeypatch).peers["vLLM FlashMLA"]
+    assert theirs.us, theirs.note
+    assert theirs.error < 8e-3
+
+
+@pytest.mark.parametrize(("format", "topk"), [("mxfp4_index", None), ("fp8_index", 16)])
+def test_deep_gemm_and_vllms_top_k_are_given_the_same_job(monkeypatch, format, topk):
+    """The adapter, which has DeepGEMM's signatures, stands in for it."""
+
+    def top_k(scores, ends, out, workspace, k, longest):
+        assert workspace.nbytes == 1 << 20
+        out.copy_(scores.masked_fill(torch.arange(longest) >= ends[:, None], -torch.inf).topk(k).indices)
+
+    def per_row(scores, next_n, lengths, out, rows, stride0, stride1, k):
+        assert (next_n, rows, (stride0, stride1)) == (1, len(scores), scores.stride())
+        top_k(scores, lengths[:, 0], out, torch.empty(1 << 18), k, scores.shape[1])
+
+    def to_slots(requests, table, positions, *, BLOCK_SIZE, NUM_TOPK_TOKENS):
+        assert positions.shape[1] == NUM_TOPK_TOKENS
+        return table[requests].gather(1, positions.long() // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+
+    sparse_utils = SimpleNamespace(triton_convert_req_index_to_global_index=to_slots)
+    monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.mla.sparse_utils", sparse_utils)
+    monkeypatch.setitem(sys.modules, "vllm._custom_ops", SimpleNamespace(top_k_per_row_decode=per_row))
+    monkeypatch.setattr(torch.ops, "_C", SimpleNamespace(persistent_topk=top_k, cooperative_topk=top_k), raising=False)
+    peer = BY_NAME["DeepGEMM"]
+    inputs = IndexInputs(peer.nearest_case(Case.of((200, 70), format, heads=32, q_len=3, topk=topk)), CPU, copies=2)
+    errors = [inputs.error(calls[-1]()) for _, calls in peer.variants(deep_gemm, inputs)]
+    assert len(errors) == (3 if topk else 1)
+    assert max(errors) < 2e-3
+
+
+def test_a_suite_without_peers_leaves_them_to_one_that_has_them():
+    runner = Runner(Clock(CPU, cold_bytes=0, seconds=0), installed_peers("cpu"))
+    case = Case.of((70, 70), "fp8_index")
+    alone, beside = runner.run(case, with_peers=False), runner.run(case)
+    assert (alone.peers, alone.us) == ({}, beside.us)
+    assert beside.peers["PyTorch"].us > 0
+
+
 def crash(*_):
     raise AssertionError("no kernel for this card\nand a long trace")
 
@@ -226,7 +269,8 @@ def test_the_kernels_in_vllm_are_given_the_same_job(name, cuda):
     pytest.importorskip(peer.module)
     runner = Runner(Clock(torch.device(cuda), cold_bytes=0, seconds=0), [peer])
     cases = [Case((700, 70), format, q_len=2) for format in peer.formats]
-    for case in cases + [Case((700, 70), format, q_len=2, topk=128) for format in peer.sparse_formats]:
+    cases += [Case.of((700, 70), format, q_len=2, topk=128) for format in peer.sparse_formats]
+    for case in cases + [V4] * ("fp8_ds_v4" in peer.sparse_formats):
         theirs = runner.run(case).peers[name]
         assert theirs.us, theirs.note
 
@@ -235,5 +279,5 @@ def test_only_installed_peers_get_a_column(tmp_path, monkeypatch):
     (tmp_path / "flash_mla.py").touch()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     assert [peer.name for peer in installed_peers("cuda")] == ["PyTorch", "FlashMLA"]
-    assert [peer.name for peer in installed_peers("hip")] == ["PyTorch"]
-    assert [peer.name for peer in installed_peers("cpu")] == ["PyTorch"]
+    assert [peer.name for peer in installed_peers("hip")] == ["PyTorch", "PyTorch"]  # for decode, and the indexer
+    assert [peer.name for peer in installed_peers("cpu")] == ["PyTorch", "PyTorch"]

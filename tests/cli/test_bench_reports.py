@@ -28,6 +28,7 @@ def timed(us, **fields):
         (Metric("", [A, B]), 4, ""),
         (Metric("", [A, B], combine=max), 8, ""),
         (Metric("", [B], baseline=[A]), 4, ""),
+        (Metric("", [B], baseline=[A], allowance=3), 2.5, ""),
         (Metric("", [A], quantity=methodcaller("speedup", "PyTorch")), 3, ""),
         (Metric("", [A, B], quantity=methodcaller("speedup", "PyTorch")), None, "not measured"),
         (Metric("", [A, C]), None, "wrong"),
@@ -69,6 +70,9 @@ def test_the_linear_suite_gives_1_only_for_time_that_grows_linearly(power, value
 
 def test_the_work_of_a_case():
     assert Case((1,)).flops == 34_816
+    assert Case((3,), q_len=4).flops == 6 * 34_816
+    assert Case((3, 5), q_lens=(4, 1), causal=False).flops == 17 * 34_816
+    assert Case.of((999,), "nvfp4_ds_v41", topk=512, window_format="fp8_ds_v41").cache_bytes == 512 * 288 + 128 * 528
     sparse = Case((8192, 100), "fp8_ds_mla", heads=128, q_len=2, topk=2048)
     assert sparse.bytes_moved == 2 * 2148 * 656 + 512 * 1088 * 2
     assert sparse.flops == 2 * 2148 * 128 * 2176

@@ -8,11 +8,13 @@ from typing import Any, Literal
 from latentkv._formats import INDEX_FORMATS, layout_of, widths_of
 
 MX_BLOCK = 32
+WINDOW = 128  # the recent rows that DeepSeek V4 attends
 
 # decode: time on the device. host: time that an eager decode holds its caller. append: time on the device.
 # workspace: the size that decode asks for. memory: how far a decode raises the process's peak.
-# index: time of the indexer's scores, or with `topk` of its selection.
-Kind = Literal["decode", "host", "append", "workspace", "memory", "index"]
+# index: time of the indexer's scores, or with `topk` of its selection. gather: time to read every request's rows.
+Kind = Literal["decode", "host", "append", "workspace", "memory", "index", "gather"]
+Values = Literal["normal", "outliers-100", "outliers-3000", "extreme-columns", "extreme-tokens", "extreme-blocks"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Case:
     threads: int | None = None
     kind: Kind = "decode"
     appended: int = 0
+    query: Literal["fp8", "fp16"] | None = None  # by default, the cache's own 16-bit type, or bf16
+    causal: bool = True
+    q_lens: tuple[int, ...] | None = None  # each request's query tokens, by qo_indptr, in place of q_len
+    q_padding: int = 0  # query tokens past the last of those
+    gives_max_q_len: bool = True
+    int64: bool = False  # the table's and the lengths' type
+    values: Values = "normal"
+    window_format: str | None = None  # of a cache of recent rows, which a sparse call attends too, with a sink
 
     @classmethod
     def of(cls, lengths: tuple[int, ...], format: str, **fields: Any) -> "Case":
@@ -45,6 +55,10 @@ class Case:
     @property
     def batch(self) -> int:
         return len(self.lengths)
+
+    @property
+    def query_lengths(self) -> tuple[int, ...]:
+        return self.q_lens or (self.q_len,) * self.batch
 
     @property
     def width(self) -> int:
@@ -71,16 +85,33 @@ class Case:
         return self.q_len * sum(min(length, self.topk) for length in self.lengths)
 
     @property
+    def cache_bytes(self) -> int:
+        """What a call reads of its caches."""
+        window = layout_of(self.window_format, self.latent_dim, self.rope_dim).token_bytes if self.window_format else 0
+        return self.rows_read * self.row_bytes + self.batch * self.q_len * WINDOW * window
+
+    @property
     def bytes_moved(self) -> int:
-        """Cache rows, query and output."""
+        """Cache rows, query and output. The indexer's are its keys alone."""
+        if self.kind == "index":
+            return self.cache_bytes
+        if self.kind == "gather":
+            return self.cache_bytes + self.rows_read * self.width * 2
         element = 4 if self.format == "fp32" else 2
-        query_rows = self.batch * self.q_len * self.heads
-        return self.rows_read * self.row_bytes + query_rows * (self.width + self.latent_dim) * element
+        row = self.width * (1 if self.query == "fp8" else element) + self.latent_dim * element
+        return self.cache_bytes + sum(self.query_lengths) * self.heads * row
 
     @property
     def flops(self) -> int:
-        rows_sharing = self.heads * (self.q_len if self.topk is None else 1)
-        return 2 * self.rows_read * rows_sharing * (self.width + self.latent_dim)
+        if self.topk is None:
+            pairs = sum(map(self._visible_pairs, self.query_lengths, self.lengths))
+        else:
+            pairs = self.rows_read + (self.batch * self.q_len * WINDOW if self.window_format else 0)
+        return 2 * pairs * self.heads * (self.width + self.latent_dim)
+
+    def _visible_pairs(self, q_len: int, length: int) -> int:
+        seeing = min(q_len, length)
+        return seeing * length - seeing * (seeing - 1) // 2 if self.causal else q_len * length
 
     @property
     def name(self) -> str:
@@ -92,11 +123,19 @@ class Case:
             (self.kind != "decode", self.kind),
             (True, f"{self.batch}x{longest}" if shortest == longest else f"{self.batch}x({shortest}..{longest})"),
             (self.heads != 16 or self.q_len != 1, f"rows={self.heads}x{self.q_len}"),
+            (self.q_lens is not None, f"qo_indptr<={max(self.query_lengths)}"),
+            (self.q_padding > 0, f"padding={self.q_padding}"),
+            (not self.gives_max_q_len, "no-max_q_len"),
+            (self.query is not None, f"q={self.query}"),
+            (not self.causal, "unmasked"),
+            (self.int64, "int64"),
+            (self.values != "normal", self.values),
             (self.page_size != 64, f"page={self.page_size}"),
             ((self.latent_dim, self.rope_dim) != widths_of(self.format), f"width={self.latent_dim}+{self.rope_dim}"),
             (not self.padded_scales, f"scales={self.width // MX_BLOCK}"),
             (self.separate_rope, "rope-apart"),
             (self.topk is not None, f"topk={self.topk}"),
+            (self.window_format is not None, f"window={self.window_format}"),
             (self.batch_invariant, "invariant"),
             (self.cuda_kernel is not None, f"{self.cuda_kernel}"),
             (self.threads is not None, f"threads={self.threads}"),

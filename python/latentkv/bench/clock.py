@@ -16,6 +16,7 @@ Call = Callable[[], object]
 
 _SAMPLES = 7
 _CALLS_A_GRAPH = 8  # at least
+_MOST_SAMPLING_SECONDS = 0.5  # on a GPU
 _MOST_COPIES = 2048
 _EAGER_CALLS = 200  # few enough for the driver to queue without waiting for the GPU
 _REST_SECONDS = 0.1  # so that a figure doesn't inherit the power throttling of the one before
@@ -137,8 +138,9 @@ class Clock:
         graph = self._capture(calls, repeats)
         self._outwait_frees()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        samples = []
-        for _ in range(_SAMPLES):
+        samples: list[float] = []
+        deadline = time.perf_counter() + _MOST_SAMPLING_SECONDS
+        while len(samples) < _SAMPLES and (not samples or time.perf_counter() < deadline):
             graph.replay()  # the GPU works on this one while the host launches the one that counts
             start.record()
             graph.replay()

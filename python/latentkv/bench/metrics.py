@@ -18,13 +18,14 @@ def geometric_mean(values: Sequence[float]) -> float:
 
 @dataclass(frozen=True)
 class Metric:
-    """`quantity`, combined over `cases`, and divided by the same over `baseline` where there is one."""
+    """`quantity`, combined over `cases`, less `allowance`, and over the same of `baseline` where there is one."""
 
     name: str
     cases: Sequence[Case]
     baseline: Sequence[Case] = ()
     quantity: Quantity = attrgetter("us")
     combine: Callable[[Sequence[float]], float] = geometric_mean
+    allowance: float = 0
 
     def summarize(self, results: Mapping[Case, Result]) -> Summary:
         figures = {}
@@ -36,7 +37,7 @@ class Metric:
                 return Summary(self.name, None, "not measured")
             figures[case] = figure
 
-        value = self.combine([figures[case] for case in self.cases])
+        value = max(0, self.combine([figures[case] for case in self.cases]) - self.allowance)
         if self.baseline:
             value /= self.combine([figures[case] for case in self.baseline])
         return Summary(self.name, value)
@@ -47,6 +48,7 @@ class Suite:
     name: str
     title: str
     metrics: Sequence[Metric]
+    with_peers: bool = True
 
     @property
     def cases(self) -> list[Case]:

@@ -1,4 +1,4 @@
-"""Other libraries' MLA decode, called as their users call it, on the nearest thing to the case that they take.
+"""Other libraries, called as their users call them, on the nearest thing to the case that they take.
 
 Planning that a peer can do ahead is done ahead, outside its time.
 """
@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 
 import latentkv as lkv
-from latentkv.bench import aiter_calls
-from latentkv.bench.cases import Case
+from latentkv._formats import INDEX_FORMATS
+from latentkv.bench import aiter_calls, indexer
+from latentkv.bench.cases import Case, Kind
 from latentkv.bench.inputs import Inputs, causal_mask
 
 # One call for each copy of the cache. Each returns the output, with the elements of `Inputs.out`.
@@ -29,18 +31,19 @@ class Peer:
     name: str
     devices: tuple[str, ...]
     module: str
-    variants: Callable[[ModuleType, Inputs], Variants]
+    variants: Callable[[ModuleType, Any], Variants]  # of the inputs of its kind of case
     page_size: int | None = None  # the only one it takes
     formats: tuple[str, ...] = ("bf16",)
     sparse_formats: tuple[str, ...] = ()
+    kind: Kind = "decode"
 
     def nearest_case(self, case: Case) -> Case | None:
-        """A dense cache that it can't read becomes a bf16 one."""
-        if case.topk and case.format not in self.sparse_formats:
+        """A dense cache that it can't read becomes one of its first format. It rounds the query itself."""
+        if case.kind != self.kind or (case.topk and case.format not in self.sparse_formats):
             return None
-        format = case.format if case.topk or case.format in self.formats else "bf16"
+        format = case.format if case.topk or case.format in self.formats else self.formats[0]
         page_size = self.page_size or case.page_size
-        return replace(case, format=format, page_size=page_size, padded_scales=True, separate_rope=False)
+        return replace(case, format=format, page_size=page_size, padded_scales=True, separate_rope=False, query=None)
 
     def installed(self) -> bool:
         return importlib.util.find_spec(self.module.partition(".")[0]) is not None
@@ -130,13 +133,21 @@ def _flash_mla_sparse_decode(flash_mla: ModuleType, inputs: Inputs) -> Variants:
     """Padding the query to 64 heads is left out of its time."""
     case, plan = inputs.case, flash_mla.get_mla_metadata()[0]
     q = torch.nn.functional.pad(inputs.q, (0, 0, 0, -case.heads % 64))
-    options = {"softmax_scale": case.sm_scale, "is_fp8_kvcache": True, "indices": inputs.indices}
+    options = {"softmax_scale": case.sm_scale, "is_fp8_kvcache": True}
+    unpaged = (None, None, case.latent_dim, plan)
 
-    def run(cache: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = flash_mla.flash_mla_with_kvcache(q, cache, None, None, case.latent_dim, plan, **options)[0]
+    def run(cache: torch.Tensor, **lists: Any) -> torch.Tensor:
+        out: torch.Tensor = flash_mla.flash_mla_with_kvcache(q, cache, *unpaged, **options, **lists)[0]
         return out[:, :, : case.heads]
 
-    yield "sparse decode", [partial(run, cache.data[:, :, None]) for cache in inputs.caches]
+    caches = [cache.data[:, :, None] for cache in inputs.caches]
+    if inputs.window is None or inputs.sink is None:
+        yield "sparse decode", [partial(run, cache, indices=inputs.indices) for cache in caches]
+        return
+    sink = torch.nn.functional.pad(inputs.sink, (0, -case.heads % 64))
+    both = partial(run, indices=inputs.window_slots, extra_indices_in_kvcache=inputs.indices, attn_sink=sink)
+    pairs = zip(inputs.window.caches, caches, strict=True)
+    yield "sparse decode", [partial(both, recent.data[:, :, None], extra_k_cache=cache) for recent, cache in pairs]
 
 
 def _flash_mla_sparse_prefill(flash_mla: ModuleType, inputs: Inputs) -> Variants:
@@ -151,9 +162,9 @@ def _flash_mla_sparse_prefill(flash_mla: ModuleType, inputs: Inputs) -> Variants
 
 
 def _vllm_flash_mla(flash_mla: ModuleType, inputs: Inputs) -> Variants:
-    dense = {"bf16": _flash_mla, "fp8": _flash_mla_fp8}
-    sparse = {"bf16": _flash_mla_sparse_prefill, "fp8_ds_mla": _flash_mla_sparse_decode}
-    return (sparse if inputs.case.topk else dense)[inputs.case.format](flash_mla, inputs)
+    if inputs.case.format == "bf16":
+        return (_flash_mla_sparse_prefill if inputs.case.topk else _flash_mla)(flash_mla, inputs)
+    return (_flash_mla_sparse_decode if inputs.case.topk else _flash_mla_fp8)(flash_mla, inputs)
 
 
 def _flashinfer(mla: ModuleType, inputs: Inputs) -> Variants:
@@ -291,11 +302,22 @@ PEERS = (
         _vllm_flash_mla,
         page_size=64,
         formats=("bf16", "fp8"),
-        sparse_formats=("bf16", "fp8_ds_mla"),
+        sparse_formats=("bf16", "fp8_ds_mla", "fp8_ds_v4"),
     ),
     Peer("vLLM FA3", ("cuda",), "vllm.vllm_flash_attn", _vllm_flash_attention),
     Peer("aiter", ("hip",), "aiter.mla", aiter_calls.variants, page_size=1, formats=("bf16", "fp8", "fp8_fnuz")),
     Peer("vLLM", ("cpu",), "vllm._custom_ops", _vllm, page_size=16),
+    Peer("PyTorch", ("cpu", "hip"), "torch", indexer.pytorch, formats=INDEX_FORMATS, kind="index"),
+    Peer(
+        "DeepGEMM",
+        ("cuda",),
+        "vllm.third_party.deep_gemm",
+        indexer.deep_gemm,
+        page_size=64,
+        formats=("fp8_index",),
+        sparse_formats=("fp8_index",),
+        kind="index",
+    ),
 )
 
 

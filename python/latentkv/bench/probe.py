@@ -49,19 +49,28 @@ class Floor:
         if key not in self._known:
             read: Callable[[int, int, int], None] = self._read_on_gpu if on_gpu else self._read_on_cpu
             variants = getattr(library(), f"lkv_probe_{self._clock.kind}_read_variants")()
-            buffers = self._buffers(nbytes)
+            buffers = [buffer.data_ptr() for buffer in self._buffers(nbytes)]
             self._known[key] = min(
                 self._clock.time_us([functools.partial(read, variant, buffer, nbytes) for buffer in buffers])
                 for variant in range(variants)
             )
         return self._known[key]
 
-    def _buffers(self, nbytes: int) -> range:
+    def copy_us(self, nbytes: int) -> float:
+        """The faster of a memcpy and a kernel that read half of `nbytes` and write the other half."""
+        halves = self._buffers(max(1024, nbytes // 1024 * 1024)).view(torch.int32).unflatten(1, (2, -1))
+        pairs = [pair.unbind() for pair in halves]
+        memcpys = [functools.partial(target.copy_, source) for source, target in pairs]
+        kernels = [functools.partial(torch.bitwise_not, source, out=target) for source, target in pairs]
+        return min(self._clock.time_us(memcpys), self._clock.time_us(kernels))
+
+    def _buffers(self, nbytes: int) -> torch.Tensor:
+        """[copies, nbytes / 8]"""
         total = self._clock.copies(nbytes) * nbytes
         if self._pool.nbytes < total:
             # Random, since memory that holds only zeros can be faster to read.
             self._pool = self._pool.new_empty((total + (16 << 20)) // 8).random_()
-        return range(self._pool.data_ptr(), self._pool.data_ptr() + total, nbytes)
+        return self._pool[: total // 8].view(-1, nbytes // 8)
 
     def _read_on_cpu(self, variant: int, address: int, nbytes: int) -> None:
         library().lkv_probe_cpu_read(variant, address, nbytes, latentkv.threads())

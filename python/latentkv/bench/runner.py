@@ -14,9 +14,9 @@ import torch
 import latentkv as lkv
 from latentkv.bench import probe
 from latentkv.bench.cases import Case
-from latentkv.bench.clock import Call, Clock
-from latentkv.bench.indexer import IndexCall
-from latentkv.bench.inputs import Inputs
+from latentkv.bench.clock import Clock
+from latentkv.bench.indexer import IndexInputs
+from latentkv.bench.inputs import Inputs, PagedRows, relative_error
 from latentkv.bench.peers import Peer
 from latentkv.bench.report import FAILED, SKIPPED, UNSUPPORTED, WRONG, PeerResult, Result
 from latentkv.verify.checks import SCORE_BOUND, error_bound
@@ -49,12 +49,6 @@ def _settings(case: Case) -> Iterator[None]:
         yield
 
 
-def _decode_calls(inputs: Inputs) -> list[Call]:
-    decode = lkv.decode if inputs.indices is None else lkv.sparse_decode
-    options = inputs.decode_options()
-    return [partial(decode, inputs.q, cache, out=inputs.out, **options) for cache in inputs.caches]
-
-
 class Runner:
     """Keeps each result, floor and peer's time, so that suites which share them pay once."""
 
@@ -65,15 +59,21 @@ class Runner:
         self._peer_results: dict[tuple[Peer, Case], PeerResult] = {}
         self.results: dict[Case, Result] = {}
 
-    def run(self, case: Case) -> Result:
-        if case in self.results:
-            return self.results[case]
-        result = self.results[case] = Result(case.name, case.format, case.batch, sum(case.lengths))
+    def run(self, case: Case, with_peers: bool = True) -> Result:
+        result = self.results.get(case) or self._measure(case)
+        if with_peers and result.us is not None:
+            result = replace(result, peers=self._peers_for(case))
+        self.results[case] = result
+        return result
+
+    def _measure(self, case: Case) -> Result:
+        result = Result(case.name, case.format, case.batch, sum(case.lengths))
         measure = {
             "decode": self._decode,
             "index": self._index,
             "host": self._host,
             "append": self._append,
+            "gather": self._gather,
             "workspace": self._workspace,
             "memory": self._memory,
         }[case.kind]
@@ -88,17 +88,17 @@ class Runner:
             result.status, result.note = SKIPPED, "its caches do not fit in this device's free memory"
         except (RuntimeError, ValueError, TypeError) as error:
             result.status, result.note = FAILED, _summary(error)
-        if result.us is not None:
-            result.peers |= self._peers_for(case)
         return result
 
     def _inputs(self, case: Case, copies: int | None = None, one_page: bool = False) -> Inputs:
-        copies = copies or self._clock.copies(case.rows_read * case.row_bytes)
-        return Inputs(case, self._clock.device, copies, one_page)
+        return Inputs(case, self._clock.device, copies or self._clock.copies(case.cache_bytes), one_page)
+
+    def _index_inputs(self, case: Case) -> IndexInputs:
+        return IndexInputs(case, self._clock.device, self._clock.copies(case.cache_bytes))
 
     @staticmethod
     def _name_kernel(inputs: Inputs, result: Result) -> None:
-        result.kernel = lkv.explain(inputs.q, inputs.caches[0], **inputs.decode_options()).kernel
+        result.kernel = lkv.explain(**inputs.arguments()[0]).kernel
         wanted = inputs.case.cuda_kernel
         if wanted is not None and wanted not in result.kernel:
             raise NotImplementedError(f"asked for the {wanted} kernel, but the call takes {result.kernel}")
@@ -117,7 +117,7 @@ class Runner:
         inputs = self._inputs(case)
         self._name_kernel(inputs, result)
         self._clock.rest()
-        result.us = self._clock.time_us(_decode_calls(inputs))
+        result.us = self._clock.time_us(inputs.calls())
         self._judge_output(inputs, result)
         result.floor_us = self._floor.time_us(case.bytes_moved)
         result.gbps = case.bytes_moved / result.us / 1e3
@@ -129,25 +129,26 @@ class Runner:
             result.peak_share = (result.floor_us if instruction_set == "amx" else result.peak_us) / result.us
 
     def _index(self, case: Case, result: Result) -> None:
-        call = IndexCall(self._inputs(case))
-        ours = call.ours()
+        inputs = self._index_inputs(case)
+        calls = inputs.calls()
         self._clock.rest()
-        result.us = self._clock.time_us(ours)
-        self._judge_error(call.error(ours[0]()), SCORE_BOUND, result)
-        key_bytes = case.rows_read * case.row_bytes
-        result.floor_us, result.gbps = self._floor.time_us(key_bytes), key_bytes / result.us / 1e3
-        if not any(peer.name == "PyTorch" for peer in self._peers):
-            return
-        for variant, theirs in call.pytorch_variants():
-            best = result.peers.get("PyTorch", PeerResult()).us or math.inf
-            us = self._clock.time_us([theirs], give_up_us=2 * best)
-            if us < best:
-                result.peers["PyTorch"] = PeerResult(us, call.error(theirs()), variant)
+        result.us = self._clock.time_us(calls)
+        self._judge_error(inputs.error(calls[0]()), SCORE_BOUND, result)
+        result.floor_us, result.gbps = self._floor.time_us(case.bytes_moved), case.bytes_moved / result.us / 1e3
+
+    def _gather(self, case: Case, result: Result) -> None:
+        rows = PagedRows(case, self._clock.device, self._clock.copies(case.bytes_moved))
+        slots = torch.cat([rows.slots(request) for request in range(case.batch)])
+        outs = slots.new_zeros(len(rows.caches), len(slots), case.width, dtype=torch.bfloat16)
+        calls = [partial(lkv.gather, cache, slots, out) for cache, out in zip(rows.caches, outs, strict=True)]
+        result.us = self._clock.time_us(calls)
+        self._judge_error(float(relative_error(outs[-1], rows.values(slots))), error_bound("bf16"), result)
+        result.floor_us, result.gbps = self._floor.copy_us(case.bytes_moved), case.bytes_moved / result.us / 1e3
 
     def _host(self, case: Case, result: Result) -> None:
         inputs = self._inputs(case, copies=1)
         self._name_kernel(inputs, result)
-        result.us = self._clock.host_us(_decode_calls(inputs)[0])
+        result.us = self._clock.host_us(inputs.calls()[0])
         self._judge_output(inputs, result)
 
     def _append(self, case: Case, result: Result) -> None:
@@ -158,28 +159,28 @@ class Runner:
         kv = rows.to(inputs.q.dtype)
         result.us = self._clock.time_us([partial(lkv.append, cache, kv, slots) for cache in inputs.caches])
         written = lkv.dequantize(inputs.caches[-1]).flatten(0, 1)[slots]
-        self._judge_error(float((written - rows).norm() / rows.norm()), error_bound("bf16"), result)
+        self._judge_error(float(relative_error(written, rows)), error_bound("bf16"), result)
 
     def _workspace(self, case: Case, result: Result) -> None:
         inputs = self._inputs(case, copies=1, one_page=True)
         self._name_kernel(inputs, result)
-        result.mib = lkv.workspace_size(inputs.q, inputs.caches[0], **inputs.decode_options()) / 2**20
+        result.mib = lkv.workspace_size(**inputs.arguments()[0]) / 2**20
 
     def _memory(self, case: Case, result: Result) -> None:
         short = self._inputs(replace(case, lengths=(_WARM_LENGTH,) * case.batch), copies=1, one_page=True)
         inputs = self._inputs(case, copies=1, one_page=True)
         self._name_kernel(inputs, result)
-        _decode_calls(short)[0]()
+        short.calls()[0]()
         try:
             probe.reset_peak_memory()
             before = probe.peak_memory_mib()
         except OSError as error:
             raise _CannotMeasureError(f"this system does not tell a process's peak memory: {error}") from None
-        _decode_calls(inputs)[0]()
+        inputs.calls()[0]()
         result.mib = probe.peak_memory_mib() - before
 
     def _peers_for(self, case: Case) -> dict[str, PeerResult]:
-        if case.kind != "decode" or case.batch_invariant or case.cuda_kernel or case.threads:
+        if case.batch_invariant or case.cuda_kernel or case.threads:
             return {}
         found = {}
         for peer in self._peers:
@@ -195,7 +196,7 @@ class Runner:
         best = PeerResult()
         try:
             module = importlib.import_module(peer.module)
-            inputs = self._inputs(case)
+            inputs = self._index_inputs(case) if case.kind == "index" else self._inputs(case)
             for variant, calls in peer.variants(module, inputs):
                 self._clock.rest()
                 us = self._clock.time_us(calls, give_up_us=2 * (best.us or math.inf))

@@ -110,7 +110,7 @@ def _run_suites(chosen: Sequence[Suite], runner: "Runner", output: Output) -> It
         with output.progress(len(suite.cases)) as begin:
             for case in suite.cases:
                 begin(f"{suite.name}: {case.format} {case.name}")
-                results.append(runner.run(case))
+                results.append(runner.run(case, suite.with_peers))
         summaries = [metric.summarize(runner.results) for metric in suite.metrics]
         yield SuiteReport(suite.name, suite.title, results, summaries)
 
