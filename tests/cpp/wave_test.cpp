@@ -4,7 +4,7 @@
 #include "cpu_case.hpp"
 #include "gpu/append.cuh"
 #include "gpu/combine.cuh"
-#include "gpu/dequantize.cuh"
+#include "gpu/gather.cuh"
 #include "gpu/merge.cuh"
 
 namespace lkv::test {
@@ -50,7 +50,7 @@ TYPED_TEST(GpuCode, AppendAndDequantizeAgreeWithTheCpu) {
 
     std::vector<float> values(source.size());
     const DequantizeJob job{cache.view, {bytes(values.data()), 2 * kStride, kStride}};
-    TypeParam::run([&] { gpu::dequantize<TypeParam>(job, coding); });
+    TypeParam::run([&] { gpu::gather<TypeParam>(gpu::GatherCall(job)); });
     for (int i = 0; i < 2 * kWidth; ++i) ASSERT_EQ(values[i], expected.value(i / kWidth, i % kWidth)) << format.name;
   }
 }

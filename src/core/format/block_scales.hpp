@@ -46,7 +46,7 @@ struct BlockScales {
 #else
     const int32_t index = column >> __builtin_ctz(block);
 #endif
-    return transposed ? index % 4 * 8 + index / 4 : index;
+    return transposed ? (index & 3) * 8 + (index >> 2) : index;
   }
 };
 

@@ -12,9 +12,8 @@ namespace lkv::hip {
 constexpr int kWaveThreads = 64;
 constexpr int kMaxRowThreads = 4 * kWaveThreads;
 
-template <class Job>
-struct RowArguments {
-  Job job;
+struct AppendArguments {
+  AppendJob job;
   gpu::RowCoding coding;
 };
 

@@ -1,23 +1,14 @@
 // The kernels that write and read whole rows of a cache.
 #include "gpu/append.cuh"
-#include "gpu/dequantize.cuh"
 #include "gpu/gather.cuh"
 #include "hip/ops/arguments.hpp"
 #include "hip/wave.cuh"
 
 namespace lkv::hip {
 
-LKV_KERNEL(kMaxRowThreads) lkv_append_rows(const RowArguments<AppendJob> call) {
-  gpu::append<Wave>(call.job, call.coding);
-}
+LKV_KERNEL(kMaxRowThreads) lkv_append_rows(const AppendArguments call) { gpu::append<Wave>(call.job, call.coding); }
 
-LKV_KERNEL(kMaxRowThreads) lkv_dequantize_rows(const RowArguments<DequantizeJob> call) {
-  gpu::dequantize<Wave>(call.job, call.coding);
-}
-
-LKV_KERNEL(kMaxRowThreads) lkv_gather_rows(const RowArguments<GatherJob> call) {
-  gpu::gather<Wave>(call.job, call.coding);
-}
+LKV_KERNEL(kMaxRowThreads) lkv_gather_rows(const gpu::GatherCall call) { gpu::gather<Wave>(call); }
 
 // A block is one wave, and takes a row at a time.
 LKV_KERNEL(kWaveThreads) lkv_find_peaks(const ScaleArguments call) {

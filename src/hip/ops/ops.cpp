@@ -1,5 +1,6 @@
 #include "hip/ops/ops.hpp"
 
+#include "gpu/gather_call.hpp"
 #include "hip/ops/arguments.hpp"
 #include "hip/runtime/launch.hpp"
 #include "hip/workspace/workspace.hpp"
@@ -26,18 +27,18 @@ KernelName merge_kernel(Scalar type) {
   return {"ops/merge", type == Scalar::kFp16 ? "lkv_merge_fp16" : "lkv_merge_bf16"};
 }
 
-template <class Job>
-void launch_rows(const char* kernel, const Job& job, int64_t rows, const DeviceInfo& device, Stream stream) {
-  const auto coding = gpu::RowCoding::of(format_row(job.cache.format));
-  launch({"ops/cache_rows", kernel},
-         row_shape(rows, coding.latent_width(job.cache), coding.rope_width(job.cache), device), device, stream,
-         RowArguments<Job>{job, coding});
+void launch_gather_rows(const gpu::GatherCall& call, const DeviceInfo& device, Stream stream) {
+  const uint32_t blocks =
+      blocks_for(ceil_div<int64_t>(call.tasks(kWaveThreads), kMaxRowThreads / kWaveThreads), device);
+  launch({"ops/cache_rows", "lkv_gather_rows"}, {blocks, kMaxRowThreads}, device, stream, call);
 }
 
 }  // namespace
 
 void launch_append(const AppendJob& job, const DeviceInfo& device, Stream stream) {
-  launch_rows("lkv_append_rows", job, job.rows.count, device, stream);
+  launch({"ops/cache_rows", "lkv_append_rows"},
+         row_shape(job.rows.count, job.rows.latent_dim, job.rows.rope_dim, device), device, stream,
+         AppendArguments{job, gpu::RowCoding::of(format_row(job.cache.format))});
 }
 
 void launch_fp8_scale(const SourceRows& rows, Codec codec, float* scale, const DeviceInfo& device, Stream stream) {
@@ -50,11 +51,11 @@ void launch_fp8_scale(const SourceRows& rows, Codec codec, float* scale, const D
 }
 
 void launch_dequantize(const DequantizeJob& job, const DeviceInfo& device, Stream stream) {
-  launch_rows("lkv_dequantize_rows", job, job.cache.slots(), device, stream);
+  launch_gather_rows(gpu::GatherCall(job), device, stream);
 }
 
 void launch_gather(const GatherJob& job, const DeviceInfo& device, Stream stream) {
-  launch_rows("lkv_gather_rows", job, job.count, device, stream);
+  launch_gather_rows(gpu::GatherCall(job), device, stream);
 }
 
 void launch_merge(const MergeJob& job, const DeviceInfo& device, Stream stream) {
