@@ -7,8 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-import latentkv as lkv
-from harness.spec import INDEX_FORMATS, backend_of, needs_the_cpu
+from harness.spec import INDEX_FORMATS, needs_the_cpu
 from latentkv.integrations.transformers import disable, enable
 from transformers_tools import (
     SEARCHES,
@@ -176,13 +175,3 @@ def test_a_later_release_is_refused(monkeypatch):
     monkeypatch.setattr("transformers.__version__", "5.99.0")
     with pytest.raises(NotImplementedError, match=r"index_format is 'fp8_index', and transformers is 5\.99\.0"):
         enable(model, index_format="fp8_index")
-
-
-def test_a_device_with_no_indexer_is_refused_at_once(device, monkeypatch):
-    def as_on_nvidia(*arguments, **options):
-        raise NotImplementedError("only the CPU and AMD GPUs take it")
-
-    if backend_of(device) != "cuda":
-        monkeypatch.setattr(lkv, "index_workspace_size", as_on_nvidia)
-    with pytest.raises(NotImplementedError, match=r"index_format is 'fp8_index', which .* can't score .*AMD.*be None"):
-        enable(one_layer("deepseek_v32", device), index_format="fp8_index")

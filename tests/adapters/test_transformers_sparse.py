@@ -53,7 +53,7 @@ def test_logits_match_the_stock_model(device, name, dtype, padded, kernel_calls)
     model = one_indexer(name, device, dtype)
     stock = decoded_logits(model, padded)
     assert_close(decoded_logits(enable(model), padded), stock)
-    calls = len(STEPS) * (5 if name == "deepseek_v4" else model.config.num_hidden_layers)
+    calls = len(STEPS) * model.config.num_hidden_layers
     assert len(kernel_calls) == calls
     assert torch.equal(decoded_logits(disable(model), padded), stock)
     assert len(kernel_calls) == calls
@@ -66,6 +66,8 @@ def test_a_step_reads_only_the_chosen_rows(name, monkeypatch):
 
     def recorded(q, cache, indices, **options):
         lists.append(indices.shape[-1])
+        if options.get("extra") is not None:
+            lists.append(options["extra"][1].shape[-1])
         return sparse_decode(q, cache, indices, **options)
 
     monkeypatch.setattr(lkv, "sparse_decode", recorded)

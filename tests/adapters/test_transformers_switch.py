@@ -84,7 +84,7 @@ def test_a_format_that_does_not_fit_is_refused_with_those_that_do(name, misfit, 
         enable(model, misfit)
     offered = str(refusal.value).rpartition("it must be one of ")[2].split(", ")
     assert misfit not in offered
-    assert fitting in offered or backend_of("cpu") == "cuda"
+    assert fitting in offered
     for format in offered:
         enable(model, format)
 
@@ -93,17 +93,15 @@ def test_a_format_that_the_device_lacks_is_refused_at_once(device, monkeypatch):
     explain = lkv.explain
 
     def as_on_nvidia(q, cache, *rest, **options):
-        if cache.format == "nvfp4_ds_mla":
+        if cache.format == "fp8_fnuz":
             raise NotImplementedError("only the CPU and AMD GPUs take it")
         return explain(q, cache, *rest, **options)
 
     if backend_of(device) != "cuda":
         monkeypatch.setattr(lkv, "explain", as_on_nvidia)
     model = build(device=device)
-    with pytest.raises(
-        NotImplementedError, match=r"format is 'nvfp4_ds_mla'.*AMD.*it must be one of (?!.*nvfp4).*mxfp4"
-    ):
-        enable(model, "nvfp4_ds_mla")
+    with pytest.raises(NotImplementedError, match=r"format is 'fp8_fnuz'.*AMD.*it must be one of (?!.*fnuz).*mxfp4"):
+        enable(model, "fp8_fnuz")
     assert not any(hasattr(module, "latentkv") for module in model.modules())
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import latentkv as lkv
 from latentkv.compat._common import (
-    keep_first,
     mark_empty_rows,
     require_axes,
     require_dtype,
@@ -121,7 +120,7 @@ def flash_mla_with_kvcache(
     require_dtype("q", q, "bfloat16", "float16", "float32", "float8_e4m3fn")
     layout = (q.shape[-1], head_dim_v, is_fp8_kvcache, descale_k, split_pages)
     caches = head_caches("k_cache", k_cache, *layout)
-    options = {
+    options: dict[str, Any] = {
         "sm_scale": 1 / math.sqrt(q.shape[-1]) if softmax_scale is None else softmax_scale,
         "q_scale": fp8_scale("descale_q", descale_q, "q", q.element_size() == 1),
         "batch_invariant": enable_batch_invariant or _has_one_part(tile_scheduler_metadata),
@@ -135,11 +134,11 @@ def flash_mla_with_kvcache(
     elif causal:
         raise ValueError("causal is True; with indices it must be False")
     else:
-        lists = [_top_k("indices", caches, indices, topk_length)]
+        cache, slots, lengths = _top_k("indices", caches, indices, topk_length)
         if extra_k_cache is not None and extra_indices_in_kvcache is not None:
             extra = head_caches("extra_k_cache", extra_k_cache, *layout)
-            lists.append(_top_k("extra_indices_in_kvcache", extra, extra_indices_in_kvcache, extra_topk_length))
-        _attend_sparse(q, lists, out, lse, **options)
+            options["extra"] = _top_k("extra_indices_in_kvcache", extra, extra_indices_in_kvcache, extra_topk_length)
+        lkv.sparse_decode(q, cache, slots, lengths=lengths, out=out, lse=lse, **options)
 
     if attn_sink is not None:
         # decode's own `sink` would enter `lse`, and a large one can't be taken out again.
@@ -241,14 +240,10 @@ def _attend_dense(
         lkv.decode(group_q, cache, out=group_out, lse=group_lse, **options)
 
 
-class _TopK(NamedTuple):
-    cache: lkv.Cache
-    indices: Tensor
-    lengths: Tensor | None
-
-
-def _top_k(name: str, caches: list[lkv.Cache], indices: Tensor, lengths: Tensor | None) -> _TopK:
-    """With -1 for the slots past the cache's end, which FlashMLA skips."""
+def _top_k(
+    name: str, caches: list[lkv.Cache], indices: Tensor, lengths: Tensor | None
+) -> tuple[lkv.Cache, Tensor, Tensor | None]:
+    """As `sparse_decode` takes them. FlashMLA skips slots past the cache's end, and stops at the end of a list."""
     import torch
 
     require_axes(name, indices, "batch", "q_len", "topk")
@@ -260,30 +255,5 @@ def _top_k(name: str, caches: list[lkv.Cache], indices: Tensor, lengths: Tensor 
             raise ValueError(
                 f"the top-k lengths of {name} have shape {list(lengths.shape)}; it must be [{len(indices)}]"
             )
-        lengths = lengths[:, None]
-    return _TopK(caches[0], torch.where(indices > last_slot, -1, indices), lengths)
-
-
-def _attend_sparse(q: Tensor, lists: list[_TopK], out: Tensor, lse: Tensor, **options: Any) -> None:
-    import torch
-
-    if not q.is_cuda or torch.version.hip is not None:
-        (cache, indices, lengths), *extra = map(_with_a_length_for_each_token, lists)
-        lkv.sparse_decode(
-            q, cache, indices, lengths=lengths, extra=next(iter(extra), None), out=out, lse=lse, **options
-        )
-        return
-    # NVIDIA's kernels take neither `lengths` nor `extra`.
-    masked = [(cache, indices if ends is None else keep_first(indices, ends)) for cache, indices, ends in lists]
-    if len(masked) == 1:
-        lkv.sparse_decode(q, *masked[0], out=out, lse=lse, **options)
-        return
-    outs, lses = zip(*(lkv.sparse_decode(q, *each, return_lse=True, **options) for each in masked), strict=True)
-    lkv.merge(outs, lses, out=out, lse=lse)
-
-
-def _with_a_length_for_each_token(lists: _TopK) -> _TopK:
-    if lists.lengths is None:
-        return lists
-    _, q_len, topk = lists.indices.shape
-    return lists._replace(lengths=lists.lengths.expand(-1, q_len).clamp(0, topk).contiguous())
+        lengths = lengths[:, None].expand(indices.shape[:2]).clamp(0, indices.shape[2]).contiguous()
+    return caches[0], torch.where(indices > last_slot, -1, indices), lengths

@@ -41,7 +41,7 @@ def check_format(format: str | None, dtype: torch.dtype, latent_dim: int, rope_d
         raise NotImplementedError(f"format is {format!r}, which {device} can't decode ({missing}); {usable_formats()}")
 
 
-def check_index_format(format: str, key_dim: int, device: torch.device) -> None:
+def check_index_format(format: str, key_dim: int) -> None:
     if format not in INDEX_KEY_BYTES:
         raise ValueError(f"index_format is {format!r}; it must be None or one of {', '.join(INDEX_KEY_BYTES)}")
     if key_dim != _INDEX_KEY_DIM:
@@ -49,16 +49,6 @@ def check_index_format(format: str, key_dim: int, device: torch.device) -> None:
             f"index_format is {format!r}, which holds keys of {_INDEX_KEY_DIM} values, and the model's have {key_dim}; "
             "it must be None"
         )
-    if device.type not in _DEVICE_TYPES:
-        return
-    q = torch.empty(1, 1, key_dim, dtype=torch.bfloat16, device=device)
-    weights, starts = q.new_empty(1, 1, dtype=torch.float32), torch.arange(2, device=device)
-    try:
-        lkv.index_workspace_size(q, weights, sample_cache(format, key_dim, 0, device), kv_indptr=starts)
-    except NotImplementedError as error:
-        raise NotImplementedError(
-            f"index_format is {format!r}, which {device} can't score ({error}); it must be None"
-        ) from None
 
 
 def _misfit(format: str, latent_dim: int, rope_dim: int) -> str | None:

@@ -23,7 +23,7 @@ class Scoring:
     """Stands for the `forward` of the module that computes the scores. Making one checks, and changes nothing."""
 
     def __init__(self, indexer: Any, module: Any, format: str) -> None:
-        check_index_format(format, indexer.head_dim, next(indexer.parameters()).device)
+        check_index_format(format, indexer.head_dim)
         # This repeats a part of the model's arithmetic, and a trial can't tell a change in that from rounded keys.
         if Version(transformers.__version__) > Version(NEWEST):
             raise NotImplementedError(

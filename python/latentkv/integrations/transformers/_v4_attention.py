@@ -50,23 +50,22 @@ def _decode(layer: Any, query: Tensor, cache: V4Cache, mask: Tensor, sinks: Tens
     q = query.transpose(1, 2).to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype)
     seen = (mask[:, 0] == 0).expand(*q.shape[:2], -1).split([packed.shape[-2] for packed in cache.parts], -1)
 
-    def attention_over(part: int, slots: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
+    def rows_of(part: int) -> lkv.Cache:
         packed = cache.parts[part]
         if not cache.storage.is_bytes and q.dtype != torch.float32:
             packed = packed.to(q.dtype)
-        rows = cache.storage.wrap(packed, part)
-        out, lse = lkv.sparse_decode(q, rows, slots, sm_scale=sm_scale, sink=sink, return_lse=True)
-        return out, lse
+        return cache.storage.wrap(packed, part)
 
-    # NVIDIA's kernels take no second cache, so the two parts are attended apart and merged.
-    out, lse = attention_over(WINDOW, _slots(seen[WINDOW]), sinks.detach().float())
+    extra = None
     if layer.compressor is not None:
         slots = _slots(seen[COMPRESSED])
         # The indexer's choice arrives only as a mask. A kernel's time follows a list's length, so shorten it again.
         if (indexer := layer.compressor.indexer) is not None and indexer.index_topk < slots.shape[-1]:
             slots = slots.topk(indexer.index_topk).values
-        compressed_out, compressed_lse = attention_over(COMPRESSED, slots, None)
-        out, _ = lkv.merge((out, compressed_out), (lse, compressed_lse))
+        extra = (rows_of(COMPRESSED), slots)
+    out: Tensor = lkv.sparse_decode(
+        q, rows_of(WINDOW), _slots(seen[WINDOW]), extra=extra, sink=sinks.detach().float(), sm_scale=sm_scale
+    )
 
     # V4 has only additive masks, and a compiled or captured step can't ask the host what one holds.
     if not host_can_wait(mask.device):
