@@ -6,6 +6,40 @@
 
 namespace lkv::gpu {
 
+// As division gives them, where that decides a code of 8 bits or fewer. But a division is a branch, which takes a slow
+// path for a zero. So this corrects a product with the reciprocal by its remainder, which rounds as well (Markstein).
+__device__ __forceinline__ Octet quotients(const Octet& octet, float divisor) {
+  const float size = fabsf(divisor);
+  const bool is_moderate = size >= 0x1p-60F && size <= 0x1p60F;
+  if (!is_moderate) return Octet::of([&](int i) { return octet.value[i] / divisor; });
+  const float reciprocal = 1 / size;
+  const float saturating = 1024 * size;
+  return Octet::of([&](int i) {
+    const float dividend = min(fabsf(octet.value[i]), saturating);  // which keeps NaN
+    float quotient = dividend * reciprocal;
+    quotient = fmaf(fmaf(-quotient, size, dividend), reciprocal, quotient);
+    quotient = fmaf(fmaf(-quotient, size, dividend), reciprocal, quotient);
+    const uint32_t sign = (bits_as<uint32_t>(octet.value[i]) ^ bits_as<uint32_t>(divisor)) & 0x80000000U;
+    return bits_as<float>(bits_as<uint32_t>(quotient) | sign);
+  });
+}
+
+// to_block_e2m1 of each value, with one branch on the rule for them all.
+__device__ __forceinline__ Packet<1> block_e2m1_codes(const Octet& octet, ScaleRule rule, uint8_t scale) {
+  const auto codes_by = [&](ScaleRule known) {
+    return octet.pack<4>([&](float x, float y) {
+      return to_block_e2m1(known, x, scale) | uint32_t{to_block_e2m1(known, y, scale)} << 4;
+    });
+  };
+  if (rule == ScaleRule::kEven || rule == ScaleRule::kCeiling) return codes_by(ScaleRule::kEven);
+  if (rule == ScaleRule::kCeilingTiesAway) return codes_by(ScaleRule::kCeilingTiesAway);
+  if (rule == ScaleRule::kNearestByReciprocal) return codes_by(ScaleRule::kNearestByReciprocal);
+  if (scale == kE4m3Nan) return {};
+  return quotients(octet, from_e4m3(scale)).pack<4>([](float x, float y) {
+    return to_e2m1(x) | uint32_t{to_e2m1(y)} << 4;
+  });
+}
+
 // One thread's part in writing a segment of a row.
 template <class Wave>
 struct OctetWriter {
@@ -17,19 +51,19 @@ struct OctetWriter {
     if (place.count <= 0) return;
     const PlainOctet stored =
         type == source_type ? source : PlainOctet::encode<Wave>(source.decode<Wave>(source_type), type);
-    stored.store(codes, place.column, type, place.count);
+    stored.store(codes, place.column, type);
   }
 
   __device__ __forceinline__ void e4m3(const Octet& scaled) const {
     if (place.count <= 0) return;
     const Packet<2> packet = scaled.pack<8>([](float x, float y) { return Wave::e4m3x2_from_floats(x, y); });
-    store_packet(codes + place.column, packet, place.count);
+    store_packet(codes + place.column, packet);
   }
 
   __device__ __forceinline__ void fnuz(const Octet& scaled) const {
     if (place.count <= 0) return;
     const Packet<2> packet = scaled.pack<8>([](float x, float y) { return to_fnuz(x) | uint32_t{to_fnuz(y)} << 8; });
-    store_packet(codes + place.column, packet, place.count);
+    store_packet(codes + place.column, packet);
   }
 
   // Returns the block's scale.
@@ -57,10 +91,7 @@ struct OctetWriter {
     const uint32_t largest = largest_of<Wave>(octet, blocks.block, [](float x) { return magnitude_bits(x); });
     const uint8_t scale = e2m1_block_scale(blocks.rule, largest);
     if (place.count <= 0) return;
-    const auto encode_pair = [&](float x, float y) {
-      return to_block_e2m1(blocks.rule, x, scale) | uint32_t{to_block_e2m1(blocks.rule, y, scale)} << 4;
-    };
-    store_packet(codes + place.column / 2, octet.pack<4>(encode_pair));
+    store_packet(codes + place.column / 2, block_e2m1_codes(octet, blocks.rule, scale));
     if (opens(blocks)) scales[blocks.index_of(place.column_in_row(latent_width))] = scale;
   }
 
@@ -70,7 +101,9 @@ struct OctetWriter {
 };
 
 template <class Wave>
-__device__ __forceinline__ void append(const AppendJob& job, RowCoding coding) {
+__device__ __forceinline__ void append(const AppendCall& call) {
+  const AppendJob& job = call.job;
+  const RowCoding& coding = call.coding;
   const CacheView& cache = job.cache;
   const Segments segments = coding.segments;
   Wave::pdl_launch_dependents();
@@ -85,8 +118,7 @@ __device__ __forceinline__ void append(const AppendJob& job, RowCoding coding) {
             !tensor_scale_fits(segments.latent.codec, row_peak<Wave>(job.rows, row, kLeastNanBits), tensor_scale)) {
           tensor_scale = NAN;
         }
-        const int64_t page = slot / cache.page_size;
-        const int64_t offset = slot % cache.page_size;
+        const auto [page, offset] = call.by_page_size(slot);
         const OctetWriter<Wave> write{place, place.row_in(cache.latent, cache.rope, page, offset),
                                       cache.scales.row(page, offset)};
         const bool opens_tail = coding.value_tail > 0 && place.rope && place.column == 0;
@@ -98,14 +130,14 @@ __device__ __forceinline__ void append(const AppendJob& job, RowCoding coding) {
           case Coding::kPlain:
             return write.plain(source, job.rows.type, scalar_of(segment.codec));
           case Coding::kTensorE4m3:
-            return write.e4m3(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+            return write.e4m3(quotients(octet, tensor_scale));
           case Coding::kFloatBlockE4m3:
             return write.float_block_e4m3(octet, coding.blocks);
           case Coding::kE4m3BlockE2m1:
           case Coding::kE8m0BlockE2m1:
             return write.block_e2m1(octet, coding.blocks, coding.latent_width(cache));
           case Coding::kTensorFnuz:
-            if constexpr (kMayMeetFnuz) write.fnuz(Octet::of([&](int i) { return octet.value[i] / tensor_scale; }));
+            if constexpr (kMayMeetFnuz) write.fnuz(quotients(octet, tensor_scale));
             return;
           case Coding::kUnscaledE4m3:
             return write.e4m3(octet);

@@ -22,14 +22,13 @@ class PieceReader {
 
     Wave::pdl_wait();
     slot_ = call.slots ? call.slots[row] : row;
-    const int64_t slot = max<int64_t>(slot_, 0);
-    page_ = slot <= INT32_MAX ? call.by_page_size(static_cast<int32_t>(slot)) : slot / cache.page_size;
-    offset_ = static_cast<int32_t>(slot - page_ * cache.page_size);
-    out_ = (call.slots ? call.out.row(row, 0) : call.out.row(page_, offset_)) + column_in_row_ * bytes_of(call.type);
+    place_ = call.by_page_size(max<int64_t>(slot_, 0));
+    out_ = (call.slots ? call.out.row(row, 0) : call.out.row(place_.page, place_.offset)) +
+           column_in_row_ * bytes_of(call.type);
   }
 
   __device__ __forceinline__ void run() const {
-    if (slot_ < 0 || page_ >= call_.cache.pages) return fill(slot_ < 0 ? 0 : NAN);
+    if (slot_ < 0 || place_.page >= call_.cache.pages) return fill(slot_ < 0 ? 0 : NAN);
     const Segment segment = rope_ ? call_.coding.segments.rope : call_.coding.segments.latent;
     switch (segment.coding) {
       case Coding::kPlain:
@@ -61,8 +60,9 @@ class PieceReader {
     constexpr int kOctetBytes = 4 * Stored::kWords;
     constexpr int kInFlight = Codes == Codec::kFp32 ? 1 : kPieceSteps;  // fp32 would cost every format its occupancy
     const CacheView& cache = call_.cache;
-    const uint8_t* codes = (rope_ ? cache.rope : cache.latent).row(page_, offset_) + column_ / kOctet * kOctetBytes;
-    const uint8_t* scales = cache.scales.row(page_, offset_);
+    const uint8_t* codes =
+        (rope_ ? cache.rope : cache.latent).row(place_.page, place_.offset) + column_ / kOctet * kOctetBytes;
+    const uint8_t* scales = cache.scales.row(place_.page, place_.offset);
 
     LKV_KEEP_ROLLED
     for (int first = 0; first < kPieceSteps; first += kInFlight) {
@@ -109,8 +109,7 @@ class PieceReader {
   int32_t column_;  // of the first octet, in its segment
   int32_t column_in_row_;
   int32_t left_;  // values from there to the end of the segment
-  int32_t offset_;
-  int64_t page_;
+  SlotDivider::Place place_;
   int64_t slot_;
   uint8_t* out_;
 };

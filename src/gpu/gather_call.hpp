@@ -1,6 +1,6 @@
 // What the kernel of gather and dequantize is given, and how its waves share the work.
 //
-// Eight lanes take a row, so that each of their stores fills a cache line. A wave's task is one piece of each of its
+// Four lanes take a row, and each of their stores fills whole sectors. A wave's task is one piece of each of its
 // rows: a stretch of one segment, so that all its lanes decode alike and have all their loads in flight at once.
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace lkv::gpu {
 
-constexpr int kRowLanes = 8;
+constexpr int kRowLanes = 4;
 constexpr int kStepValues = 8 * kRowLanes;  // an octet for each of those
 constexpr int kPieceSteps = 4;
 constexpr int kPieceValues = kPieceSteps * kStepValues;
@@ -23,7 +23,7 @@ struct GatherCall {
   int32_t latent_pieces;
   int32_t pieces;  // of a row
   Divider by_pieces;
-  Divider by_page_size;
+  SlotDivider by_page_size;
   CacheView cache;
   RowCoding coding;
   Plane out;

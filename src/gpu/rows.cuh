@@ -57,7 +57,7 @@ template <class Wave>
 __device__ __forceinline__ PlainOctet load_source(const SourceRows& rows, int64_t row, Place place) {
   const uint8_t* from = place.row_in(rows.latent, rows.rope, row / rows.page_size, row % rows.page_size);
   Wave::pdl_wait();
-  return place.count > 0 ? PlainOctet::load(from, place.column, rows.type, place.count) : PlainOctet{};
+  return place.count > 0 ? PlainOctet::load(from, place.column, rows.type) : PlainOctet{};
 }
 
 // The largest bits_of(value) among the `values` that this lane shares with its neighbours.

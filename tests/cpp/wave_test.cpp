@@ -40,11 +40,10 @@ TYPED_TEST(GpuCode, AppendAndDequantizeAgreeWithTheCpu) {
                         Scalar::kFp32};
   for (const Format id : cpu::test::kTestedFormats) {
     const FormatRow& format = format_row(id);
-    const auto coding = gpu::RowCoding::of(format);
     const OwnedCache expected(format.format, 1, 2, kLatent, kRope);
     cpu::append({expected.view, rows, {}}, cpu::kPortableRoutines.rows);
     const OwnedCache cache(format.format, 1, 2, kLatent, kRope);
-    TypeParam::run([&] { gpu::append<TypeParam>({cache.view, rows, {}, format.has_tensor_scale()}, coding); });
+    TypeParam::run([&] { gpu::append<TypeParam>(gpu::AppendCall({cache.view, rows, {}, format.has_tensor_scale()})); });
     EXPECT_TRUE(cache.latent == expected.latent && cache.rope == expected.rope && cache.scales == expected.scales)
         << format.name;
 

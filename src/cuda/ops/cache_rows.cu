@@ -7,9 +7,11 @@
 namespace lkv::cuda {
 namespace {
 
-__global__ __launch_bounds__(kMaxRowThreads) void append_rows(const __grid_constant__ AppendJob job,
-                                                              gpu::RowCoding coding) {
-  gpu::append<Warp>(job, coding);
+// Blocks that take one task each balance best. Past this many they loop, so no grid limit bounds a call.
+constexpr int64_t kMostGatherBlocks = 1 << 16;
+
+__global__ __launch_bounds__(kMaxRowThreads) void append_rows(const __grid_constant__ gpu::AppendCall call) {
+  gpu::append<Warp>(call);
 }
 
 __global__ __launch_bounds__(kMaxRowThreads) void gather_rows(const __grid_constant__ gpu::GatherCall call) {
@@ -18,16 +20,15 @@ __global__ __launch_bounds__(kMaxRowThreads) void gather_rows(const __grid_const
 
 void launch_gather_rows(const gpu::GatherCall& call, const DeviceInfo& device, cudaStream_t stream) {
   const int64_t wanted = ceil_div<int64_t>(call.tasks(Warp::kLanes), gpu::kMaxRowWaves);
-  const auto blocks = static_cast<uint32_t>(min(wanted, int64_t{kBlocksPerSm} * device.sm_count));
+  const auto blocks = static_cast<uint32_t>(min(wanted, kMostGatherBlocks));
   launch<gather_rows>({dim3(blocks), dim3(kMaxRowThreads)}, device, stream, call);
 }
 
 }  // namespace
 
 void launch_append(const AppendJob& job, const DeviceInfo& device, cudaStream_t stream) {
-  const CacheView& cache = job.cache;
-  launch<append_rows>(row_shape(job.rows.count, cache.latent_dim, cache.rope_dim, device), device, stream, job,
-                      gpu::RowCoding::of(format_row(cache.format)));
+  launch<append_rows>(row_shape(job.rows.count, job.rows.latent_dim, job.rows.rope_dim, device), device, stream,
+                      gpu::AppendCall(job));
 }
 
 void launch_dequantize(const DequantizeJob& job, const DeviceInfo& device, cudaStream_t stream) {

@@ -5,17 +5,11 @@
 
 #include "core/jobs.hpp"
 #include "gpu/merge_arguments.hpp"
-#include "gpu/row_coding.hpp"
 
 namespace lkv::hip {
 
 constexpr int kWaveThreads = 64;
 constexpr int kMaxRowThreads = 4 * kWaveThreads;
-
-struct AppendArguments {
-  AppendJob job;
-  gpu::RowCoding coding;
-};
 
 // Of some rows' peaks. The lowest other than 0 is inverted, so that both are maxima and zeros stand for no rows.
 struct Peaks {

@@ -6,7 +6,7 @@
 
 namespace lkv::hip {
 
-LKV_KERNEL(kMaxRowThreads) lkv_append_rows(const AppendArguments call) { gpu::append<Wave>(call.job, call.coding); }
+LKV_KERNEL(kMaxRowThreads) lkv_append_rows(const gpu::AppendCall call) { gpu::append<Wave>(call); }
 
 LKV_KERNEL(kMaxRowThreads) lkv_gather_rows(const gpu::GatherCall call) { gpu::gather<Wave>(call); }
 

@@ -38,7 +38,7 @@ void launch_gather_rows(const gpu::GatherCall& call, const DeviceInfo& device, S
 void launch_append(const AppendJob& job, const DeviceInfo& device, Stream stream) {
   launch({"ops/cache_rows", "lkv_append_rows"},
          row_shape(job.rows.count, job.rows.latent_dim, job.rows.rope_dim, device), device, stream,
-         AppendArguments{job, gpu::RowCoding::of(format_row(job.cache.format))});
+         gpu::AppendCall(job));
 }
 
 void launch_fp8_scale(const SourceRows& rows, Codec codec, float* scale, const DeviceInfo& device, Stream stream) {
