@@ -125,11 +125,12 @@ typedef struct lkv_format_info {
 } lkv_format_info;
 
 enum {
-  LKV_NOT_CAUSAL = 1,      /* every query token sees the whole request */
-  LKV_BATCH_INVARIANT = 2, /* a request's bits depend on that request alone */
-  LKV_VALIDATE = 4,        /* on a GPU: wait for the stream, and refuse bad values as the CPU does */
-  LKV_NO_SATURATION = 8,   /* append: a row that fp8's scale would clip or flush is refused, or on a GPU becomes NaN */
-  LKV_POSITIONS = 16       /* select: give places in the request, not slots */
+  LKV_NOT_CAUSAL = 1,       /* every query token sees the whole request */
+  LKV_BATCH_INVARIANT = 2,  /* a request's bits depend on that request alone */
+  LKV_VALIDATE = 4,         /* on a GPU: wait for the stream, and refuse bad values as the CPU does */
+  LKV_NO_SATURATION = 8,    /* append: a row that fp8's scale would clip or flush is refused, or on a GPU becomes NaN */
+  LKV_POSITIONS = 16,       /* select: give places in the request, not slots */
+  LKV_LSE_WITHOUT_SINK = 32 /* the sink scales `out` but stays out of `lse`, as in FlashMLA. It may then be +inf */
 };
 
 /* One decode call. Address the cache with block_table and seq_lens; with kv_indptr, and optionally kv_indices and

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from latentkv._arguments import BATCH_INVARIANT, NOT_CAUSAL, VALIDATE, Decode
+from latentkv._arguments import BATCH_INVARIANT, LSE_WITHOUT_SINK, NOT_CAUSAL, VALIDATE, Decode
 from latentkv._cache import Cache, check_size, not_a_cache
 from latentkv._call import call, require_writable, run, split_pair
 from latentkv._frameworks import Array, framework_of
@@ -30,6 +30,7 @@ def decode(
     workspace: Workspace | None = None,
     q_scale: Array | float | None = None,
     sink: Array | None = None,
+    sink_in_lse: bool = True,
     batch_invariant: bool = False,
     validate: bool = False,
 ) -> Any:
@@ -56,6 +57,7 @@ def decode(
         workspace: scratch memory. By default the library lends one that no overlapping call has.
         q_scale: the scale of an fp8 `q`.
         sink: float32 `[heads]`: one more score, whose value is zero.
+        sink_in_lse: whether `lse` counts the sink. FlashMLA's doesn't.
         batch_invariant: make each request's bits depend on that request alone.
         validate: on a GPU, wait and raise for bad index values, instead of giving that request NaN.
 
@@ -77,7 +79,7 @@ def decode(
         latent_dim=cache._numbers[1],
         sm_scale=sm_scale,
         max_q_len=0 if max_q_len is None else max_q_len,
-        flags=_flags(causal, batch_invariant, validate),
+        flags=_flags(causal, batch_invariant, validate, sink_in_lse),
         window=0 if window is None else check_size("window", window, 1),
     )
     run("decode", arguments, cache._history)
@@ -98,6 +100,7 @@ def sparse_decode(
     workspace: Workspace | None = None,
     q_scale: Array | float | None = None,
     sink: Array | None = None,
+    sink_in_lse: bool = True,
     batch_invariant: bool = False,
     validate: bool = False,
 ) -> Any:
@@ -122,7 +125,7 @@ def sparse_decode(
         format=cache._numbers[0],
         latent_dim=cache._numbers[1],
         sm_scale=sm_scale,
-        flags=_flags(False, batch_invariant, validate),
+        flags=_flags(False, batch_invariant, validate, sink_in_lse),
         lengths=lengths,
         **_extra_fields(extra),
     )
@@ -150,8 +153,13 @@ def workspace_size(q: Array | Sequence[Array], cache: Cache, indices: Array | No
     return int(_ask("workspace_size", q, cache, indices, **options))
 
 
-def _flags(causal: bool, batch_invariant: bool, validate: bool) -> int:
-    return (0 if causal else NOT_CAUSAL) | (BATCH_INVARIANT if batch_invariant else 0) | (VALIDATE if validate else 0)
+def _flags(causal: bool, batch_invariant: bool, validate: bool, sink_in_lse: bool) -> int:
+    return (
+        (0 if causal else NOT_CAUSAL)
+        | (BATCH_INVARIANT if batch_invariant else 0)
+        | (VALIDATE if validate else 0)
+        | (0 if sink_in_lse else LSE_WITHOUT_SINK)
+    )
 
 
 def _extra_fields(extra: Sequence[Any] | None) -> dict[str, Any]:
@@ -218,6 +226,7 @@ def _ask(
     workspace: Workspace | None = None,
     batch_invariant: bool = False,
     validate: bool = False,
+    sink_in_lse: bool = True,
     **fields: Any,
 ) -> Any:
     """Takes all of decode's arguments, so that one set serves both, though no answer depends on some."""
@@ -230,7 +239,7 @@ def _ask(
         format=cache._numbers[0],
         latent_dim=cache._numbers[1],
         max_q_len=0 if max_q_len is None else max_q_len,
-        flags=_flags(causal, batch_invariant, validate),
+        flags=_flags(causal, batch_invariant, validate, sink_in_lse),
         window=0 if window is None else check_size("window", window, 1),
         **_extra_fields(extra) | fields,
     )

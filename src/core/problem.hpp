@@ -67,8 +67,9 @@ struct Problem {
   bool causal = true;   // never where sparse
   bool sparse = false;  // each query token has its own row of slots in map.table. Never with qo_indptr or a window
   bool batch_invariant = false;
-  bool may_be_ragged = false;  // under qo_indptr, unless max_q_len says that all requests have as many query tokens
-  int32_t window = 0;  // 0: none
+  bool lse_without_sink = false;  // only where there is a sink
+  bool may_be_ragged = false;     // under qo_indptr, unless max_q_len says that all requests have as many query tokens
+  int32_t window = 0;             // 0: none
 
   // Dense calls only. A caller that knows lengths and indptr to be int32 saves instructions by saying so.
   template <bool MayBeWide = true>

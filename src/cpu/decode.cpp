@@ -156,7 +156,8 @@ class Call {
     if (tokens.empty()) std::fill_n(sums.row(row), width, 0.0F);  // its zero weights may have met another row's NaN
     routines_.store_scaled(sums.row(row), width, tokens.share_of(whole), problem_.out_type,
                            row_tile.row_in(problem_.out, row, problem_.heads));
-    if (problem_.lse.base != nullptr) write_lse(row_tile.row_in(problem_.lse, row, problem_.heads), whole.lse());
+    if (problem_.lse.base == nullptr) return;
+    write_lse(row_tile.row_in(problem_.lse, row, problem_.heads), (problem_.lse_without_sink ? tokens : whole).lse());
   }
 
   const Problem& problem_;

@@ -100,7 +100,10 @@ __device__ __forceinline__ void combine_packets(const Call& call, PartialLayout 
       }
       if (outs[w] == nullptr) continue;
       const uint32_t column = packets[w] % layout.row_packets;
-      write_output<Wave>(problem.out_type, outs[w], column, merged.values, merged.state.normalizer());
+      float factor = merged.state.normalizer();
+      if (problem.lse_without_sink)
+        factor *= share_beside_sink<Wave>(problem, row_of(packets[w]).head, merged.state.lse());
+      write_output<Wave>(problem.out_type, outs[w], column, merged.values, factor);
       if (column == 0) write_lse(problem, row_of(packets[w]), merged.state.lse() * kLn2);
     }
     base += Width * step;

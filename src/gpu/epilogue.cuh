@@ -45,6 +45,12 @@ __device__ __forceinline__ void write_lse(const Problem& problem, QueryRow row, 
   if (problem.lse.base != nullptr) *reinterpret_cast<float*>(row.in(problem.lse)) = lse;
 }
 
+// What a sink leaves of a finished row's output. `log_sum` is the tokens' alone, in base 2.
+template <class Wave>
+__device__ __forceinline__ float share_beside_sink(const Problem& problem, int head, float log_sum) {
+  return Wave::rcp(1 + Wave::ex2(problem.sink[head] * kLog2E - fmaxf(log_sum, kNoScore)));
+}
+
 // A row's softmax over one work item, in base 2.
 template <class Wave>
 struct RowTotal {
@@ -55,10 +61,15 @@ struct RowTotal {
   __device__ RowTotal(float row_max, float sum)
       : log_sum(row_max + Wave::lg2(sum)), normalizer(sum == 0 ? 0 : Wave::rcp(sum)) {}
 
-  // With the sink, which only the work item that opens a pass counts.
+  // With the sink, which only the work item that opens a pass counts. One that stays out of `lse` is left
+  // to whoever finishes the row.
   __device__ RowTotal(const Problem& problem, const WorkItem& item, int head, float row_max, float sum)
       : RowTotal(row_max, sum) {
     if (problem.sink == nullptr || item.first_tile > 0) return;
+    if (problem.lse_without_sink) {
+      if (item.whole()) normalizer *= share_beside_sink<Wave>(problem, head, log_sum);
+      return;
+    }
     const float sink = problem.sink[head] * kLog2E;
     const float top = fmaxf(fmaxf(log_sum, sink), kNoScore);
     const float tokens = Wave::ex2(log_sum - top);
@@ -100,7 +111,8 @@ __device__ __forceinline__ void fill_empty_jobs(const Call& call, const AnySched
       LKV_KEEP_ROLLED
       for (int i = Wave::block() - first * sharers; i < empty.queries.count * problem.heads; i += sharers) {
         const QueryRow row(call, empty, i);
-        fill_row<Wave>(problem, row, empty.valid, problem.sink != nullptr ? problem.sink[row.head] : -INFINITY);
+        fill_row<Wave>(problem, row, empty.valid,
+                       problem.sink != nullptr && !problem.lse_without_sink ? problem.sink[row.head] : -INFINITY);
       }
     }
   }

@@ -238,8 +238,10 @@ def test_a_second_cache_and_top_k_lengths(device):
     check(case, *call(case, indices=first, topk_length=lengths[0], **extra))
 
 
-def test_the_sink_scales_the_output_and_stays_out_of_the_lse(device):
-    case = sparse_case(device)
+@pytest.mark.parametrize("kind", ["sparse", "dense", "split"])
+def test_the_sink_scales_the_output_and_stays_out_of_the_lse(device, kind):
+    lengths = (1500, 0, 1) if kind == "split" else BASE.lengths
+    case = sparse_case(device) if kind == "sparse" else Case(BASE.but(lengths=lengths), device)
     sink = torch.tensor([-math.inf, math.inf, 60, *range(-4, 9)], device=device)
     out, lse = call(case, attn_sink=sink)
     assert_same_bits(lse, call(case)[1])

@@ -124,13 +124,15 @@ def flash_mla_with_kvcache(
         "sm_scale": 1 / math.sqrt(q.shape[-1]) if softmax_scale is None else softmax_scale,
         "q_scale": fp8_scale("descale_q", descale_q, "q", q.element_size() == 1),
         "batch_invariant": enable_batch_invariant or _has_one_part(tile_scheduler_metadata),
+        "sink_in_lse": False,
     }
+    sink = None if attn_sink is None else attn_sink.float().contiguous()
 
     if kv_format == "V32" and k_cache.shape[-1] in (584, 528, 352, 288):
         raise ValueError(f"kv_format is 'V32', but k_cache has rows of {k_cache.shape[-1]} bytes; they must have 656")
 
     if indices is None:
-        _attend_dense(q, caches, block_table, cache_seqlens, out, lse, causal=causal, **options)
+        _attend_dense(q, caches, block_table, cache_seqlens, out, lse, sink, causal=causal, **options)
     elif causal:
         raise ValueError("causal is True; with indices it must be False")
     else:
@@ -138,12 +140,8 @@ def flash_mla_with_kvcache(
         if extra_k_cache is not None and extra_indices_in_kvcache is not None:
             extra = head_caches("extra_k_cache", extra_k_cache, *layout)
             options["extra"] = _top_k("extra_indices_in_kvcache", extra, extra_indices_in_kvcache, extra_topk_length)
-        lkv.sparse_decode(q, cache, slots, lengths=lengths, out=out, lse=lse, **options)
+        lkv.sparse_decode(q, cache, slots, lengths=lengths, sink=sink, out=out, lse=lse, **options)
 
-    if attn_sink is not None:
-        # decode's own `sink` would enter `lse`, and a large one can't be taken out again.
-        share = (lse - attn_sink).sigmoid_().masked_fill_(lse == -math.inf, 0)
-        out.mul_(share[..., None])
     return out, mark_empty_rows(lse.mT)
 
 
@@ -224,6 +222,7 @@ def _attend_dense(
     cache_seqlens: Tensor | None,
     out: Tensor,
     lse: Tensor,
+    sink: Tensor | None,
     **options: Any,
 ) -> None:
     if block_table is None or cache_seqlens is None:
@@ -233,11 +232,12 @@ def _attend_dense(
         raise ValueError(f"k_cache has {len(caches)} KV heads; they must divide q's {q.shape[2]} heads")
     options |= {"block_table": block_table, "seq_lens": cache_seqlens}
     if len(caches) == 1:
-        lkv.decode(q, caches[0], out=out, lse=lse, **options)
+        lkv.decode(q, caches[0], sink=sink, out=out, lse=lse, **options)
         return
     groups = (tensor.chunk(len(caches), 2) for tensor in (q, out, lse))
-    for cache, group_q, group_out, group_lse in zip(caches, *groups, strict=True):
-        lkv.decode(group_q, cache, out=group_out, lse=group_lse, **options)
+    sinks = [None] * len(caches) if sink is None else sink.chunk(len(caches))
+    for cache, group_sink, group_q, group_out, group_lse in zip(caches, sinks, *groups, strict=True):
+        lkv.decode(group_q, cache, sink=group_sink, out=group_out, lse=group_lse, **options)
 
 
 def _top_k(

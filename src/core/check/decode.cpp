@@ -155,13 +155,14 @@ class DecodeCheck {
 
   void check_options() {
     if (!std::isfinite(args_.sm_scale)) fail(LKV_ERROR_VALUE, "sm_scale is ", args_.sm_scale, "; it must be finite");
-    check_flags(args_.flags, LKV_NOT_CAUSAL | LKV_BATCH_INVARIANT | LKV_VALIDATE);
+    check_flags(args_.flags, LKV_NOT_CAUSAL | LKV_BATCH_INVARIANT | LKV_VALIDATE | LKV_LSE_WITHOUT_SINK);
     problem_.sm_scale = args_.sm_scale;
     problem_.causal = (args_.flags & LKV_NOT_CAUSAL) == 0 && !problem_.sparse;
     problem_.batch_invariant = (args_.flags & LKV_BATCH_INVARIANT) != 0;
 
     sink_.require_shape({problem_.heads}, "a score for each head");
     problem_.sink = reinterpret_cast<const float*>(sink_.data());
+    problem_.lse_without_sink = problem_.sink != nullptr && (args_.flags & LKV_LSE_WITHOUT_SINK) != 0;
   }
 
   void check_outputs(Purpose purpose) {
