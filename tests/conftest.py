@@ -22,11 +22,12 @@ from latentkv import _arguments, _native
 pytest_plugins = ["harness.sampling"]
 
 MARKERS = {
-    "every_kernel": "runs on each instruction set of the CPU, and on the portable CUDA kernel too",
+    "every_kernel": "runs on each instruction set of the CPU, and on each CUDA kernel that can be forced",
     "small": "few tokens, for the emulator and the sanitizers",
     "extended": "other widths, mixed formats, sparse attention, sinks and batch invariance",
     "heavy": "load, and ten times the usual size; runs only when -m names it",
 }
+CUDA_KERNELS = ("wide", "narrow", "portable", "general")
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -72,11 +73,13 @@ def devices_for(test):
         sets = lkv.system_info()["cpu"]["available"]
         cpus = [pytest.param(("cpu", {"LATENTKV_CPU_ISA": name}), id=f"cpu_{name}") for name in sets]
     if "LATENTKV_CUDA_KERNEL" not in os.environ:
-        portable = {"LATENTKV_CUDA_KERNEL": "portable"}
-        if GPU == "cuda":
-            gpus.append(pytest.param(("cuda", portable), id="cuda_portable", marks=[NEEDS_CUDA, pytest.mark.extended]))
-        if EMULATED == "cuda":
-            cpus.append(pytest.param(("cpu", portable), id="cpu_portable", marks=pytest.mark.extended))
+        for name in CUDA_KERNELS if GPU == "cuda" else ():
+            forced = ("cuda", {"LATENTKV_CUDA_KERNEL": name})
+            gpus.append(pytest.param(forced, id=f"cuda_{name}", marks=[NEEDS_CUDA, pytest.mark.extended]))
+        # The emulator has so few SMs that its default choice reaches the large blocks of the first two.
+        for name in CUDA_KERNELS[2:] if EMULATED == "cuda" else ():
+            forced = ("cpu", {"LATENTKV_CUDA_KERNEL": name})
+            cpus.append(pytest.param(forced, id=f"cpu_{name}", marks=pytest.mark.extended))
     return cpus + gpus
 
 

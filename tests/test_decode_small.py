@@ -9,7 +9,8 @@ from harness.spec import (
     named,
 )
 
-pytestmark = [pytest.mark.small, pytest.mark.every_kernel, pytest.mark.parametrize("format", BASIC_FORMATS)]
+FORMATS = (*BASIC_FORMATS, pytest.param("mxfp4_block16", marks=pytest.mark.extended))
+pytestmark = [pytest.mark.small, pytest.mark.every_kernel, pytest.mark.parametrize("format", FORMATS)]
 
 TOKENS = {
     "one_token": dict(lengths=(1,)),
@@ -49,12 +50,20 @@ QUERIES = {
     "visible": dict(heads=4, q_len=4, mask="visible", lengths=(300, 7)),
     "ragged": dict(heads=4, q_len=(3, 0, 1), padding=2, max_q_len=3),
     "ragged_wide": dict(q_len=(5, 1), lengths=(67, 20), padding=1, mask="visible"),
+    "prompt": dict(heads=6, q_len=200, lengths=(230,)),
+    "prompt_longer_than_its_request": dict(heads=6, q_len=200, lengths=(70,), sink=True),
+    "prompt_among_decodes": dict(heads=8, q_len=(1, 70, 2, 1, 3), lengths=(90, 75, 0, 200, 9), padding=3),
+    "empty_prompt": dict(heads=8, q_len=(30, 30), lengths=(0, 40), max_q_len=30),
+    "longer_than_the_hint": dict(q_len=(1, 3, 1), max_q_len=1),
 }
 # More than 32 requests have gaps between them, in which a block's range may start, end or wholly lie.
 BATCHES = {
     "unequal": dict(lengths=(3, 0, 70) * 11 + (700,)),
     "unequal_any_call": dict(lengths=(700,) + (3, 0, 70) * 11, index_bits=64),
     "ragged_queries": dict(lengths=(5, 130, 0) * 12, q_len=(1, 0, 2, 9) * 9, padding=1),
+    "scattered": dict(lengths=((0,) * 99 + (200,)) * 3 + (0,) * 20, heads=2),
+    "scattered_plain": dict(lengths=((0,) * 49 + (200,)) * 4, heads=2),
+    "one_token_each": dict(lengths=(5, 130, 0) * 12, q_len=(1, 1, 1, 0) * 9, padding=400, max_q_len=1, heads=2),
     "whole_requests_a_block": dict(lengths=(9,) * 264),
     "wide": dict(lengths=(0, 0, 0, 66) * 9 + (500,), heads=64),
 }

@@ -120,16 +120,18 @@ def test_the_portable_kernel_can_be_forced(device, monkeypatch):
 
 @pytest.mark.small
 @pytest.mark.skipif(EMULATED != "cuda", reason="only the emulator can pose as another card")
-@pytest.mark.parametrize(("capability", "answer"), [(75, "capability 7.5; decoding needs 8.0"), (86, "portable")])
+@pytest.mark.parametrize(
+    ("capability", "answer"), [(75, "capability 7.5; decoding needs 8.0"), (86, "portable\nportable_general")]
+)
 def test_other_cards_take_the_portable_kernel_or_are_refused(capability, answer):
     program = """
 from harness.cases import Case
 from harness.spec import BASIC_FORMATS, Spec
 try:
-    for format in BASIC_FORMATS:
+    for format in (*BASIC_FORMATS, "nvfp4_ds_mla"):
         case = Case(Spec(format), "cpu")
         case.verify()
-    print(case.explain().kernel)
+        print(case.explain().kernel)
 except NotImplementedError as error:
     print(error)
 """
@@ -149,13 +151,19 @@ except NotImplementedError as error:
         (dict(format="fp8", heads=64, q_type="fp16"), "hopper_narrow", "fp16 query"),
         (dict(heads=64, q_type="fp8"), "hopper_narrow", "fp8 query"),
         (dict(heads=64, latent_dim=256), "hopper_narrow", "512 latent values"),
+        (dict(heads=64, lengths=(64,)), "hopper_narrow", "too few tiles"),
+        (dict(format="nvfp4_ds_mla", window=100), "hopper_general", "blocks of 16"),
+        (dict(format="mxfp4_block16", q_type="fp16"), "hopper_general", "blocks of 8"),
+        (dict(window=100), "portable_general", "no window"),
+        (dict(format="fp8_ds_v4", rope_dim=0, page_size=1), "portable_general", "aligned to 16"),
+        (dict(format="fp8", q_len=(1, 40, 1)), "hopper_wide", "after a launch of hopper_narrow"),
     ],
 )
 def test_the_choice_between_the_hopper_kernels(device, monkeypatch, changes, kernel, reason):
     monkeypatch.delenv("LATENTKV_CUDA_KERNEL", raising=False)
-    choice = Case(Spec(**changes), device).explain()
-    if not choice.kernel.startswith("hopper"):
+    if not Case(Spec(), device).explain().kernel.startswith("hopper"):
         pytest.skip("needs Hopper or its emulator")
+    choice = Case(Spec(lengths=(70, 5, 20000)).but(**changes), device).explain()
     assert choice.kernel == kernel
     assert reason in choice.reason
 

@@ -15,6 +15,7 @@ struct Call {
   const int32_t* row_lengths = nullptr;  // one for each job, where a plain call has them so
   int32_t row_tokens = 0;                // that a row of the table has room for
   bool plain = false;                    // see is_plain
+  bool has_lengths = true;  // or else its shapes give the whole schedule, which can be worked out before any input is ready
   Schedule schedule;
   EvenDivision even;
   Problem problem;
@@ -50,6 +51,7 @@ inline Call describe_call(const Problem& problem, const Schedule& schedule, int3
   return {.row_lengths = row_lengths_of(problem),
           .row_tokens = static_cast<int32_t>(min(min(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
           .plain = is_plain(problem, schedule),
+          .has_lengths = !problem.sparse || static_cast<bool>(problem.visible),
           .schedule = schedule,
           .even = EvenDivision(problem, schedule, spare_groups),
           .problem = problem,

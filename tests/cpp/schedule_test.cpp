@@ -33,8 +33,8 @@ struct Batch {
     result.qo_indptr = {qo_indptr.data(), false, !qo_indptr.empty()};
     result.batch = static_cast<int32_t>(lengths.size());
     result.heads = heads;
-    result.q_len = 1;
     result.q_tokens = qo_indptr.empty() ? result.batch : qo_indptr.back();
+    result.q_len = ceil_div(result.q_tokens, result.batch);
     result.batch_invariant = invariant;
     return result;
   }
@@ -45,7 +45,7 @@ Batch draw(std::mt19937& random) {
   Batch batch{{}, {0}, 1 + below(130), below(3) == 0};
   for (int count = 1 + below(70); count > 0; --count) {
     batch.lengths.push_back(below(4) == 0 ? 0 : below(1 << below(16)));
-    batch.qo_indptr.push_back(batch.qo_indptr.back() + below(below(8) == 0 ? 20 : 3));
+    batch.qo_indptr.push_back(batch.qo_indptr.back() + below(below(8) == 0 ? (below(16) == 0 ? 300 : 20) : 3));
   }
   return batch;
 }
@@ -115,7 +115,7 @@ Tour schedule_plain_call(const Problem& problem, const Schedule& schedule) {
     Placing placing;
     const bool is_even = even.place(schedule.jobs, all_tiles, std::ranges::max(tiles), index, placing);
     if (!is_even) {
-      placing = {total_cost, schedule.short_range_cost(total_cost), 0, schedule.pass_cost(job)};
+      placing = {total_cost, schedule.short_range_cost(total_cost), 0, schedule.pass_cost(job.tiles())};
       pad_to_ranges(schedule, placing, sum);
       placing.origin = std::exchange(origin, origin + placing.cost);
     }
@@ -134,7 +134,7 @@ Tour schedule_plain_call(const Problem& problem, const Schedule& schedule) {
 }
 
 Tour schedule_all_blocks(const Problem& problem, const Schedule& schedule) {
-  return is_plain(problem, schedule) && !problem.batch_invariant ? schedule_plain_call(problem, schedule)
+  return is_plain(problem, schedule) && !problem.batch_invariant && !problem.qo_indptr ? schedule_plain_call(problem, schedule)
                                                                  : schedule_any_call(problem, schedule);
 }
 
@@ -169,7 +169,7 @@ void for_random_launches(Check check) {
   });
 }
 
-TEST(Schedule, GivesEveryRowEveryTileOnce) {
+TEST(Schedule, GivesEveryRowEachTileThatItSeesOnce) {
   for_random_batches([](const Problem& problem, const std::vector<Launch>& launches) {
     const Schedule& schedule = launches.front().schedule;
     std::vector<Visit> visits;
@@ -186,7 +186,10 @@ TEST(Schedule, GivesEveryRowEveryTileOnce) {
     for (int index = 0; index < schedule.jobs; ++index) {
       const Job job = schedule.job(problem, index);
       for (int row = 0; row < job.queries.count * problem.heads; row += schedule.block_rows) {
-        ASSERT_EQ((next_tile[{index, row}]), job.tiles());
+        const int last_token = min((row + schedule.block_rows - 1) / problem.heads, job.queries.count - 1);
+        const int seen = problem.seen_by(index, job.queries, last_token, job.length);
+        ASSERT_GE((next_tile[{index, row}]), max(ceil_div(seen, kTileTokens), min(job.length, 1)));
+        ASSERT_LE((next_tile[{index, row}]), job.tiles());
       }
     }
   });
@@ -235,6 +238,36 @@ TEST(Schedule, MergesEverySliceOnceAndGivesEachSplitBarrierItsOwnCounter) {
     }
     ASSERT_EQ(merged, written);
   });
+}
+
+TEST(Schedule, SkipsTheTilesThatACausalMaskHides) {
+  const Batch batch{{2048}, {0, 2048}};
+  Problem problem = batch.problem();
+  const auto tiles = [&] {
+    int sum = 0;
+    for (const Visit& visit : schedule_all_blocks(problem, Schedule(problem, 64, 132)).visits) {
+      sum += visit.item.end_tile - visit.item.first_tile;
+    }
+    return sum;
+  };
+  EXPECT_EQ(tiles(), 16 * (32 * 33 / 2));
+  problem.causal = false;
+  EXPECT_EQ(tiles(), 16 * 32 * 32);
+}
+
+TEST(Schedule, GivesEachJobToOneOfARaggedCallsLaunches) {
+  const Batch batch{{700, 300, 0, 900, 500}, {0, 1, 41, 42, 42, 44}};
+  const Problem problem = batch.problem();
+  const auto jobs_of = [&](int32_t least_rows, int32_t most_rows) {
+    Schedule schedule(problem, 16, 7);
+    schedule.least_rows = least_rows;
+    schedule.most_rows = most_rows;
+    std::set<int> jobs;
+    for (const Visit& visit : schedule_any_call(problem, schedule).visits) jobs.insert(visit.item.job_index);
+    return jobs;
+  };
+  EXPECT_EQ(jobs_of(0, 16), (std::set{0}));
+  EXPECT_EQ(jobs_of(17, INT32_MAX), (std::set{1, 4}));
 }
 
 TEST(Schedule, GivesEqualRequestsNoNeedlessPiece) {

@@ -45,13 +45,19 @@ struct Kernel {
 
 constexpr auto kNothing = [](const auto&... /*call*/) -> const char* { return nullptr; };
 
+// Read at every call, so that a process can compare kernels.
+std::string_view forced_name() {
+  const char* value = std::getenv("LATENTKV_CUDA_KERNEL");
+  return value == nullptr ? "" : value;
+}
+
 // Whether blocks of so many rows would have only a few tiles each, even at the longest lengths that the table allows.
 // Their time then goes to loading the query and merging partial results, so smaller blocks are faster, although more of
-// them read each tile.
+// them read each tile. A forced kernel keeps its large blocks, so that tests reach them.
 bool is_short(const Problem& problem, int32_t block_rows, int32_t tiles_a_block, const DeviceInfo& device) {
   const int64_t jobs = problem.sparse ? problem.q_tokens : problem.batch;
   const int64_t row_blocks = jobs * ceil_div<int64_t>(query_rows(problem), block_rows);
-  return !problem.batch_invariant && 2 * row_blocks <= device.sm_count &&
+  return !problem.batch_invariant && forced_name().empty() && 2 * row_blocks <= device.sm_count &&
          row_blocks * most_tiles(problem) <= int64_t{tiles_a_block} * device.sm_count;
 }
 
@@ -106,7 +112,7 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .is_issue_bound = [](const FormatRow&) { return false; },
      .launch = launch_wide},
     {.name = "hopper_narrow",
-     .forced_by = {},
+     .forced_by = "narrow",
      .needs_wgmma = true,
      .obstacle = needs_a_general_kernel,
      .disadvantage = kNothing,
@@ -139,13 +145,12 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .launch = general::launch_portable},
 });
 
-// Read at every call, so that a process can compare kernels.
 const Kernel* forced_kernel() {
-  const char* value = std::getenv("LATENTKV_CUDA_KERNEL");
-  if (value == nullptr || *value == '\0') return nullptr;
-  const auto* found = std::ranges::find(kKernels, std::string_view(value), &Kernel::forced_by);
+  const std::string_view value = forced_name();
+  if (value.empty()) return nullptr;
+  const auto* found = std::ranges::find(kKernels, value, &Kernel::forced_by);
   if (found == kKernels.end()) {
-    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value, "\"; it must be general, portable or wide, or unset");
+    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value, "\"; it must be wide, narrow, portable or general, or unset");
   }
   return found;
 }
@@ -178,8 +183,8 @@ struct Part {
 
   // Counted in the smallest blocks, whose padding is the most, so that a size doesn't fall where blocks get larger.
   [[nodiscard]] int64_t slot_bytes() const {
-    const int32_t rows = problem.batch_invariant ? min(schedule.block_rows, 16) : schedule.block_rows;
-    return int64_t{schedule.block_rows / rows} * PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
+    const int32_t rows = problem.batch_invariant ? 16 : max(schedule.block_rows, 16);
+    return int64_t{ceil_div(schedule.block_rows, rows)} * PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
   }
 
   [[nodiscard]] size_t workspace_bytes() const {

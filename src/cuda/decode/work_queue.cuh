@@ -197,7 +197,7 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, const aut
   constexpr int kSeveralPasses = INT32_MAX;  // in place of a job's tiles
   const Problem& problem = call.problem;
   const auto index = static_cast<int>(threadIdx.x);
-  ptx::pdl_wait();
+  if (call.has_lengths) ptx::pdl_wait();
   const int length = call.row_lengths != nullptr && index < schedule.jobs ? call.row_lengths[index] : 0;
 
   const int warp = warp_index();
@@ -269,7 +269,7 @@ __device__ __forceinline__ void schedule_first_item(const Call& call, const auto
     ptx::pdl_wait();
   }
   if constexpr (For == Calls::kAny) {
-    if (start.declined) start = schedule_any_call(call, schedule, work, warps);
+    if (__any_sync(kAllLanes, start.declined)) start = schedule_any_call(call, schedule, work, warps);
     if (start.found) {
       TileScheduler scheduler =
           TileScheduler::of_block(schedule, static_cast<int>(blockIdx.x), start.total_cost, start.range_cost);
@@ -279,6 +279,7 @@ __device__ __forceinline__ void schedule_first_item(const Call& call, const auto
     }
   }
   __syncwarp();
+  ptx::pdl_wait();
 }
 
 // Every thread calls this first. The first kSchedulerWarps warps wait for the stream's previous kernel and queue the

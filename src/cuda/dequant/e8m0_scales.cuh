@@ -28,12 +28,11 @@ class E8m0Scales {
     }
 
     // A writer may give a block of zeros any scale, which must not push the others out of fp16's range. This takes them
-    // relative to the largest scale of a block that has a value. find_codes() gives the token's row.
-    template <int Latent, class FindCodes>
-    __device__ void refit_to_nonzero_blocks(FindCodes find_codes) {
+    // relative to the largest scale of a block that has a value. `blocks` are the token's codes.
+    template <int Latent>
+    __device__ void refit_to_nonzero_blocks(const uint4* blocks) {
       const uint32_t room = (__float_as_uint(factor) - __float_as_uint(kLeastFactor)) >> 23;
       if (room == 0 || factor != factor) return;
-      const auto* blocks = reinterpret_cast<const uint4*>(find_codes());
       // A key is a block's drop above its number, so the blocks come in the order of falling scales.
       uint32_t key = 0;
       LKV_KEEP_ROLLED
@@ -44,9 +43,7 @@ class E8m0Scales {
           const uint32_t candidate = (drops[block / 4] >> block % 4 * 8 & 0xff) << 8 | block;
           if (candidate >= least_key) key = min(key, candidate);
         }
-        if (key >> 8 >= room) break;
-        const uint4 codes = blocks[key & 0xff];
-        if (((codes.x | codes.y | codes.z | codes.w) & 0x77777777U) != 0) break;
+        if (key >> 8 >= room || has_value(blocks[key & 0xff])) break;
       }
       const uint32_t rise = min(key >> 8, room);
       factor = __uint_as_float(__float_as_uint(factor) - (rise << 23));
@@ -54,19 +51,28 @@ class E8m0Scales {
       for (int i = 0; i < Latent / kBlock / 4; ++i) drops[i] = __vsubus4(drops[i], rise * 0x01010101U);
     }
 
-    // Limits the drops to what a table can hold. Returns whether a block is too far below the largest for fp16.
-    __device__ bool limit() {
+    // Limits the drops to what a table can hold. Returns whether a block with a value is too far below the largest for
+    // fp16. A block of zeros often has the least scale there is.
+    template <int Latent>
+    __device__ bool limit(const uint4* blocks) {
       constexpr uint32_t kLimits = E2m1Codes::kTopExponent * 0x00010001U;
-      uint32_t reached = 0;
-      const auto limit_word = [&](uint32_t& word) {
+      const auto limit_word = [](uint32_t& word) {
         word = __vminu2(word & 0x00ff00ffU, kLimits) + 256 * __vminu2(word >> 8 & 0x00ff00ffU, kLimits);
-        reached |= word + (32 - E2m1Codes::kTopExponent) * 0x01010101U;
+        return (word + (32 - E2m1Codes::kTopExponent) * 0x01010101U) >> 5 & 0x01010101U;
       };
-      limit_word(rope_drops);
+      uint32_t reached = 0;  // bit 8 b + w for block 4 w + b
 #pragma unroll
-      for (uint32_t& word : drops) limit_word(word);
-      return (reached & 0x20202020U) != 0;
+      for (int i = 0; i < Latent / kBlock / 4; ++i) reached |= limit_word(drops[i]) << i;
+      bool loses = limit_word(rope_drops) != 0;
+      LKV_KEEP_ROLLED
+      for (; reached != 0 && !loses; reached &= reached - 1) {
+        const int bit = __ffs(reached) - 1;
+        loses = has_value(blocks[bit % 8 * 4 + bit / 8]);
+      }
+      return loses;
     }
+
+    __device__ static bool has_value(uint4 codes) { return ((codes.x | codes.y | codes.z | codes.w) & 0x77777777U) != 0; }
   };
 
   // Whether a page's even rows start at a word, and its odd ones start or end at one.

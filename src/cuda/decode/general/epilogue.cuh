@@ -5,9 +5,7 @@
 
 namespace lkv::cuda::general {
 
-__device__ __forceinline__ PartialLayout partial_layout(const Call& call) {
-  return {call.schedule.block_rows, call.problem.cache.latent_dim / kPacketColumns};
-}
+constexpr int kRowPackets = kLatentSlabs * kSlabColumns / kPacketColumns;
 
 // They take the place of the team's values.
 __device__ __forceinline__ void store_accumulators(const Output& out, ValueTile& values) {
@@ -24,7 +22,7 @@ __device__ __forceinline__ void store_accumulators(const Output& out, ValueTile&
 // One row's softmax over both teams' tiles.
 struct MergedRow {
   float log_sum;
-  float factors[kMaxTeams];  // of each team's accumulators
+  float factors[kMaxTeams] = {};  // of each team's accumulators
 
   __device__ MergedRow(const Problem& problem, const WorkItem& item, int row, int head, int teams,
                        const Shared& shared) {
@@ -34,7 +32,7 @@ struct MergedRow {
     float rounded = 0;
 #pragma unroll
     for (int team = 0; team < kMaxTeams; ++team) {
-      if (team == teams) break;
+      if (team >= teams) continue;
       factors[team] = ptx::ex2(shared.offsets[team][row] - offset);
       exact += factors[team] * sum_of(shared.totals[team][row].exact);
       rounded += factors[team] * sum_of(shared.totals[team][row].rounded);
@@ -43,7 +41,7 @@ struct MergedRow {
     log_sum = total.log_sum;
     const float normalizer = exact == 0 ? 0 : total.normalizer * (exact * ptx::rcp(rounded));
 #pragma unroll
-    for (int team = 0; team < kMaxTeams; ++team) factors[team] = team < teams ? factors[team] * normalizer : 0;
+    for (float& factor : factors) factor *= normalizer;
   }
 };
 
@@ -63,11 +61,10 @@ __device__ __forceinline__ void add_packets(const SharedTile<Accumulators>& sums
 }
 
 // By both teams. The first `teams` teams have stored their results, which lack the factor `scale`.
-__device__ __forceinline__ void write_rows(const Call& call, const QueuedItem& queued, int teams, float scale,
+__device__ __forceinline__ void write_rows(const Call& call, PartialLayout layout, const QueuedItem& queued, int teams, float scale,
                                            const Shared& shared, const ValueTile* results) {
   const Problem& problem = call.problem;
   const WorkItem& item = queued.item;
-  const PartialLayout layout = partial_layout(call);
   const auto thread = static_cast<int>(pinned(threadIdx.x));
   const bool whole = uniform(static_cast<int>(item.whole())) != 0;
   uint8_t* slot = call.partials + queued.slot * layout.bytes();
@@ -80,11 +77,12 @@ __device__ __forceinline__ void write_rows(const Call& call, const QueuedItem& q
   if (thread == own && whole) write_lse(problem, query, merged.log_sum * kLn2);
   if (thread == own && !whole) reinterpret_cast<float*>(slot + layout.log_sums())[own] = merged.log_sum;
 
-  constexpr int kRowPackets = kLatentSlabs * kSlabColumns / kPacketColumns;
   const int packet = thread % kRowPackets;
   const int rows = uniform(packet < layout.row_packets ? item.rows : 0);
-  LKV_KEEP_ROLLED
-  for (int row = uniform(thread / kRowPackets * 2); row < rows; row += 2 * kConsumerThreads / kRowPackets) {
+#pragma unroll
+  for (int first = 0; first < kRows; first += 2 * kConsumerThreads / kRowPackets) {
+    const int row = first + uniform(thread / kRowPackets * 2);
+    if (row >= rows) break;
     Columns packets[2] = {};
 #pragma unroll
     for (int team = 0; team < kMaxTeams; ++team) {

@@ -19,6 +19,7 @@ struct Arguments {
   Arguments(const DecodeJob& job, const Call& call) : calls{call, call}, schedule(call.schedule, job) {
     if (job.extra) calls[1] = gpu::describe_call(*job.extra, call.schedule, 0, call.counters);
     if (job.extra || job.problem.window != 0) calls[0].row_lengths = nullptr;
+    calls[0].has_lengths |= calls[1].has_lengths;
   }
 };
 

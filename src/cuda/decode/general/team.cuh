@@ -56,7 +56,7 @@ class Team {
   }
 
   // By both teams. There is a tile of `values` for each of the first `teams`.
-  __device__ __forceinline__ void epilogue(const QueuedItem& queued, int teams, ValueTile* values) const {
+  __device__ __forceinline__ void epilogue(const QueuedItem& queued, PartialLayout layout, int teams, ValueTile* values) const {
     teams = min(teams, uniform(queued.item.end_tile - queued.item.first_tile));
     if (index_ < teams) {
       store_accumulators(out_, values[index_]);
@@ -64,7 +64,7 @@ class Team {
     }
     sync_consumers();
     LKV_MARK(7);
-    write_rows(call_, queued, teams, tensor_scale_, shared_, values);
+    write_rows(call_, layout, queued, teams, tensor_scale_, shared_, values);
     LKV_MARK(8);
   }
 

@@ -7,8 +7,8 @@
 #include "cuda/ptx/operands.cuh"
 
 #ifdef LKV_TRACE
-__device__ int g_count[16];
-#define LKV_MARK(n) do { if (blockIdx.x == 1 && threadIdx.x % 32 == 0) { uint32_t* c_ = reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + 232448 - 64) + threadIdx.x / 32; uint32_t i_ = (*c_)++; if (i_ < 127) call_.counters[8192 + threadIdx.x / 32 * 128 + i_] = uint32_t(clock()) << 4 | (n); } } while (0)
+#define LKV_AT (sizeof(Shared) + offsetof(WorkQueue<16>, warp_costs))
+#define LKV_MARK(n) do { if (blockIdx.x == 1 && threadIdx.x % 32 == 0) { uint32_t* c_ = reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + LKV_AT) + threadIdx.x / 32; uint32_t i_ = (*c_)++; if (i_ < 127) call_.counters[8192 + threadIdx.x / 32 * 128 + i_] = uint32_t(clock()) << 4 | (n); } } while (0)
 #else
 #define LKV_MARK(n)
 #endif

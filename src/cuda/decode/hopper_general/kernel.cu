@@ -8,6 +8,8 @@
 namespace lkv::cuda::general {
 namespace {
 
+__device__ constexpr PartialLayout partial_layout() { return {kRows, kRowPackets}; }
+
 __device__ __forceinline__ void prepare(HopperShared& shared) {
   for (int team = 0; team < kMaxTeams; ++team) {
     expect_warps(shared.full[team], Producer::kArrivals);
@@ -53,7 +55,7 @@ __device__ __forceinline__ void run_team(const Arguments& arguments, const Stage
       team.add_tile(arguments.calls[cache].problem.cache.format, tile, uniform(label.token),
                     [&] { signal(shared.empty[index]); });
     }
-    team.epilogue(queued, kMaxTeams, shared.values);
+    team.epilogue(queued, partial_layout(), kMaxTeams, shared.values);
     __syncwarp();
   });
 }
@@ -65,7 +67,7 @@ __device__ __forceinline__ void run_combine_tasks(const Call& call, CombineQueue
   const auto thread = static_cast<int>(threadIdx.x - kConsumerThreads);
   LKV_KEEP_ROLLED
   for (int i = 0; i < count; ++i) {
-    run_combine_task<kThreads>(call, partial_layout(call), combines, i, thread, kCombineBarrier,
+    run_combine_task<kThreads>(call, partial_layout(), combines, i, thread, kCombineBarrier,
                                [&](const SplitBarrier& split_barrier) {
                                  if (i > 0) return;
                                  ptx::barrier_sync(kWrittenBarrier, 32 * kWarps);
@@ -82,7 +84,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   const Call& call_ = call;
   const int warp = warp_index();
 #ifdef LKV_TRACE
-  reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + 232448 - 64)[warp] = 0;
+  reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + LKV_AT)[warp] = 0;
 #endif
   const auto run_prologue = [&] {
     prologue(call, arguments.schedule, shared.work, warp, [&] { prepare(shared); }, arguments.calls[1], arguments.schedule, layouts);

@@ -11,6 +11,7 @@ bool is_aligned(const Plane& plane, const CacheView& cache, int64_t bytes) {
 const char* obstacle(const CacheView& cache) {
   const FormatRow& format = format_row(cache.format);
   if (!is_staged(format)) return "it doesn't read this format";
+  if (cache.latent_dim != 512) return "it takes only 512 latent values";
   const StageLayout layout(cache);
   if (cache.rope_dim > 0 && !StageLayout::follows(cache.rope, cache.latent, layout.rope_offset)) {
     return "it takes no rope part in a tensor of its own";

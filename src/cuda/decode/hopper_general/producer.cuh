@@ -42,10 +42,16 @@ class Producer {
     LKV_KEEP_ROLLED
     for (int token = own.first; token < own.end; token += kStep) {
       const TokenPlace place = lookup.place(call_);
+      // An absent row still enters both products, so it is copied from kZeroRow.
       const GlobalRow row = place.live ? GlobalRow(call_.problem.cache, place.page, place.offset) : GlobalRow();
       lookup = Lookup(call_, job, token + kStep + first_row_ + lane_index());
       LKV_MARK(2);
-      load_rows(layouts_.of[cache], row);
+      const StageLayout& layout = layouts_.of[cache];
+      const StagedRow first(shared_.stages[team_], layout, first_row_);
+      wait(shared_.empty[team_], ++uses_ % 2);
+      LKV_MARK(3);
+      copy_rows(first.latent, layout.row_bytes, bits_as<uint64_t>(row.latent));
+      copy_scales(first.scales + lane_index() * layout.scale_stride, layout.scale_words, row.scales);
       LKV_MARK(4);
       shared_.stages[team_].biases[first_row_ + lane_index()] = place.bias();
       if (first_row_ + lane_index() == 0) shared_.labels[team_] = {cache, token};
@@ -53,27 +59,25 @@ class Producer {
     }
   }
 
-  // An absent row is copied from kZeroRow, since it still enters both products.
-  __device__ __forceinline__ void load_rows(const StageLayout& layout, const GlobalRow& row) {
-    const int bytes = layout.row_bytes;
-    const auto from = bits_as<uint64_t>(row.latent);
+  [[nodiscard]] __device__ uint32_t full() const { return ptx::shared_address(&shared_.full[team_]); }
+
+  __device__ __forceinline__ void copy_scales(uint32_t to, int words, const uint8_t* from) const {
+#pragma unroll
+    for (int i = 0; i < kMaxScaleWords; ++i) {
+      if (i < words) ptx::copy_async_word(to + 4 * i, from + 4 * i);
+    }
+    ptx::copy_async_arrive(full());
+  }
+
+  // Each lane gives the address of its row. One copy takes a run of rows that lie back to back.
+  __device__ __forceinline__ void copy_rows(uint32_t to, int bytes, uint64_t from) const {
     const uint32_t run_starts = __ballot_sync(kAllLanes, __shfl_up_sync(kAllLanes, from, 1) + bytes != from);
-    const uint32_t full = ptx::shared_address(&shared_.full[team_]);
-    const StagedRow first(shared_.stages[team_], layout, first_row_);
     const uint64_t policy = arguments_.schedule.group_size == 1 ? ptx::evict_first_policy() : ptx::evict_normal_policy();
     const auto copy = [&](int lane, int rows) {
       const uint64_t theirs = __shfl_sync(kAllLanes, from, lane);
-      if (ptx::elect()) ptx::tma_bulk_copy(first.latent + lane * bytes, bits_as<const void*>(theirs), rows * bytes, full, policy);
+      if (ptx::elect()) ptx::tma_bulk_copy(to + lane * bytes, bits_as<const void*>(theirs), rows * bytes, full(), policy);
     };
-
-    wait(shared_.empty[team_], ++uses_ % 2);
-    { const Call& call_ = arguments_.calls[0]; LKV_MARK(3); }
-    if (ptx::elect()) ptx::mbarrier_expect(full, 32 * bytes);
-    LKV_KEEP_ROLLED
-    for (int byte = 0; byte < 4 * layout.scale_words; byte += 4) {
-      ptx::copy_async_word(first.scales + lane_index() * layout.scale_stride + byte, row.scales + byte);
-    }
-    ptx::copy_async_arrive(full);
+    if (ptx::elect()) ptx::mbarrier_expect(full(), 32 * bytes);
     // Finding a run takes about as long as issuing four copies in an unrolled loop.
     if (__popc(run_starts) > 8) {
 #pragma unroll 8

@@ -7,16 +7,9 @@
 
 namespace lkv::cuda::general {
 
-#ifndef LKV_CODES
-#define LKV_CODES 30
-#endif
-#ifndef LKV_BATCH
-#define LKV_BATCH 4
-#endif
-
 class WgmmaProducts {
  public:
-  static constexpr int kCodeRegisters = LKV_CODES;
+  static constexpr int kCodeRegisters = 30;
   template <Format Id>
   static constexpr bool kReads = is_staged(format_row(Id));
 
@@ -34,20 +27,21 @@ class WgmmaProducts {
     ptx::stmatrix(later_chunk(own_line_, 2 * step) + ValueSlabs::offset(slab), values);
   }
 
-  // sums[token, row] += keys . query. The registers of the slab before are free once it returns.
+  // sums[token, row] += keys . query. A step's operands stay in their registers until it completes, so only two groups
+  // of two are in flight.
   template <Element Type>
   __device__ __forceinline__ void start_scores(int slab, SlabSteps& keys, bool add, Scores& sums) const {
 #pragma unroll
-    for (int first = 0; first < kSlabSteps; first += LKV_BATCH) {
+    for (int first = 0; first < kSlabSteps; first += 2) {
+      ptx::pin(keys[first]);
+      ptx::pin(keys[first + 1]);
+      ptx::wgmma_fence();
 #pragma unroll
-    for (int step = first; step < first + LKV_BATCH; ++step) ptx::pin(keys[step]);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int step = first; step < first + LKV_BATCH; ++step) {
-      ptx::wgmma<Type>(sums, keys[step], query_ + QuerySlabs::offset(slab, 0, 2 * step), add || step > 0);
-    }
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<1>();
+      for (int step = first; step < first + 2; ++step) {
+        ptx::wgmma<Type>(sums, keys[step], query_ + QuerySlabs::offset(slab, 0, 2 * step), add || step > 0);
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
     }
   }
 

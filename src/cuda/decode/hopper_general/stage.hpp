@@ -7,6 +7,7 @@
 namespace lkv::cuda::general {
 
 constexpr int kStageBytes = kTileTokens * 584;
+constexpr int kMaxScaleWords = 9;  // of a row
 
 // The narrow and the wide kernel have the other formats, and leave only unusual calls to the portable kernel.
 constexpr bool is_staged(const FormatRow& format) { return is_readable(format) && !has_own_kernels(format); }

@@ -11,10 +11,7 @@ constexpr int kTeamProducers = kTileTokens / 32;
 constexpr int kProducers = kMaxTeams * kTeamProducers;
 constexpr int kWarps = 2 * kConsumerWarps;
 
-#ifndef LKV_REGS
-#define LKV_REGS 176
-#endif
-constexpr int kTeamRegisters = LKV_REGS;
+constexpr int kTeamRegisters = 176;
 constexpr int kHelperRegisters = 256 - kTeamRegisters;
 
 struct StageLayouts {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_narrow/tiles.cuh"
+#include "cuda/dequant/row_reader.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace lkv::cuda::narrow {
@@ -191,7 +192,7 @@ class Producer {
   __device__ void copy_single_rows(const TokenPlace (&places)[kLaneTokens], int begin, int end) const {
     constexpr int kTogether = 8;
     const CacheView& cache = call_.problem.cache;
-    const uint64_t policy = ptx::evict_first_policy();
+    const uint64_t policy = copy_.rereads ? ptx::evict_normal_policy() : ptx::evict_first_policy();
     LKV_KEEP_ROLLED
     for (bool rope = false;; rope = true) {
       const Plane& plane = rope ? cache.rope : cache.latent;
@@ -264,12 +265,11 @@ class Producer {
       const float2 factors = metadata.factors[token];
       typename Scales::Fitted fitted{
           {drops.x, drops.y, drops.z, drops.w}, metadata.rope_drops[token], factors.x, factors.y};
-      fitted.template refit_to_nonzero_blocks<T::kLatent>([&] {
-        const TokenPlace place = locate(call_, job, first + token);
-        return call_.problem.cache.latent.row(place.live ? place.page : 0, place.offset);
-      });
-      largest_factor =
-          fmaxf(largest_factor, fmaxf(fitted.factor, fitted.rope_factor) * (fitted.limit() ? kLossyPenalty : 1));
+      const TokenPlace place = locate(call_, job, first + token);
+      const auto* blocks = reinterpret_cast<const uint4*>(place.live ? call_.problem.cache.latent.row(place.page, place.offset) : zero_row());
+      fitted.template refit_to_nonzero_blocks<T::kLatent>(blocks);
+      const float penalty = fitted.template limit<T::kLatent>(blocks) ? kLossyPenalty : 1;
+      largest_factor = fmaxf(largest_factor, fmaxf(fitted.factor, fitted.rope_factor) * penalty);
       const auto& [a, b, c, d] = fitted.drops;
       ptx::store_shared(ptx::shared_address(metadata.drops[token]), uint4{a, b, c, d});
       metadata.factors[token].x = fitted.factor;

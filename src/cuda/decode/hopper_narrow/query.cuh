@@ -33,17 +33,17 @@ __device__ __forceinline__ float normalize(float (&values)[Octets][8], int lanes
   return __uint_as_float(exponent << 23);
 }
 
-// A bound on all that fp16 loses of a normalized row: only its subnormals lose anything. It counts at least one, so
-// that it also tells how large the row is.
+// Of a normalized row, fp16 rounds only the subnormals. This counts at least one, so that the bound on the error also
+// tells how large the row is.
 template <int Octets>
-__device__ __forceinline__ float rounding_error(const float (&values)[Octets][8], int lanes) {
+__device__ __forceinline__ float count_subnormals(const float (&values)[Octets][8], int lanes) {
   float subnormals = 0;
 #pragma unroll
   for (int i = 0; i < 8 * Octets; ++i) {
     const float value = values[i / 8][i % 8];
     if (value != 0 && fabsf(value) < kF16LeastNormal) subnormals += 1;
   }
-  return fmaxf(sum_over_lanes(subnormals, 1, lanes), 1) * kF16UnderflowError;
+  return fmaxf(sum_over_lanes(subnormals, 1, lanes), 1);
 }
 
 template <class Codes>
@@ -110,7 +110,10 @@ __device__ __forceinline__ void write_query(const Call& call, const WorkItem& it
     float error = 0;
     if constexpr (T::kQuantized) {
       factor *= normalize(values, 16);
-      error = fabsf(factor) * rounding_error(values, 16);
+      // Most queries are so small that it would do no harm if all of their values were subnormal.
+      constexpr float kHarmlessFactor = T::kBlockScales ? 0x1p-11F : 0x1p-5F;
+      const bool counts = __any_sync(kAllLanes, fabsf(factor) > kHarmlessFactor);
+      error = fabsf(factor) * kF16UnderflowError * (counts ? count_subnormals(values, 16) : T::kLatent + 64);
     }
     // The last two quads store the rope part's second term: what rounding the first to bf16 lost.
     if (T::kRopeTerms == 2 && quad >= 2) {

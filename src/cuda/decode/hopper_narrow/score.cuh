@@ -74,7 +74,7 @@ class ScoreConsumer {
       const auto token = static_cast<int>(pinned(token_));
       scores.apply_factors();
       if constexpr (T::kQuantized) {
-        if (__any_sync(kAllLanes, inexact)) score_again(item, tile * kTileTokens + token, handoff, scores.sums);
+        if (__any_sync(kAllLanes, inexact)) [[unlikely]] score_again(item, tile * kTileTokens + token, handoff, scores.sums);
       }
       mask(summary, tile, token, scores.sums);
     }

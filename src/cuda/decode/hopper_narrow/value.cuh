@@ -26,7 +26,7 @@ class ValueConsumer {
         codes_[i] = CodesPlace::of({&copy}, row, packet * Latent::kBits + (swaps() ? 8 : 0));
       }
     }
-    if (T::kTensorScale) scale_ = call.problem.cache.tensor_scale.get();
+    if (T::kTensorScale && kFetchesAhead) scale_ = call.problem.cache.tensor_scale.get();
     weights_ = PinnedPlace<FragmentRows>::of({}, lane);
     row_ = PinnedRow(tracked_row(lane));
   }
@@ -301,9 +301,10 @@ class ValueConsumer {
     const QueryRow query(call_, item.job, item.first_row + min(tracked, rows - 1));
     const RowTotal total(problem, item, query.head, output.row_max, output.total);
     const bool writes_total = warp_ == 0 && lane % 4 < kOwnRows;
+    const float scale = T::kTensorScale && !kFetchesAhead ? problem.cache.tensor_scale.get() : scale_;
     float factors[kOwnRows];
 #pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) factors[r] = of_row(total.normalizer * scale_, r);
+    for (int r = 0; r < kOwnRows; ++r) factors[r] = of_row(total.normalizer * scale, r);
 
     if (uniform(static_cast<int>(item.whole())) != 0) {
       const int64_t offset = query.in(problem.out) - problem.out.base;
@@ -331,7 +332,7 @@ class ValueConsumer {
   CodesPlace codes_[2];
   PinnedPlace<FragmentRows> weights_;
   PinnedRow row_;  // the one whose softmax this lane tracks
-  float scale_ = 1;
+  float scale_ = 1;  // read ahead, if there is a register for it
   StageCursor<T> stage_;
   PipelineState<T::kHandoffs> handoff_;
 };

@@ -16,6 +16,10 @@ struct PortableShared : Shared {
   alignas(1024) ValueTile values[kMaxTeams];  // a launch may have room for only the first
 };
 
+__device__ __forceinline__ PartialLayout partial_layout(const Call& call) {
+  return {kRows, call.problem.cache.latent_dim / kPacketColumns};
+}
+
 __device__ __forceinline__ Element key_type(const Call& call) {
   return call.problem.cache.format == Format::kFp16 ? Element::kF16 : Element::kBf16;
 }
@@ -48,7 +52,7 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const QueuedI
     }
     tiles_before += own.tiles;
   }
-  team.epilogue(queued, teams, shared.values);
+  team.epilogue(queued, partial_layout(arguments.calls[0]), teams, shared.values);
 }
 
 // Every warp multiplies, so the last one also writes the idle rows, and runs the tile scheduler between work items.
