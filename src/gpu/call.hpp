@@ -15,7 +15,8 @@ struct Call {
   const int32_t* row_lengths = nullptr;  // one for each job, where a plain call has them so
   int32_t row_tokens = 0;                // that a row of the table has room for
   bool plain = false;                    // see is_plain
-  bool has_lengths = true;  // or else its shapes give the whole schedule, which can be worked out before any input is ready
+  bool has_lengths =
+      true;  // or else its shapes give the whole schedule, which can be worked out before any input is ready
   Schedule schedule;
   EvenDivision even;
   Problem problem;
@@ -35,9 +36,11 @@ inline const int32_t* row_lengths_of(const Problem& problem) {
   return are_all_it_takes && !lengths.wide ? static_cast<const int32_t*>(lengths.data) : nullptr;
 }
 
-// One for each 16 rows, as long as no block has more than 64 jobs to look at.
+constexpr int kFilledRows = 16;  // that a block takes at a time
+
+// One for each kFilledRows, as long as no block has more than 64 jobs to look at.
 inline int32_t job_fillers(const Problem& problem, const Schedule& schedule) {
-  const int64_t wanted = int64_t{problem.heads} * (problem.sparse ? 1 : problem.q_len) / 16;
+  const int64_t wanted = int64_t{problem.heads} * (problem.sparse ? 1 : problem.q_len) / kFilledRows;
   return static_cast<int32_t>(clamp<int64_t>(wanted, 1, max(64 * schedule.blocks() / max(schedule.jobs, 1), 1)));
 }
 

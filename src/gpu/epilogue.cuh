@@ -79,15 +79,22 @@ struct RowTotal {
   }
 };
 
-// One wave writes a row that attends to nothing: zeros, or NaN for a request with bad indices.
+// One wave writes `count` rows that attend to nothing: zeros, or NaN for a request with bad indices. Each lane has the
+// place of one row, and its `lse`.
 template <class Wave>
-__device__ __forceinline__ void fill_row(const Problem& problem, QueryRow row, bool valid, float lse) {
+__device__ __forceinline__ void fill_rows(const Problem& problem, QueryRow row, int count, bool valid, float lse) {
   const uint32_t word = valid ? 0 : 0x7fff7fffU;
-  LKV_KEEP_ROLLED
-  for (int packet = Wave::lane(); packet < problem.cache.latent_dim / kPacketColumns; packet += Wave::kLanes) {
-    reinterpret_cast<uint4*>(row.in(problem.out))[packet] = {word, word, word, word};
+  const int64_t offset = row.in(problem.out) - problem.out.base;
+  const int packets = problem.cache.latent_dim / kPacketColumns;
+  if (Wave::lane() < count) write_lse(problem, row, valid ? lse : NAN);
+#pragma unroll 2
+  for (int i = 0; i < min(count, int{Wave::kLanes}); ++i) {
+    auto* to = reinterpret_cast<uint4*>(problem.out.base + Wave::shuffle(offset, i));
+#pragma unroll
+    for (int packet = Wave::lane(); packet < Wave::lane() + kMaxRowPackets; packet += Wave::kLanes) {
+      if (packet < packets) to[packet] = {word, word, word, word};
+    }
   }
-  if (Wave::lane() == 0) write_lse(problem, row, valid ? lse : NAN);
 }
 
 // A lane looks at one job at a time. Where jobs have many rows, several blocks look at the same ones and share them.
@@ -108,11 +115,13 @@ __device__ __forceinline__ void fill_empty_jobs(const Call& call, const AnySched
                       .queries = {Wave::shuffle(job.queries.first_token, lane), Wave::shuffle(job.queries.count, lane)},
                       .valid = Wave::shuffle(int{job.valid}, lane) != 0};
       if (Wave::lane() == lane) job.length = 1;
+      const int rows = empty.queries.count * problem.heads;
+      const bool has_sink = problem.sink != nullptr && !problem.lse_without_sink;
       LKV_KEEP_ROLLED
-      for (int i = Wave::block() - first * sharers; i < empty.queries.count * problem.heads; i += sharers) {
-        const QueryRow row(call, empty, i);
-        fill_row<Wave>(problem, row, empty.valid,
-                       problem.sink != nullptr && !problem.lse_without_sink ? problem.sink[row.head] : -INFINITY);
+      for (int i = (Wave::block() - first * sharers) * kFilledRows; i < rows; i += sharers * kFilledRows) {
+        const QueryRow row(call, empty, min(i + Wave::lane(), rows - 1));
+        fill_rows<Wave>(problem, row, min(rows - i, int{kFilledRows}), empty.valid,
+                        has_sink ? problem.sink[row.head] : -INFINITY);
       }
     }
   }
@@ -128,11 +137,12 @@ __device__ __forceinline__ void fill_idle_rows(const Call& call, const AnySchedu
   if (!problem.qo_indptr) return;
   const auto begin = static_cast<int>(clamp<int64_t>(problem.qo_indptr[0], 0, problem.q_tokens));
   const auto end = static_cast<int>(clamp<int64_t>(problem.qo_indptr[problem.batch], begin, problem.q_tokens));
+  const int rows = (problem.q_tokens - (end - begin)) * problem.heads;
   LKV_KEEP_ROLLED
-  for (int i = Wave::block(); i < (problem.q_tokens - (end - begin)) * problem.heads; i += Wave::blocks()) {
-    const int token = schedule.by_heads(i);
-    fill_row<Wave>(problem, {0, token < begin ? token : token + end - begin, i - token * problem.heads}, true,
-                   -INFINITY);
+  for (int i = Wave::block() * Wave::kLanes; i < rows; i += Wave::blocks() * Wave::kLanes) {
+    const int token = schedule.by_heads(i + Wave::lane());
+    const QueryRow row(0, token < begin ? token : token + end - begin, i + Wave::lane() - token * problem.heads);
+    fill_rows<Wave>(problem, row, rows - i, true, -INFINITY);
   }
 }
 

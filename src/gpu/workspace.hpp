@@ -16,6 +16,7 @@ constexpr int kCounterStride = 32;
 
 // Results travel in packets of eight neighbouring columns of one row.
 constexpr int kPacketColumns = 8;
+constexpr int kMaxRowPackets = 512 / kPacketColumns;
 
 // A work item's partial result: normalized rows in fp16, each packet with an exponent of its own, and each row's
 // log-sum. That is half the traffic of fp32 at the same range.

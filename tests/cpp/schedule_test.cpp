@@ -134,8 +134,9 @@ Tour schedule_plain_call(const Problem& problem, const Schedule& schedule) {
 }
 
 Tour schedule_all_blocks(const Problem& problem, const Schedule& schedule) {
-  return is_plain(problem, schedule) && !problem.batch_invariant && !problem.qo_indptr ? schedule_plain_call(problem, schedule)
-                                                                 : schedule_any_call(problem, schedule);
+  return is_plain(problem, schedule) && !problem.batch_invariant && !problem.qo_indptr
+             ? schedule_plain_call(problem, schedule)
+             : schedule_any_call(problem, schedule);
 }
 
 struct Launch {

@@ -25,7 +25,7 @@ constexpr int kMaxInvariantSplits = 32;
 // What a further work item costs a block, in tiles.
 constexpr int kWorkItemCost = 3;
 
-// A batch of up to this many jobs has no gaps. A plain call pads its jobs to whole ranges instead.
+// A batch of up to this many passes has no gaps. A plain call pads its jobs to whole ranges instead.
 constexpr int kMaxPaddedJobs = 32;
 
 // Divides numbers below 2^31 by one that is known ahead.
@@ -97,7 +97,7 @@ struct Schedule {
     const int64_t passes = ceil_div<int64_t>(row_blocks, min(kMaxGroupSize, resident_blocks));
     group_size = static_cast<int32_t>(ceil_div(row_blocks, passes));
     cta_groups = resident_blocks / group_size;
-    if (jobs > kMaxPaddedJobs && !problem.batch_invariant) gap = kWorkItemCost;
+    if (jobs * passes > kMaxPaddedJobs && !problem.batch_invariant) gap = kWorkItemCost;
     skips_hidden_tiles = problem.causal && !problem.visible && !problem.batch_invariant;
     by_pass_rows = Divider(pass_rows());
     by_group_size = Divider(group_size);

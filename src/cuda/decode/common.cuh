@@ -1,4 +1,4 @@
-// The parts of src/gpu that all three decode kernels use, for a warp.
+// The parts of src/gpu that all decode kernels use, for a warp.
 #pragma once
 
 #include "cuda/decode/kernel_inputs.hpp"
@@ -19,5 +19,9 @@ using gpu::QueryRow;
 using gpu::TokenPlace;
 using gpu::write_lse;
 using RowTotal = gpu::RowTotal<Warp>;
+
+// A quad is four neighbouring lanes, which share a row of a matrix fragment.
+__device__ __forceinline__ int quad_index() { return lane_index() / 4; }
+__device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
 
 }  // namespace lkv::cuda

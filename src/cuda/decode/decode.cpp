@@ -36,7 +36,7 @@ struct Kernel {
   const char* name;
   std::string_view forced_by;  // this value of LATENTKV_CUDA_KERNEL
   bool needs_wgmma;
-  const char* (*obstacle)(const DecodeJob& job);  // why it can't take the call, or null
+  const char* (*obstacle)(const DecodeJob& job);                                  // why it can't take the call, or null
   const char* (*disadvantage)(const Problem& problem, const DeviceInfo& device);  // why a later one is faster, or null
   int32_t (*block_rows)(const DecodeJob& job, const DeviceInfo& device);
   bool (*is_issue_bound)(const FormatRow& format);  // rather than by memory or power, so that every SM counts
@@ -150,7 +150,8 @@ const Kernel* forced_kernel() {
   if (value.empty()) return nullptr;
   const auto* found = std::ranges::find(kKernels, value, &Kernel::forced_by);
   if (found == kKernels.end()) {
-    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value, "\"; it must be wide, narrow, portable or general, or unset");
+    fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value,
+         "\"; it must be wide, narrow, portable or general, or unset");
   }
   return found;
 }
@@ -163,7 +164,8 @@ auto table_for(const DecodeJob& job, const DeviceInfo& device) {
     if (forced != nullptr && &kernel < forced) return "LATENTKV_CUDA_KERNEL forces another";
     if (kernel.needs_wgmma && device.capability != 90) return "the device lacks wgmma";
     const char* reason = kernel.obstacle(job);
-    return reason != nullptr || &kernel == forced ? reason : kernel.disadvantage(with_joined_lists(job.problem, job), device);
+    return reason != nullptr || &kernel == forced ? reason
+                                                  : kernel.disadvantage(with_joined_lists(job.problem, job), device);
   };
   return KernelTable(std::span<const Kernel>(kKernels), obstacle, [](const Kernel& kernel) { return kernel.name; });
 }
@@ -184,7 +186,8 @@ struct Part {
   // Counted in the smallest blocks, whose padding is the most, so that a size doesn't fall where blocks get larger.
   [[nodiscard]] int64_t slot_bytes() const {
     const int32_t rows = problem.batch_invariant ? 16 : max(schedule.block_rows, 16);
-    return int64_t{ceil_div(schedule.block_rows, rows)} * PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
+    return int64_t{ceil_div(schedule.block_rows, rows)} *
+           PartialLayout{rows, problem.cache.latent_dim / kPacketColumns}.bytes();
   }
 
   [[nodiscard]] size_t workspace_bytes() const {

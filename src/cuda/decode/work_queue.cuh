@@ -26,7 +26,7 @@ struct alignas(16) QueuedItem {
 struct alignas(16) WarpTiles {
   int32_t sum;
   int32_t longest;
-  int32_t cost;  // the sum, with the gaps
+  int32_t cost;         // the sum, with the gaps
   uint32_t busy_lanes;  // those with a job that has tiles. Any call of more than 32 jobs sets this, plain or not
 };
 
@@ -285,8 +285,8 @@ __device__ __forceinline__ void schedule_first_item(const Call& call, const auto
 // Every thread calls this first. The first kSchedulerWarps warps wait for the stream's previous kernel and queue the
 // block's first work item. Meanwhile one thread calls prepare(), which sets up the queue and all other barriers.
 template <Calls For = Calls::kAny, int Warps, class Prepare, class... More>
-__device__ __forceinline__ void prologue(const Call& call, const auto& schedule, WorkQueue<Warps>& work, int warp, Prepare prepare,
-                                         const More&... more_arguments) {
+__device__ __forceinline__ void prologue(const Call& call, const auto& schedule, WorkQueue<Warps>& work, int warp,
+                                         Prepare prepare, const More&... more_arguments) {
   constexpr int kPreparedThreads = 32 * (kSchedulerWarps + 1);
   ptx::pdl_launch_dependents();
   if (warp < kSchedulerWarps) {

@@ -8,6 +8,7 @@
 
 #include "core/format/table.hpp"
 #include "cuda/dequant/half.cuh"
+#include "cuda/dequant/query.cuh"
 
 namespace lkv::cuda {
 
@@ -45,11 +46,13 @@ template <>
 struct Bf16Operands<Codec::kE4m3> {
   static constexpr int kRebias = 120;
 
-  // Two codes are sign-extended to 16 bits each. The shift puts their exponents and mantissas in place, and the mask
-  // clears all copies of a sign but the top one.
+  // Takes two codes that are sign-extended to 16 bits each. The shift puts their exponents and mantissas in place, and
+  // the mask clears all copies of a sign but the top one.
+  __device__ static uint32_t place(uint32_t extended) { return extended * 16 & 0x87f087f0U; }
+
   __device__ static void pairs(const uint32_t* octet, Pairs& pairs) {
 #pragma unroll
-    for (int p = 0; p < 4; ++p) pairs[p] = ptx::prmt(octet[0], octet[1], 0xc480 + 0x1111 * p) * 16 & 0x87f087f0U;
+    for (int p = 0; p < 4; ++p) pairs[p] = place(ptx::prmt(octet[0], octet[1], 0xc480 + 0x1111 * p));
   }
 
   // That turns a NaN code into a number, so NaN needs a test of its own. Its magnitude is all ones, so it is the only
@@ -93,6 +96,25 @@ __device__ __forceinline__ uint32_t multiplier_of(uint32_t stored) {
 __device__ __forceinline__ uint32_t bf16_remainders(float2 exact, uint32_t rounded) {
   const float2 first = ptx::floats_from_bf16x2(rounded);
   return ptx::bf16x2_from_floats(exact.x - first.x, exact.y - first.y);
+}
+
+// An octet of a query, lifted. The second term of an fp16 query is what rounding the first to bf16 lost.
+__device__ __forceinline__ void lifted_query_pairs(uint4 stored, Scalar type, bool second_term, Pairs& pairs) {
+  if (type == Scalar::kBf16) {
+    const uint32_t words[4] = {stored.x, stored.y, stored.z, stored.w};
+#pragma unroll
+    for (int p = 0; p < 4; ++p)
+      pairs[p] = ptx::mul_bf16x2(pair_of_halves(words, p), ptx::bf16x2_from_floats(kLift, kLift));
+    return;
+  }
+  float values[8];
+  decode_query_octet(stored, type, values);
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    const float2 lifted = {values[p] * kLift, values[p + 4] * kLift};
+    const uint32_t rounded = ptx::bf16x2_from_floats(lifted.x, lifted.y);
+    pairs[p] = second_term ? bf16_remainders(lifted, rounded) : rounded;
+  }
 }
 
 }  // namespace lkv::cuda

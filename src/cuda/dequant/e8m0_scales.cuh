@@ -72,7 +72,9 @@ class E8m0Scales {
       return loses;
     }
 
-    __device__ static bool has_value(uint4 codes) { return ((codes.x | codes.y | codes.z | codes.w) & 0x77777777U) != 0; }
+    __device__ static bool has_value(uint4 codes) {
+      return ((codes.x | codes.y | codes.z | codes.w) & 0x77777777U) != 0;
+    }
   };
 
   // Whether a page's even rows start at a word, and its odd ones start or end at one.

@@ -49,8 +49,8 @@ struct SlabCodes {
   uint32_t scale;
 };
 
-// The same as the operands of the two products, for each of its two octets. They differ only where a bf16 can't hold the
-// values: the scores then take the codes as they are, and only the output product takes rounded values.
+// The same as the operands of the two products, for each of its two octets. They differ only where a bf16 can't hold
+// the values: the scores then take the codes as they are, and only the output product takes rounded values.
 struct SlabOperands {
   Pairs keys[2];
   Pairs values[2];
@@ -86,7 +86,8 @@ class RowReader {
       upper_columns_ = cache.latent_dim - kHalfSlabs * kSlabColumns;
       rope_scale_ = has_rope ? scale_offset(cache.latent_dim) : 0;
     }
-    if constexpr (Row::kMayBeUnaligned && kHasSplitPages) aligned_ = reinterpret_cast<uintptr_t>(latent_) % sizeof(uint4) == 0;
+    if constexpr (Row::kMayBeUnaligned && kHasSplitPages)
+      aligned_ = reinterpret_cast<uintptr_t>(latent_) % sizeof(uint4) == 0;
   }
 
   // Only starts the loads.

@@ -21,7 +21,8 @@ bool takes_hopper_kernel(const DeviceInfo& device) {
 size_t index_workspace_size(const IndexJob& job) { return gpu::index_workspace_size(job, kCounterBytes); }
 
 void launch_index(const IndexJob& job, const DeviceInfo& device, void* workspace, cudaStream_t stream) {
-  const auto launch_scores = takes_hopper_kernel(device) ? indexer::launch_hopper_scores : indexer::launch_portable_scores;
+  const auto launch_scores =
+      takes_hopper_kernel(device) ? indexer::launch_hopper_scores : indexer::launch_portable_scores;
   const auto launch_chunk = [&](const gpu::IndexArguments& arguments) {
     launch_scores(arguments, device, stream);
     if (job.selects) indexer::launch_selection(arguments, device, stream);

@@ -87,7 +87,8 @@ __device__ __forceinline__ void copy_slab(const ScoreArguments& arguments, const
     copy_runs<T>(stage, cache.latent.base + page, key.offset(), policy);
   }
   if (good) {
-    ptx::copy_async_word(stage + T::kCodeBytes + 4 * lane_index(), cache.scales.base + page + int64_t{key.offset()} * 4);
+    ptx::copy_async_word(stage + T::kCodeBytes + 4 * lane_index(),
+                         cache.scales.base + page + int64_t{key.offset()} * 4);
   }
 }
 

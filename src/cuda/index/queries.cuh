@@ -87,7 +87,8 @@ class Queries {
       const auto second = ptx::load_shared<uint4>(own_piece(group, row) + kHalfBytes);
       pairs[4] = second.x, pairs[5] = second.y, pairs[6] = second.z, pairs[7] = second.w;
       const float scale = fit_to_fp16(pairs);
-      if (piece() == 0) ptx::store_shared(weight_of(group, row), scale * ptx::load_shared<float>(weight_of(group, row)));
+      if (piece() == 0)
+        ptx::store_shared(weight_of(group, row), scale * ptx::load_shared<float>(weight_of(group, row)));
     } else {
 #pragma unroll
       for (int i = 3; i >= 0; --i) {

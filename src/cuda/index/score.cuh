@@ -38,7 +38,7 @@ __device__ __forceinline__ float score_of(Keys<T>& keys, const Places& places, i
     const auto low = ptx::load_shared<float4>(own_weights);
     const auto high = ptx::load_shared<float4>(own_weights + 16);
     const float weights[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    Product::multiply(keys, places.groups + group * T::kGroupBytes, [&](int tile, const float(&sums)[kTileSums]) {
+    Product::multiply(keys, places.groups + group * T::kGroupBytes, [&](int tile, const float (&sums)[kTileSums]) {
 #pragma unroll
       for (int i = 0; i < kTileSums; ++i) {
         const int row = 2 * tile + i / 2 % 2;
@@ -56,14 +56,16 @@ __device__ __forceinline__ void mark_bad(const IndexArguments& index, const Work
   if (!item.ends_pass) return;
   const Job& job = item.job;
   LKV_KEEP_ROLLED
-  for (int token = job.queries.first_token + item.tokens.begin; token < job.queries.first_token + item.tokens.end; ++token) {
+  for (int token = job.queries.first_token + item.tokens.begin; token < job.queries.first_token + item.tokens.end;
+       ++token) {
     if (!job.queries.valid && gpu::owner_of<Warp>(index.job.problem, token) != job.request) continue;
     gpu::write_nans<T::kThreads>(index, index.row_of(job.request, token), static_cast<int>(threadIdx.x));
   }
 }
 
 template <class T, class Product>
-__device__ __forceinline__ void score_item(const ScoreArguments& arguments, const WorkItem& item, const Places& places) {
+__device__ __forceinline__ void score_item(const ScoreArguments& arguments, const WorkItem& item,
+                                           const Places& places) {
   const IndexArguments& index = arguments.index;
   const Job& job = item.job;
   if (item.first_step == item.end_step && !item.ends_pass) return;
@@ -81,7 +83,8 @@ __device__ __forceinline__ void score_item(const ScoreArguments& arguments, cons
   // Lane i has what the pass's query token i sees.
   const int tokens = uniform(item.tokens.end - item.tokens.begin);
   const int own_token = item.tokens.begin + min(lane_index(), tokens - 1);
-  const int seen = clamp(index.job.problem.seen_by(job.request, job.queries, own_token, job.length), 0, index.job.most_keys);
+  const int seen =
+      clamp(index.job.problem.seen_by(job.request, job.queries, own_token, job.length), 0, index.job.most_keys);
   // A bad page anywhere spoils all of a request's scores. Under `select`, the next kernel sees to that.
   const bool fault = !index.job.selects && gpu::finds_a_fault<T::kThreads>(index, job, static_cast<int>(threadIdx.x));
   const int end_step = min(item.end_step, ceil_div(__reduce_max_sync(kAllLanes, seen), +T::kStepKeys));
@@ -129,8 +132,8 @@ __device__ __forceinline__ void score_item(const ScoreArguments& arguments, cons
 }
 
 template <class T, class Product>
-__global__ __launch_bounds__(T::kThreads, T::kBlocksPerSm) void score_keys(
-    const __grid_constant__ ScoreArguments arguments) {
+__global__ __launch_bounds__(T::kThreads,
+                             T::kBlocksPerSm) void score_keys(const __grid_constant__ ScoreArguments arguments) {
   const uint32_t groups = ptx::shared_address(ptx::dynamic_shared());
   const uint32_t rings = groups + arguments.pass_tokens * arguments.token_groups * T::kGroupBytes;
   const Places places{groups, rings + warp_index() * T::kRingBytes, rings + T::kWarps * T::kRingBytes};
@@ -144,8 +147,8 @@ template <class T, class Product>
 void launch_scores(const IndexArguments& index, const DeviceInfo& device, cudaStream_t stream) {
   constexpr size_t kReservedBytes = 1024;  // of shared memory, which the driver keeps for each block
   const ScoreArguments arguments = score_arguments<T>(index);
-  const size_t bytes = arguments.pass_tokens * arguments.token_groups * (T::kGroupBytes + T::kWeightBytes) +
-                       T::kWarps * T::kRingBytes;
+  const size_t bytes =
+      arguments.pass_tokens * arguments.token_groups * (T::kGroupBytes + T::kWeightBytes) + T::kWarps * T::kRingBytes;
   const auto fitting = static_cast<int>((device.shared_per_block + kReservedBytes) / (bytes + kReservedBytes));
   const LaunchShape shape{dim3(device.sm_count * min(fitting, +T::kBlocksPerSm)), dim3(T::kThreads), bytes};
   launch<score_keys<T, Product>>(shape, device, stream, arguments);

@@ -88,7 +88,8 @@ ScoreArguments score_arguments(const IndexArguments& index) {
   const int32_t tokens = max(problem.q_len, 1);
   const int32_t pass_tokens = ceil_div(tokens, ceil_div(tokens, max(T::kMostGroups / groups, 1)));
   const bool aligned = (reinterpret_cast<uintptr_t>(codes.base) | static_cast<uintptr_t>(codes.page_stride)) % 16 == 0;
-  return {index, groups, pass_tokens, Divider(pass_tokens), Divider(groups), aligned && problem.cache.page_size % 8 == 0};
+  return {
+      index, groups, pass_tokens, Divider(pass_tokens), Divider(groups), aligned && problem.cache.page_size % 8 == 0};
 }
 
 }  // namespace lkv::cuda::indexer

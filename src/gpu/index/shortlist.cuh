@@ -65,7 +65,8 @@ struct Shortlist {
         loaded[j] = first + j * Block::kThreads < octets ? peaks[first + j * Block::kThreads] : uint4{};
       }
 #pragma unroll
-      for (const uint4& octet : loaded) each_peak(octet, [&](int i, uint32_t peak) { groups[i] = max(groups[i], peak); });
+      for (const uint4& octet : loaded)
+        each_peak(octet, [&](int i, uint32_t peak) { groups[i] = max(groups[i], peak); });
     }
     const auto each_group = [&](auto use) {
 #pragma unroll

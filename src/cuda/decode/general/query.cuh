@@ -9,7 +9,7 @@ namespace lkv::cuda::general {
 class QueryStager {
  public:
   __device__ QueryStager(const Call& call, const WorkItem& item)
-      : thread_(static_cast<int>(pinned(threadIdx.x))) {
+      : thread_(static_cast<int>(pinned(threadIdx.x) % kConsumerThreads)) {
     const Problem& problem = call.problem;
     const QueryRow source = source_of(call, item);
     if (problem.sink != nullptr) ptx::prefetch(problem.sink + source.head);  // for the epilogue
@@ -31,29 +31,27 @@ class QueryStager {
     const Scalar type = call.problem.q_type;
     const bool is_second_term = row() >= call.schedule.block_rows;
     const uint32_t first = SharedTile<QuerySlabs>(shared.query).at(0, row(), thread_ % 2 * 4) + thread_ % 8 / 2 * 4;
-    const auto store_as = [&](auto pair_of) {
+    const auto store_as = [&](auto find_pairs) {
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) {
+        Pairs pairs;
+        find_pairs(stored_[i], pairs);
 #pragma unroll
         for (int p = 0; p < 4 && slab(i) < kMaxSlabs; ++p) {
-          ptx::store_shared(later_chunk(first, p) + QuerySlabs::offset(slab(i)), pair_of(stored_[i], p));
+          ptx::store_shared(later_chunk(first, p) + QuerySlabs::offset(slab(i)), pairs[p]);
         }
       }
     };
+    // The usual type has a copy of its own, without branches.
     if (type == Scalar::kBf16) {
-      store_as([](const uint4& octet, int p) {
-        const uint32_t words[4] = {octet.x, octet.y, octet.z, octet.w};
-        return ptx::mul_bf16x2(pair_of_halves(words, p), ptx::bf16x2_from_floats(kLift, kLift));
-      });
-      return;
+      return store_as([](uint4 octet, Pairs& pairs) { lifted_query_pairs(octet, Scalar::kBf16, false, pairs); });
     }
-    store_as([&](const uint4& octet, int p) {
+    store_as([&](uint4 octet, Pairs& pairs) {
+      if (keys == Element::kBf16) return lifted_query_pairs(octet, type, is_second_term, pairs);
       float values[8];
       decode_query_octet(octet, type, values);
-      if (keys == Element::kF16) return is_second_term ? 0 : ptx::f16x2_from_floats(values[p], values[p + 4]);
-      const float2 lifted = {values[p] * kLift, values[p + 4] * kLift};
-      const uint32_t rounded = ptx::bf16x2_from_floats(lifted.x, lifted.y);
-      return is_second_term ? bf16_remainders(lifted, rounded) : rounded;
+#pragma unroll
+      for (int p = 0; p < 4; ++p) pairs[p] = is_second_term ? 0 : ptx::f16x2_from_floats(values[p], values[p + 4]);
     });
   }
 
@@ -72,7 +70,9 @@ class QueryStager {
   static constexpr int kOwnSlabs = (kMaxSlabs * 8 + kRowThreads - 1) / kRowThreads;
 
   [[nodiscard]] __device__ __forceinline__ int row() const { return thread_ / kRowThreads; }
-  [[nodiscard]] __device__ __forceinline__ int slab(int i) const { return i * (kRowThreads / 8) + thread_ % kRowThreads / 8; }
+  [[nodiscard]] __device__ __forceinline__ int slab(int i) const {
+    return i * (kRowThreads / 8) + thread_ % kRowThreads / 8;
+  }
 
   // Rows past the work item's repeat its last, and their results are dropped.
   [[nodiscard]] __device__ __forceinline__ QueryRow source_of(const Call& call, const WorkItem& item) const {

@@ -1,5 +1,5 @@
-// A tile's scores. Its codes are dequantized once, in registers: the score product takes them from there, and the output
-// product from shared memory.
+// A tile's scores. Its codes are dequantized once, in registers: the score product takes them from there, and the
+// output product from shared memory.
 #pragma once
 
 #include "cuda/decode/general/tiles.cuh"
@@ -33,7 +33,8 @@ class TileScorer {
         Reader::kHasE4m3 && __any_sync(kAllLanes, (nan_marks_ & Bf16Operands<Codec::kE4m3>::kNanMarks) != 0);
     Products::wait_for_scores(sums);
 #pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) scores[i] = has_nan ? NAN : Reader::kHasFloatScales ? scores[i] + sums[i] : sums[i];
+    for (int i = 0; i < kRows / 2; ++i)
+      scores[i] = has_nan ? NAN : Reader::kHasFloatScales ? scores[i] + sums[i] : sums[i];
   }
 
  private:
@@ -48,7 +49,8 @@ class TileScorer {
   // A block with a float scale has its products added to `scaled` as it ends, and the next starts `sums` anew.
   __device__ __forceinline__ void multiply_slab(int slab, Scores& sums, Scores& scaled) {
     const SlabCodes(&codes)[2] = codes_[slab % kDepth];
-    const SlabOperands operands[2] = {Reader::widen(slab, codes[0], nan_marks_), Reader::widen(slab, codes[1], nan_marks_)};
+    const SlabOperands operands[2] = {Reader::widen(slab, codes[0], nan_marks_),
+                                      Reader::widen(slab, codes[1], nan_marks_)};
     SlabSteps keys;
 #pragma unroll
     for (int step = 0; step < kSlabSteps; ++step) {

@@ -21,8 +21,7 @@ class Softmax {
   // Once this returns, the whole team's weights and values are ready for the output product.
   __device__ __forceinline__ void write_weights(const Scores& scores, Output& out) {
     constexpr float kLargestWeight = kLift * 0x1p16F;
-    const auto matrices =
-        SharedTile<WeightMatrices>(shared_.weights[team_]).from(2 * warp_, 0, 4 * lane_index());
+    const auto matrices = SharedTile<WeightMatrices>(shared_.weights[team_]).from(2 * warp_, 0, 4 * lane_index());
     Scores weights;
     uint32_t pairs[kRows / 4];
     LKV_KEEP_ROLLED

@@ -40,7 +40,6 @@ class Team {
   __device__ __forceinline__ void add_tile(Format format, const TileRows<Row>& tile, int token, AllRead all_read) {
     Scores scores;
     score_tile(products_, format, call_.problem.cache, tile.rows, scores, all_read);
-    LKV_MARK(4);
     if (call_.schedule.block_rows < kRows) {
 #pragma unroll
       for (int i = 0; i < kRows / 4; ++i) scores[i] = scores[i + kRows / 4] += scores[i];
@@ -49,23 +48,20 @@ class Team {
     for (int i = 0; i < kRows / 2; ++i) scores[i] = fmaf(scores[i], score_factor_, tile.biases[side_of(i)]);
     if (token < unmasked_.begin || token + kTileTokens > unmasked_.end) mask(token, scores);
     softmax_.write_weights(scores, out_);
-    LKV_MARK(5);
     products_.add_output(out_);
     ptx::barrier_sync(kTeamBarrier + index_, kTeamThreads);  // every warp has read all of the tile's values
-    LKV_MARK(6);
   }
 
   // By both teams. There is a tile of `values` for each of the first `teams`.
-  __device__ __forceinline__ void epilogue(const QueuedItem& queued, PartialLayout layout, int teams, ValueTile* values) const {
+  __device__ __forceinline__ void epilogue(const QueuedItem& queued, PartialLayout layout, int teams,
+                                           ValueTile* values) const {
     teams = min(teams, uniform(queued.item.end_tile - queued.item.first_tile));
     if (index_ < teams) {
       store_accumulators(out_, values[index_]);
       softmax_.write_totals();
     }
     sync_consumers();
-    LKV_MARK(7);
     write_rows(call_, layout, queued, teams, tensor_scale_, shared_, values);
-    LKV_MARK(8);
   }
 
  private:
@@ -98,7 +94,8 @@ struct TeamStretch {
   int end;
   int tiles;  // of all teams
 
-  __device__ TeamStretch(const Arguments& arguments, const WorkItem& item, int cache, int tiles_before, int team, int teams)
+  __device__ TeamStretch(const Arguments& arguments, const WorkItem& item, int cache, int tiles_before, int team,
+                         int teams)
       : stretch(cache == 0 ? arguments.schedule.first_stretch(arguments.calls[0].problem, item)
                            : arguments.schedule.second_stretch(item)),
         first(uniform(stretch.tokens.begin)),

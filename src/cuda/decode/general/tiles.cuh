@@ -6,13 +6,6 @@
 #include "cuda/dequant/row_reader.cuh"
 #include "cuda/ptx/operands.cuh"
 
-#ifdef LKV_TRACE
-#define LKV_AT (sizeof(Shared) + offsetof(WorkQueue<16>, warp_costs))
-#define LKV_MARK(n) do { if (blockIdx.x == 1 && threadIdx.x % 32 == 0) { uint32_t* c_ = reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + LKV_AT) + threadIdx.x / 32; uint32_t i_ = (*c_)++; if (i_ < 127) call_.counters[8192 + threadIdx.x / 32 * 128 + i_] = uint32_t(clock()) << 4 | (n); } } while (0)
-#else
-#define LKV_MARK(n)
-#endif
-
 namespace lkv::cuda::general {
 
 // A team is a warpgroup that attends whole tiles by itself, with a softmax of its own. Each of its warps reads 16 of a
@@ -30,9 +23,6 @@ constexpr int kLineBytes = 2 * kSlabColumns;
 // Team t uses kTeamBarrier + t.
 enum NamedBarrier : uint8_t { kConsumerBarrier = 1, kWrittenBarrier, kCombineBarrier, kTeamBarrier };
 
-__device__ __forceinline__ int quad_index() { return lane_index() / 4; }
-__device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
-
 // Both products have the query rows on their N side. So accumulator i of either has this row, and the first or the
 // second of the thread's two tokens or output columns.
 __device__ constexpr int own_row(int i) { return i / 4 * 2 + i % 2; }
@@ -43,7 +33,7 @@ __device__ __forceinline__ int row_of(int own) { return own / 2 * 8 + 2 * quad_l
 // operands lie as the lanes hold them: word c of chunk 4 o + p is pair p of lane c's octet o.
 template <int Rows>
 struct Slabs {
-  __device__ static constexpr uint32_t offset(int slab, int row = 0, int chunk = 0) {
+  __device__ static constexpr uint32_t offset(uint32_t slab, uint32_t row = 0, uint32_t chunk = 0) {
     return (slab * Rows + row) * kLineBytes + (chunk ^ row % 8) * 16;
   }
 };
@@ -59,7 +49,7 @@ using WeightMatrices = Strided<kRows / 8 * 128, 128, 1>;
 // (slab, eight query rows, thread): a team's accumulators, four at a time. The epilogue reads those of every eighth
 // thread together, and the XOR spreads them over the banks.
 struct Accumulators {
-  __device__ static constexpr uint32_t offset(int slab, int rows, int thread) {
+  __device__ static constexpr uint32_t offset(uint32_t slab, uint32_t rows, uint32_t thread) {
     return 16 * ((slab * (kRows / 8) + rows) * kTeamThreads + (thread ^ (thread / 8 % 4 | thread / 64 * 4)));
   }
 };

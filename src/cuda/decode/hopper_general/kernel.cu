@@ -8,7 +8,7 @@
 namespace lkv::cuda::general {
 namespace {
 
-__device__ constexpr PartialLayout partial_layout() { return {kRows, kRowPackets}; }
+__device__ constexpr PartialLayout partial_layout() { return {kRows, kMaxRowPackets}; }
 
 __device__ __forceinline__ void prepare(HopperShared& shared) {
   for (int team = 0; team < kMaxTeams; ++team) {
@@ -22,14 +22,12 @@ __device__ __forceinline__ void prepare(HopperShared& shared) {
 __device__ __forceinline__ void run_team(const Arguments& arguments, const StageLayouts& layouts, HopperShared& shared,
                                          int warp) {
   const Call& call = arguments.calls[0];
-  const Call& call_ = call;
   const int index = warp / kTeamWarps;
   const int first_row = warp % kTeamWarps * kWarpTokens + quad_index();
   const WgmmaProducts products(shared, index, warp % kTeamWarps);
   uint32_t uses = 0;  // of the team's stage
   for_each_work_item(shared.work, [&](const QueuedItem& queued) __attribute__((always_inline)) {
     const WorkItem& item = queued.item;
-    LKV_MARK(1);
     const QueryStager query(call, item);
     Team team(call, shared, products, warp);
     query.store_visible(call, item, shared);
@@ -37,12 +35,18 @@ __device__ __forceinline__ void run_team(const Arguments& arguments, const Stage
     WgmmaProducts::publish_stores();
     sync_consumers();
     team.open(1, false);
-    LKV_MARK(2);
 
+#ifdef LKV_STAGGER
+    if (index == 1 && uniform(item.end_tile - item.first_tile) >= 8) {
+      wait(shared.full[index], uses % 2);
+      for (const long long t = clock64(); clock64() - t < LKV_STAGGER;) {
+      }
+      __syncwarp();
+    }
+#endif
     LKV_KEEP_ROLLED
     for (int left = uniform(item.end_tile - item.first_tile) - index; left > 0; left -= kMaxTeams) {
       wait(shared.full[index], uses++ % 2);
-      LKV_MARK(3);
       const Stage& stage = shared.stages[index];
       const auto label = ptx::load_shared<StageLabel>(ptx::shared_address(&shared.labels[index]));
       const int cache = uniform(label.cache);
@@ -81,13 +85,11 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
                                                          const __grid_constant__ StageLayouts layouts) {
   auto& shared = shared_memory<HopperShared>();
   const Call& call = arguments.calls[0];
-  const Call& call_ = call;
   const int warp = warp_index();
-#ifdef LKV_TRACE
-  reinterpret_cast<uint32_t*>(lkv::ptx::dynamic_shared() + LKV_AT)[warp] = 0;
-#endif
   const auto run_prologue = [&] {
-    prologue(call, arguments.schedule, shared.work, warp, [&] { prepare(shared); }, arguments.calls[1], arguments.schedule, layouts);
+    prologue(
+        call, arguments.schedule, shared.work, warp, [&] { prepare(shared); }, arguments.calls[1], arguments.schedule,
+        layouts);
   };
   if (warp < kConsumerWarps) {
     ptx::raise_registers<kTeamRegisters>();
@@ -100,13 +102,10 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
   run_prologue();
   Producer producer(arguments, layouts, shared, warp - kConsumerWarps);
   ptx::pdl_wait();
-  LKV_MARK(0);
   if (warp < kConsumerWarps + kProducers) producer.run();
   if (warp == kWarps - 2) gpu::fill_idle_rows<Warp>(call, arguments.schedule);
   if (warp == kWarps - 1) run_tile_scheduler(call, arguments.schedule, shared.work);
-  LKV_MARK(9);
   run_combine_tasks(call, shared.work.combines, shared.work.combines.wait_for_count());
-  LKV_MARK(10);
 }
 
 }  // namespace
@@ -114,11 +113,8 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
 void launch_on_hopper(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   const Arguments arguments(job, call);
   const StageLayouts layouts{StageLayout(call.problem.cache), StageLayout(arguments.calls[1].problem.cache)};
-#ifdef LKV_TRACE
-  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(32 * kWarps), 232448}, device, stream, arguments, layouts);
-#else
-  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(HopperShared)}, device, stream, arguments, layouts);
-#endif
+  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(HopperShared)}, device, stream,
+                       arguments, layouts);
 }
 
 }  // namespace lkv::cuda::general

@@ -35,24 +35,20 @@ class Producer {
  private:
   __device__ __forceinline__ void load_stretch(int cache, const TeamStretch& own) {
     constexpr int kStep = kMaxTeams * kTileTokens;
-    const Call& call_ = arguments_.calls[cache];
+    const Call& call = arguments_.calls[cache];
     const Job job{.first_entry = own.stretch.job.first_entry, .length = own.end};
-    LKV_MARK(1);
-    Lookup lookup(call_, job, own.first + first_row_ + lane_index());
+    Lookup lookup(call, job, own.first + first_row_ + lane_index());
     LKV_KEEP_ROLLED
     for (int token = own.first; token < own.end; token += kStep) {
-      const TokenPlace place = lookup.place(call_);
+      const TokenPlace place = lookup.place(call);
       // An absent row still enters both products, so it is copied from kZeroRow.
-      const GlobalRow row = place.live ? GlobalRow(call_.problem.cache, place.page, place.offset) : GlobalRow();
-      lookup = Lookup(call_, job, token + kStep + first_row_ + lane_index());
-      LKV_MARK(2);
+      const GlobalRow row = place.live ? GlobalRow(call.problem.cache, place.page, place.offset) : GlobalRow();
+      lookup = Lookup(call, job, token + kStep + first_row_ + lane_index());
       const StageLayout& layout = layouts_.of[cache];
       const StagedRow first(shared_.stages[team_], layout, first_row_);
       wait(shared_.empty[team_], ++uses_ % 2);
-      LKV_MARK(3);
       copy_rows(first.latent, layout.row_bytes, bits_as<uint64_t>(row.latent));
       copy_scales(first.scales + lane_index() * layout.scale_stride, layout.scale_words, row.scales);
-      LKV_MARK(4);
       shared_.stages[team_].biases[first_row_ + lane_index()] = place.bias();
       if (first_row_ + lane_index() == 0) shared_.labels[team_] = {cache, token};
       signal(shared_.full[team_]);
@@ -72,10 +68,12 @@ class Producer {
   // Each lane gives the address of its row. One copy takes a run of rows that lie back to back.
   __device__ __forceinline__ void copy_rows(uint32_t to, int bytes, uint64_t from) const {
     const uint32_t run_starts = __ballot_sync(kAllLanes, __shfl_up_sync(kAllLanes, from, 1) + bytes != from);
-    const uint64_t policy = arguments_.schedule.group_size == 1 ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+    const uint64_t policy =
+        arguments_.schedule.group_size == 1 ? ptx::evict_first_policy() : ptx::evict_normal_policy();
     const auto copy = [&](int lane, int rows) {
       const uint64_t theirs = __shfl_sync(kAllLanes, from, lane);
-      if (ptx::elect()) ptx::tma_bulk_copy(to + lane * bytes, bits_as<const void*>(theirs), rows * bytes, full(), policy);
+      if (ptx::elect())
+        ptx::tma_bulk_copy(to + lane * bytes, bits_as<const void*>(theirs), rows * bytes, full(), policy);
     };
     if (ptx::elect()) ptx::mbarrier_expect(full(), 32 * bytes);
     // Finding a run takes about as long as issuing four copies in an unrolled loop.

@@ -60,7 +60,7 @@ struct StagedRow {
   __device__ static uint32_t load_byte(Address from) { return ptx::load_shared<uint8_t>(from); }
   template <int Words>
   __device__ static void load_words(uint32_t* to, Address from) {
-    cuda::load_words(*reinterpret_cast<uint32_t(*)[Words]>(to), from);
+    cuda::load_words(*reinterpret_cast<uint32_t (*)[Words]>(to), from);
   }
 };
 

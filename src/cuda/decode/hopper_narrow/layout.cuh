@@ -123,9 +123,9 @@ struct Traits : FormatTraits<Id> {
   struct Fixed {
     uint8_t query[kLatent / 64 + kRopeTerms][kSlabBytes];  // as QuerySlabs
     alignas(16) float query_factors[kRows];                // times a row's sum gives its score, in base 2
-    float query_errors[kRows];  // the most that fp16 has moved a score by, for each unit of a cache value
-    int seen[kRows];                                       // how many tokens a row may attend to
-    float peaks[kGroupWarps][kRows];                       // each warp's row maxima over one tile
+    float query_errors[kRows];        // the most that fp16 has moved a score by, for each unit of a cache value
+    int seen[kRows];                  // how many tokens a row may attend to
+    float peaks[kGroupWarps][kRows];  // each warp's row maxima over one tile
     WorkQueue<kWarps> work;
     uint64_t first_issued[kMaxStages];  // the copies of a stage's first tile have been issued
     uint64_t stage_full[kMaxStages];    // its rows and metadata have arrived
@@ -191,10 +191,6 @@ __device__ __forceinline__ PipelineState<Size> places_before(const PipelineState
   if (cursor.index < places) return {cursor.index + Size - places, cursor.phase ^ 1};
   return {cursor.index - places, cursor.phase};
 }
-
-// A quad is four neighbouring lanes, which share a row of a matrix fragment.
-__device__ __forceinline__ int quad_index() { return lane_index() / 4; }
-__device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
 
 // A quad has two of its score warp's 16 tokens. This is the first, and the other is 8 further on.
 __device__ __forceinline__ int token_of_quad(const RowCopy& copy, int quad) {

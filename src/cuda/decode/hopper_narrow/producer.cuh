@@ -266,7 +266,8 @@ class Producer {
       typename Scales::Fitted fitted{
           {drops.x, drops.y, drops.z, drops.w}, metadata.rope_drops[token], factors.x, factors.y};
       const TokenPlace place = locate(call_, job, first + token);
-      const auto* blocks = reinterpret_cast<const uint4*>(place.live ? call_.problem.cache.latent.row(place.page, place.offset) : zero_row());
+      const auto* blocks = reinterpret_cast<const uint4*>(
+          place.live ? call_.problem.cache.latent.row(place.page, place.offset) : zero_row());
       fitted.template refit_to_nonzero_blocks<T::kLatent>(blocks);
       const float penalty = fitted.template limit<T::kLatent>(blocks) ? kLossyPenalty : 1;
       largest_factor = fmaxf(largest_factor, fmaxf(fitted.factor, fitted.rope_factor) * penalty);

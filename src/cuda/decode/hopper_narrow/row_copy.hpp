@@ -20,7 +20,7 @@ struct RowCopy {
   uint32_t quad_rows = 0;    // a nibble for each quad of a score warp: which of eight rows it takes
   bool joined = false;       // a row's rope part follows its latent part, so one copy takes both
   bool runs = false;         // a page's rows lie back to back, so one copy takes a run of several
-  bool rereads = false;  // many query tokens of a sparse call list the same rows, so those should stay in L2
+  bool rereads = false;      // many query tokens of a sparse call list the same rows, so those should stay in L2
   bool whole_tiles = false;  // a full tile lies in one page, and its scales can be read by words
 
   [[nodiscard]] LKV_SHARED int32_t latent_offset(int32_t row) const {
@@ -53,7 +53,7 @@ RowCopy row_copy(const Problem& problem) {
   const bool in_order = cache.page_size > 1 ? cache.page_size % 2 == 0 : !problem.map.table;
   copy.runs = !problem.sparse && in_order && cache.latent.row_stride == copy.latent_bytes &&
               (copy.joined || cache.rope.row_stride == copy.rope_stride);
-  copy.rereads = problem.sparse && problem.q_tokens > 256 && !getenv("LKV_X");
+  copy.rereads = problem.sparse && problem.q_tokens > 256;
   copy.run_limit = cache.page_size > 1 ? cache.page_size : kTileTokens;
   copy.whole_tiles = copy.runs && cache.page_size % kTileTokens == 0 && cache.pages > 0;
   if constexpr (T::kMxScales) copy.whole_tiles &= T::Scales::pairs_are_aligned(cache);

@@ -74,7 +74,8 @@ class ScoreConsumer {
       const auto token = static_cast<int>(pinned(token_));
       scores.apply_factors();
       if constexpr (T::kQuantized) {
-        if (__any_sync(kAllLanes, inexact)) [[unlikely]] score_again(item, tile * kTileTokens + token, handoff, scores.sums);
+        if (__any_sync(kAllLanes, inexact)) [[unlikely]]
+          score_again(item, tile * kTileTokens + token, handoff, scores.sums);
       }
       mask(summary, tile, token, scores.sums);
     }
@@ -200,8 +201,7 @@ class ScoreConsumer {
       errors[0] = fmaxf(errors[0], errors[r]);
       seen[0] = min(seen[0], seen[r]);
     }
-    if constexpr (T::kQuantized)
-      inverse_safe_factor_ = max_over_warp(errors[0] * (T::Latent::kLargest / kSafeError));
+    if constexpr (T::kQuantized) inverse_safe_factor_ = max_over_warp(errors[0] * (T::Latent::kLargest / kSafeError));
     first_masked_tile_ = __reduce_min_sync(kAllLanes, seen[0] / kTileTokens);
   }
 
@@ -223,11 +223,15 @@ class ScoreConsumer {
     const auto place_of = [&](int row) {
       return ptx::shared_address(&(row % 16 == 0 ? handoff.weights : handoff.residuals)[warp_][row / 16][lane_index()]);
     };
+    constexpr int kBlocks = T::kRows == 16 && T::kLatent == 512 ? 2 : 1;
     LKV_KEEP_ROLLED
-    for (int row = 0; row < T::kRows; row += 8) {
-      float four[4] = {};
-      if (row < uniform(item.rows)) rescore<T::kFormat>(call_, item, token, row, four);
-      ptx::store_shared(place_of(row), float4{four[0], four[1], four[2], four[3]});
+    for (int row = 0; row < T::kRows; row += 8 * kBlocks) {
+      float fours[kBlocks][4] = {};
+      if (row < uniform(item.rows)) rescore<T::kFormat>(call_, item, token, row, fours);
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        ptx::store_shared(place_of(row + 8 * i), float4{fours[i][0], fours[i][1], fours[i][2], fours[i][3]});
+      }
     }
 #pragma unroll
     for (int i = 0; i < T::kSums; i += 4) {

@@ -331,7 +331,7 @@ class ValueConsumer {
   int warp_;
   CodesPlace codes_[2];
   PinnedPlace<FragmentRows> weights_;
-  PinnedRow row_;  // the one whose softmax this lane tracks
+  PinnedRow row_;    // the one whose softmax this lane tracks
   float scale_ = 1;  // read ahead, if there is a register for it
   StageCursor<T> stage_;
   PipelineState<T::kHandoffs> handoff_;

@@ -1,17 +1,11 @@
-// Dequantizes codes to bf16 operands by moving their sign, exponent and mantissa bits into a bf16's fields. That is
-// exact, it needs no instruction that Ampere lacks, and bf16 has the range for any cache.
-//
-// The exponent is not rebiased, so an operand is kUnit times the true value, where kUnit is tiny. The other operand, a
-// query or a weight, is therefore multiplied by kLift ("lifted"), so that the products don't underflow in fp32.
+// The portable kernel's operands, which cuda/dequant/bf16_operands.cuh explains. An operand is kUnit times the true
+// value, and the other side of its product is multiplied by kLift.
 #pragma once
 
+#include "cuda/dequant/bf16_operands.cuh"
 #include "cuda/dequant/formats.cuh"
 
 namespace lkv::cuda::portable {
-
-constexpr int kLiftExponent = 64;
-
-using Pairs = uint32_t[4];
 
 // Turns the codes of one codec into pairs of 16-bit operands.
 // - `along_row` is for the score product. It turns an octet into four pairs, and `value_in` says which of the octet's
@@ -59,15 +53,11 @@ struct Dequantizer<E4m3Codes> {
     for (int i = 0; i < 4; ++i) pairs[i] = place(ptx::prmt(first[half], second[half], 0xc480 + 0x1111 * i));
   }
 
-  // Moving its bits turns a NaN code into a finite number, so NaN needs a test of its own. Its magnitude is all ones,
-  // so it is the only code whose sign bit flips when 1 is added. kNanMarks selects those bits of the result.
-  __device__ static uint32_t nan_marks(uint32_t codes) { return (codes + 0x01010101U) ^ codes; }
-  static constexpr uint32_t kNanMarks = 0x80808080U;
+  __device__ static uint32_t nan_marks(uint32_t codes) { return Bf16Operands<kCodec>::nan_marks(codes); }
+  static constexpr uint32_t kNanMarks = Bf16Operands<kCodec>::kNanMarks;
 
  private:
-  // Takes two codes that are sign-extended to 16 bits each. The shift puts their exponents and mantissas in place, and
-  // the mask clears all copies of a sign but the top one.
-  __device__ static uint32_t place(uint32_t extended) { return extended * 16 & 0x87f087f0U; }
+  __device__ static uint32_t place(uint32_t extended) { return Bf16Operands<kCodec>::place(extended); }
 };
 
 // e4m3 converted to fp16, for the scores of a query that fits fp16. From sm_89 the hardware converts, which takes a
@@ -99,21 +89,11 @@ struct Dequantizer<E2m1Codes> {
     return (__vminu2(scales, kInfinite * 0x10001) + kOffset * 0x10001) << 7;
   }
 
-  // In a bf16, the sign is six bits further from the magnitude than in a code. So `low` and `high` first spread the two
-  // apart, for two codes of each half word, and a shift and a mask then finish each pair.
   __device__ static void along_row(const uint32_t* octet, uint32_t multiplier, Pairs& pairs) {
-    const uint32_t low = ptx::select_bits(0x00770077U, *octet, *octet * 64);
-    const uint32_t high = ptx::select_bits(0x88008800U, *octet, *octet >> 6);
-    const uint32_t placed[4] = {low * 64, low * 4, high * 16, high};
+    Bf16Operands<kCodec>::pairs(octet, pairs);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = ptx::mul_bf16x2(placed[i] & 0x81c081c0U, multiplier);
+    for (uint32_t& pair : pairs) pair = ptx::mul_bf16x2(pair, multiplier);
   }
 };
-
-// The error of rounding two floats to the bf16 pair `rounded`, as a second bf16 pair.
-__device__ __forceinline__ uint32_t bf16_remainders(float low, float high, uint32_t rounded) {
-  const float2 first = ptx::floats_from_bf16x2(rounded);
-  return ptx::bf16x2_from_floats(low - first.x, high - first.y);
-}
 
 }  // namespace lkv::cuda::portable

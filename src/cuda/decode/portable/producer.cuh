@@ -107,7 +107,7 @@ class Producer {
     const uint32_t rounded = ptx::bf16x2_from_floats(scale, 0);
     to.of_block[block][lane_index()] = scale;
     to.terms[block][0].at(lane_index()) = static_cast<uint16_t>(rounded);
-    to.terms[block][1].at(lane_index()) = static_cast<uint16_t>(bf16_remainders(scale, 0, rounded));
+    to.terms[block][1].at(lane_index()) = static_cast<uint16_t>(bf16_remainders({scale, 0}, rounded));
   }
 
   template <int Count>

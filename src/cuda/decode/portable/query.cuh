@@ -106,7 +106,7 @@ struct QueryOctet {
         const float high = values[Codes::value_in(i, 1)] * (kQuantized ? lift : 1);
         const uint32_t pair = pair_from_floats<Codes::kOperand>(low, high);
         uint32_t& operand = steps[i / 2][i % 2 * 2 + which];
-        operand = term == 0 ? pair : bf16_remainders(low, high, pair);
+        operand = term == 0 ? pair : bf16_remainders({low, high}, pair);
         if (as_stored) operand = term == 0 ? words[i] : 0;
       }
     }

@@ -83,7 +83,8 @@ __global__ __launch_bounds__(kConsumerThreads, 1) void decode(const __grid_const
     attend(arguments, queued, shared, warp, teams);
     __syncwarp();
   });
-  combine_splits<kConsumerThreads>(call, partial_layout(call), work.combines, static_cast<int>(threadIdx.x), kConsumerBarrier);
+  combine_splits<kConsumerThreads>(call, partial_layout(call), work.combines, static_cast<int>(threadIdx.x),
+                                   kConsumerBarrier);
 }
 
 }  // namespace
@@ -91,7 +92,8 @@ __global__ __launch_bounds__(kConsumerThreads, 1) void decode(const __grid_const
 void launch_portable(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   const int teams = device.shared_per_block >= sizeof(PortableShared) ? kMaxTeams : 1;
   const size_t bytes = sizeof(PortableShared) - (kMaxTeams - teams) * sizeof(ValueTile);
-  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(kConsumerThreads), bytes}, device, stream, Arguments(job, call), teams);
+  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(kConsumerThreads), bytes}, device, stream,
+                       Arguments(job, call), teams);
 }
 
 }  // namespace lkv::cuda::general

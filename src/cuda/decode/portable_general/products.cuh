@@ -10,7 +10,7 @@ namespace lkv::cuda::general {
 
 class MmaProducts {
  public:
-  static constexpr int kCodeRegisters = 90;
+  static constexpr int kCodeRegisters = 60;
   template <Format Id>
   static constexpr bool kReads = is_readable(format_row(Id));
 
@@ -68,7 +68,7 @@ class MmaProducts {
   __device__ static void multiply(const StepOperand& left, const StepOperand& right, Scores& sums) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      ptx::mma<Type>(*reinterpret_cast<float(*)[4]>(sums + 4 * i), left, {right[2 * i], right[2 * i + 1]});
+      ptx::mma<Type>(*reinterpret_cast<float (*)[4]>(sums + 4 * i), left, {right[2 * i], right[2 * i + 1]});
     }
   }
 
