@@ -49,6 +49,9 @@ class TrimmedSchedule : public Schedule {
     return job;
   }
 
+  // Of a sparse job's first list.
+  [[nodiscard]] LKV_SHARED int32_t first_length(const Job& job) const { return first_.length(job); }
+
   [[nodiscard]] LKV_SHARED Stretch first_stretch(const Problem& problem, const WorkItem& item) const {
     if (problem.sparse) return first_.stretch(item, 0);
     if (problem.window == 0) return {item.job, tokens_of(item, 0, item.job.length)};

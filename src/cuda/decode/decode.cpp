@@ -12,6 +12,7 @@
 #include "cuda/decode/general/general.hpp"
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_wide/wide.hpp"
+#include "cuda/decode/hopper_wide_general/wide_general.hpp"
 #include "cuda/decode/portable/portable.hpp"
 #include "cuda/dequant/dispatch.hpp"
 #include "cuda/workspace/workspace.hpp"
@@ -62,9 +63,11 @@ bool is_short(const Problem& problem, int32_t block_rows, int32_t tiles_a_block,
 }
 
 // A 16-bit cache is bound by memory even with half a wide block empty, and the wide kernel has room for a third stage.
+// The general kernel, which has no blocks of 32, would take as long for two of 16.
 // Batch invariance would pay for the empty half with twice the workspace.
 const char* too_little_for_wide_blocks(const Problem& problem, const DeviceInfo& device) {
-  const bool from_17_rows = !format_row(problem.cache.format).is_quantized() && !problem.batch_invariant;
+  const FormatRow& format = format_row(problem.cache.format);
+  const bool from_17_rows = (!format.is_quantized() || !has_own_kernels(format)) && !problem.batch_invariant;
   if (query_rows(problem) <= (from_17_rows ? 16 : 32)) return "its blocks of 64 rows would be mostly empty";
   return is_short(problem, wide::kRows, 2, device) ? "its blocks would have too few tiles each" : nullptr;
 }
@@ -111,6 +114,14 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .block_rows = [](const DecodeJob&, const DeviceInfo&) { return wide::kRows; },
      .is_issue_bound = [](const FormatRow&) { return false; },
      .launch = launch_wide},
+    {.name = "hopper_wide_general",
+     .forced_by = {},
+     .needs_wgmma = true,
+     .obstacle = wide::general_obstacle,
+     .disadvantage = too_little_for_wide_blocks,
+     .block_rows = [](const DecodeJob&, const DeviceInfo&) { return wide::kRows; },
+     .is_issue_bound = [](const FormatRow&) { return false; },
+     .launch = wide::launch_general},
     {.name = "hopper_narrow",
      .forced_by = "narrow",
      .needs_wgmma = true,

@@ -24,24 +24,30 @@ __device__ __forceinline__ void prepare(Shared& shared, const TensorMaps& tensor
   if (tensor_maps.usable && !tensor_maps.joined) ptx::prefetch_tensor_map(&tensor_maps.rope);
 }
 
+// All that follows the prologue.
+template <class T, class OwnProducer>
+__device__ __forceinline__ void run_roles(const Call& call, const auto& schedule, const auto& for_producer,
+                                          Shared& shared, int warp) {
+  __syncthreads();  // ptxas uses uniform registers only where it knows that a warp has converged
+  if (warp < kValueWarps) {
+    ptx::lower_registers<kValueRegisters>();
+    ValueConsumer<T, OwnProducer>(call, for_producer, shared, warp).run();
+  } else {
+    if (warp == kWarps - 1) gpu::fill_idle_rows<Warp>(call, schedule);
+    ptx::raise_registers<kScoreRegisters>();
+    ScoreConsumer<T>(call, shared, warp - kValueWarps).run(schedule);
+  }
+  combine_splits<32 * kWarps>(call, partial_layout(), shared.work.combines, static_cast<int>(thread_number()),
+                              kMergeBarrier);
+}
+
 template <class T>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ TensorMaps tensor_maps) {
   auto& shared = shared_memory<Shared>();
   const int warp = warp_index();
   prologue(call, shared.work, warp, [&] { prepare(shared, tensor_maps); }, tensor_maps);
-  __syncthreads();  // ptxas uses uniform registers only where it knows that a warp has converged
-
-  if (warp < kValueWarps) {
-    ptx::lower_registers<kValueRegisters>();
-    ValueConsumer<T>(call, tensor_maps, shared, warp).run();
-  } else {
-    if (warp == kWarps - 1) gpu::fill_idle_rows<Warp>(call, call.schedule);
-    ptx::raise_registers<kScoreRegisters>();
-    ScoreConsumer<T>(call, shared, warp - kValueWarps).run();
-  }
-  combine_splits<32 * kWarps>(call, partial_layout(), shared.work.combines, static_cast<int>(thread_number()),
-                              kMergeBarrier);
+  run_roles<T, Producer<T>>(call, call.schedule, tensor_maps, shared, warp);
 }
 
 template <Format Id>

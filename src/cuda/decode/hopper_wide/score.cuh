@@ -14,7 +14,7 @@ class ScoreConsumer {
  public:
   __device__ ScoreConsumer(const Call& call, Shared& shared, int warp) : call_(call), shared_(shared), warp_(warp) {}
 
-  __device__ void run() {
+  __device__ void run(const auto& schedule) {
     const Problem& problem = call_.problem;
     const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
     PipelineState<WorkQueue<kWarps>::kDepth> queue;
@@ -26,7 +26,7 @@ class ScoreConsumer {
       queue.step();
       if (uniform(item.last) == 0) {
         run_scheduler(shared_.work.finished[queue.index], queue.phase ^ 1,
-                      [&] { queue_next_item(call_, shared_.work, queue); });
+                      [&] { queue_next_item(call_, schedule, shared_.work, queue); });
       }
       const int seen_by_all = store_seen(item);
       Row rows[2];

@@ -9,11 +9,11 @@
 
 namespace lkv::cuda::wide {
 
-template <class T>
+template <class T, class OwnProducer = Producer<T>>
 class ValueConsumer {
  public:
-  __device__ ValueConsumer(const Call& call, const TensorMaps& tensor_maps, Shared& shared, int warp)
-      : call_(call), shared_(shared), producer_(call, tensor_maps, shared, warp), half_(warp / 4) {}
+  __device__ ValueConsumer(const Call& call, const auto& for_producer, Shared& shared, int warp)
+      : call_(call), shared_(shared), producer_(call, for_producer, shared, warp), half_(warp / 4) {}
 
   __device__ void run() {
     // The producer runs two stages ahead, and a work item's first stage holds its queries. So the loop's first turns
@@ -208,7 +208,7 @@ class ValueConsumer {
 
   const Call& call_;
   Shared& shared_;
-  Producer<T> producer_;
+  OwnProducer producer_;
   int half_;
   PipelineState<kStages> stage_{-1};
 };
