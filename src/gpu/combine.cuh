@@ -119,6 +119,15 @@ __device__ __forceinline__ void combine_slices(const Call& call, PartialLayout l
   const int size = ceil_div(packets / 2, split.count) * 2;  // whole sectors
   const int from = first * size;
   const int to = min(end * size, packets);
+  if constexpr (Wave::kLanes == 32) {
+    // With many splits of a wide block, so many lanes would share a packet that each load took a part of a sector.
+    // Those kernels have the registers for more loads a lane instead.
+    constexpr int kDepth = 17;  // eight lanes then cover 132 SMs
+    if (layout.rows > 32 && split.count >= kDepth) {
+      const int lane_bits = min(Wave::floor_log2(2 * ceil_div(split.count, kDepth) - 1), kLaneBits<Wave>);
+      return combine_packets<Wave, Threads, 1, kDepth>(call, layout, item, split, from, to, lane_bits, thread, ready);
+    }
+  }
   if (split.count <= 3) {
     combine_packets<Wave, Threads, 2, 3>(call, layout, item, split, from, to, 0, thread, ready);
   } else {
