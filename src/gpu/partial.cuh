@@ -36,9 +36,6 @@ struct StoredPacket {
   float log_sum;
 };
 
-// The exponent of a packet that is stored as it is.
-constexpr uint32_t kUnitPacketExponent = 127;
-
 // One packet's running sum over partial results.
 template <class Wave, class Log = BinaryLog<Wave>>
 struct MergedPacket {

@@ -2,8 +2,8 @@
 // has 16 tokens of each of two rows, which are eight apart and are called its sides here.
 #pragma once
 
+#include "cuda/decode/hopper_wide/small_weights.cuh"
 #include "cuda/decode/hopper_wide/tiles.cuh"
-#include "cuda/decode/residual.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -210,26 +210,46 @@ class ScoreConsumer {
     }
     // The weights overwrite the rope slab, so every warp's product must have finished reading it.
     ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);
-    uint32_t smallest = ~0U;
+    if constexpr (T::kOperand == Element::kF16) {
+      bool has_small = false;
+      if (would_underflow(rows, scores)) {
+        has_small = __any_sync(kAllLanes, store_weights<true>(rows, scores));
+      } else {
+        store_weights<false>(rows, scores);
+      }
+      if (lane() == 0) metadata().has_small_weights[warp_] = has_small;
+    } else {
+      store_weights<false>(rows, scores);
+    }
+    ptx::async_proxy_fence();
+  }
+
+  [[nodiscard]] __device__ static bool would_underflow(const Row (&rows)[2], const Scores& scores) {
+    float least[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int i = 1; i < kTileTokens / 2; ++i) least[i / 2 % 2] = fminf(least[i / 2 % 2], scores[i]);
+    return __any_sync(kAllLanes, fminf(least[0] - rows[0].row_max, least[1] - rows[1].row_max) < kLeastNormalLog);
+  }
+
+  // Returns whether the thread stored a small weight other than zero.
+  template <bool TagsSmall>
+  __device__ bool store_weights(Row (&rows)[2], const Scores& scores) const {
+    uint32_t highest = 0;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       uint32_t weights[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Row& mine = rows[i % 2];
-        const float first = ptx::ex2(scores[8 * step + 2 * i] - mine.row_max);
-        const float second = ptx::ex2(scores[8 * step + 2 * i + 1] - mine.row_max);
-        weights[i] = pair_from_floats<T::kOperand>(first, second);
-        mine.sum += first + second;
+        const Weight first = weight_of<TagsSmall>(scores[8 * step + 2 * i] - mine.row_max);
+        const Weight second = weight_of<TagsSmall>(scores[8 * step + 2 * i + 1] - mine.row_max);
+        weights[i] = pair_from_floats<T::kOperand>(first.stored, second.stored);
+        mine.sum += first.value + second.value;
       }
       ptx::stmatrix(fragments().at(kWeightSlab * kSlabSteps + step), weights);
-      smallest = __vimin3_u16x2(__vimin3_u16x2(weights[0], weights[1], weights[2]), weights[3], smallest);
+      highest = __vimax3_u16x2(__vimax3_u16x2(weights[0], weights[1], weights[2]), weights[3], highest);
     }
-    if constexpr (T::kOperand == Element::kF16) {
-      const bool underflows = __any_sync(kAllLanes, has_underflow(smallest));
-      if (lane() == 0) metadata().underflows[warp_] = underflows;
-    }
-    ptx::async_proxy_fence();
+    return max(highest >> 16, highest & 0xffff) > 0x8000;
   }
 
   // Gives the value warps each row's normalizer, and writes its lse, or for split-KV its partial result's log sum. The

@@ -46,8 +46,6 @@ struct Sweep {
   int byte;
 
   __device__ constexpr Sweep(int index, int lane) : byte(index * kBytes + kOctetBytes * lane) {}
-  [[nodiscard]] __device__ constexpr bool is_before(Slab slab) const { return byte < slab.index * kAtomBytes; }
-  __device__ constexpr void advance() { byte += kBytes; }
 };
 
 template <int Slabs>
@@ -181,9 +179,9 @@ struct StageMetadata {
   uint8_t bad[kGroups];               // its page or slot index points outside the cache
   uint32_t residual;                  // the stage holds rounding residuals, which only add to the next stage's scores
   // The score warps write these.
-  alignas(4) bool underflows[kScoreWarps];  // one of this warp's fp16 weights underflowed
-  float rescales[kRows];                    // what the output so far must be multiplied by, as the row max has moved
-  float factors[kRows];                     // what normalizes the output, with a work item's last tile
+  alignas(4) bool has_small_weights[kScoreWarps];  // see small_weights.cuh
+  float rescales[kRows];  // what the output so far must be multiplied by, as the row max has moved
+  float factors[kRows];   // what normalizes the output, with a work item's last tile
 };
 static_assert(offsetof(StageMetadata, bad) == 8, "the score warps read both masks with one 16-byte load");
 
@@ -191,8 +189,7 @@ struct Shared {
   uint8_t stages[kStages][kGroups * StageLayout::kGroupBytes];
   uint8_t rope_queries[kGroups][RopeQueryLayout::kGroupBytes];  // the queries' latent part is in registers
   StageMetadata metadata[kStages];
-  int32_t seen[kRows];                   // how many of the request's tokens each query row may attend to
-  uint16_t largest_values[kValueWarps];  // the largest fp16 magnitude that each value warp tracked in a work item
+  int32_t seen[kRows];  // how many of the request's tokens each query row may attend to
   WorkQueue<kWarps> work;
 
   // The pipeline's mbarriers. A named barrier of the value warps, kProducerBarrier, tells that a stage is empty.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_wide/producer.cuh"
-#include "cuda/decode/hopper_wide/repair.cuh"
+#include "cuda/decode/hopper_wide/small_weights.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -21,7 +21,6 @@ class ValueConsumer {
     int idle_turns = kStages;
     for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
       Out out = {};
-      uint32_t largest = 0;
       for (int tiles = uniform(queued.item.end_tile - queued.item.first_tile); tiles > 0;) {
         producer_.start_load();
         if (idle_turns > 0) {
@@ -30,14 +29,17 @@ class ValueConsumer {
           rescale(out);
           // With a quantized cache these warps are the bottleneck, so they never yield to the scores.
           if (--tiles > 0 && !T::kQuantized) let_scores_go_first();
-          start_product(out);
-          if constexpr (kRepairs) track_values(largest);
+          if (has_small_weights()) {
+            multiply_by_kind(out);
+          } else {
+            start_product(out);
+          }
         }
         producer_.commit();
         ptx::wgmma_wait<0>();
         ptx::pin(out);
       }
-      epilogue(queued, out, largest);
+      epilogue(queued, out);
       idle_turns = 1;
     });
   }
@@ -45,7 +47,6 @@ class ValueConsumer {
  private:
   static constexpr int kHalfColumns = kLatent / 2;
   static constexpr int kHalfPackets = kHalfColumns / kPacketColumns;
-  static constexpr bool kRepairs = T::kOperand == Element::kF16;
   using Out = float[kHalfColumns / 2];
 
   // A thread's accumulators belong to two rows, eight apart, which are called its sides here.
@@ -95,50 +96,49 @@ class ValueConsumer {
     ptx::wgmma_commit();
   }
 
-  // In a tile where a weight underflowed, tracks the largest value that it could have multiplied. Each warp scans 16
-  // tokens in its warpgroup's columns.
-  __device__ void track_values(uint32_t& largest) const {
-    if (uniform(ptx::load_shared<int>(ptx::shared_address(metadata().underflows))) == 0) return;
-    LKV_KEEP_ROLLED
-    for (int group = 0; group < kWarpRows / kGroupRows; ++group) {
-      track_largest_values<kHalfSlabs>(columns().from(Group{first_row() / kGroupRows + group}), largest);
-    }
+  [[nodiscard]] __device__ bool has_small_weights() const {
+    return T::kOperand == Element::kF16 &&
+           uniform(ptx::load_shared<int>(ptx::shared_address(metadata().has_small_weights))) != 0;
   }
 
-  // Returns a bit for each of the warp's rows whose output is so small that the underflow of weights could show in it.
-  [[nodiscard]] __device__ uint32_t rows_to_repair(const WorkItem& item, const Out& out) const {
-    const auto four = ptx::load_shared<uint2>(ptx::shared_address(&shared_.largest_values[4 * half_]));
-    const float2 largest = ptx::floats_from_f16x2(__vmaxu2(four.x, four.y));
-    const float least = kHalfColumns * kNegligibleRatio * kTileTokens * kF16UnderflowError *
-                        fmaxf(largest.x, largest.y) * static_cast<float>(item.end_tile - item.first_tile);
-    float sizes[2] = {};
+  // The two products of a tile with small weights, which pass through registers to be told apart. The output has their
+  // factor during the first.
+  __device__ void multiply_by_kind(Out& out) const {
+    const MnMajorOperand values(columns());
+    LKV_KEEP_ROLLED
+    for (int small = 1; small >= 0; --small) {
+      const float factor = small != 0 ? kSmallWeightFactor : 1 / kSmallWeightFactor;
 #pragma unroll
-    for (int i = 0; i < kHalfColumns / 2; ++i) sizes[side_of(i)] += fabsf(out[i]);
-    uint32_t rows = 0;
+      for (float& sum : out) sum *= factor;
+      const Fragments fragments{stage().from(Slab{kWeightSlab}), Octet{first_row() + lane() % 16, lane() / 16}};
+      uint32_t stored[4];
+      ptx::ldmatrix(stored, fragments.at(0));
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const bool too_small = sum_over_lanes(sizes[side], 1, 4) < least;
-      if (too_small && row(side) < item.rows && metadata().factors[row(side)] > 0 && lane() % 4 == 0) {
-        rows |= 1U << (row(side) - first_row());
+      for (int step = 0; step < kSlabSteps; ++step) {
+        uint32_t weights[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) weights[i] = weights_of_kind(stored[i], small != 0);
+        ptx::pin(weights);
+        ptx::pin(out);
+        ptx::wgmma_fence();
+        ptx::wgmma<T::kOperand, ptx::Major::kMN>(out, weights, values.at(step), true);
+        ptx::wgmma_commit();
+        if (step + 1 < kSlabSteps) ptx::ldmatrix(stored, fragments.at(step + 1));
+        ptx::wgmma_wait<0>();
+        ptx::pin(out);
       }
     }
-    return __reduce_add_sync(kAllLanes, rows);
   }
 
   // Normalizes and writes the output, or for split-KV the partial result. It passes through the last tile's stage, so
   // that a warp writes whole 128-byte lines to global memory.
-  __device__ void epilogue(const QueuedItem& queued, const Out& out, uint32_t largest) const {
+  __device__ void epilogue(const QueuedItem& queued, const Out& out) const {
     const WorkItem& item = queued.item;
     const bool whole = uniform(item.whole()) != 0;
     float factors[2] = {metadata().factors[row(0)], metadata().factors[row(1)]};
     if (!whole) fit_to_fp16(queued, out, factors);
-    if constexpr (kRepairs) {
-      const uint32_t bits = __reduce_max_sync(kAllLanes, max(largest >> 16, largest & 0xffff));
-      if (lane() == 0) shared_.largest_values[thread_number() / 32] = static_cast<uint16_t>(bits);
-    }
     // The result overwrites these columns, so every warp's product must have finished reading them.
     ptx::barrier_sync(kValueBarrier + half_, 128);
-    const uint32_t repairs = kRepairs ? rows_to_repair(item, out) : 0;
     if (whole && call_.problem.out_type == Scalar::kBf16) {
       put_in_stage<Element::kBf16>(out, factors);
     } else {
@@ -147,10 +147,6 @@ class ValueConsumer {
     __syncwarp();
     write_rows(queued, whole);
     ptx::async_proxy_fence();
-    LKV_KEEP_ROLLED
-    for (int i = 0; repairs >> i != 0; ++i) {
-      if ((repairs >> i & 1) != 0) recompute_row<T>(call_, queued, first_row() + i, half_ * kHalfPackets + lane());
-    }
   }
 
   // A partial result is fp16 with an exponent for each packet. This gives all packets of half a row the exponent of
