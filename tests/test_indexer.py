@@ -8,7 +8,8 @@ import torch
 import latentkv as lkv
 from harness.cases import Case
 from harness.checker import assert_same_bits
-from harness.indexer import IndexCase
+from harness.graphs import capture
+from harness.indexer import BOUND, IndexCase
 from harness.spec import INDEX_FORMATS, Spec, backend_of, named, runs_gpu_code
 
 pytestmark = [pytest.mark.extended, pytest.mark.every_kernel]
@@ -22,7 +23,15 @@ def test_small(device, format, q_type, heads):
     IndexCase(Spec(format, (200, 0, 1, 50), q_len=2, heads=heads, q_type=q_type, page_size=7), device).verify()
 
 
+@pytest.mark.small
 @both_formats
+@pytest.mark.parametrize(("q_type", "heads", "q_len"), [("bf16", 32, 1), ("fp8", 64, 3)])
+def test_a_decode_step(device, format, q_type, heads, q_len):
+    IndexCase(Spec(format, (700, 0, 290), q_len=q_len, heads=heads, q_type=q_type, page_size=16), device).verify()
+
+
+@both_formats
+@pytest.mark.parametrize("q_type", ["bf16", "fp8"])
 @named(
     {
         "ragged": dict(q_len=(37, 0, 2), padding=2, heads=1, index_bits=64),
@@ -32,10 +41,12 @@ def test_small(device, format, q_type, heads):
         "one_page": dict(addressing="indptr", page_size=512, q_layout="head_major", exponent=30),
         "many_requests": dict(lengths=(3, 0, 70) * 23, heads=2),
         "no_requests": dict(lengths=()),
+        "pages_aligned_to_4_bytes": dict(page_size=8, page_gap=4),
+        "prefill": dict(lengths=(300,), q_len=23, heads=33),
     }
 )
-def test_options(device, format, changes):
-    IndexCase(Spec(format, (450, 5, 131)).but(**changes), device).verify()
+def test_options(device, format, q_type, changes):
+    IndexCase(Spec(format, (450, 5, 131), q_type=q_type).but(**changes), device).verify()
 
 
 @pytest.mark.parametrize("topk", [0, 1, 2048, 4999, 5000, 5001])
@@ -55,6 +66,64 @@ def test_ties_go_to_the_earlier_key_and_nan_is_lowest(device, topk):
     kinds[5::25] = math.nan
     torch.testing.assert_close(scores[0, :2500].cpu(), 128 * kinds, rtol=0, atol=0, equal_nan=True)
     case.check_selection(scores, *case.select(topk))
+
+
+SCORES = {
+    "random": lambda n: torch.randn(n, generator=torch.Generator().manual_seed(n)),
+    "rising": lambda n: torch.linspace(-3, 1, n),
+    "negative": lambda n: -1 - torch.rand(n, generator=torch.Generator().manual_seed(n)),
+    "nearly_equal": lambda n: 1 + torch.arange(n) * 7919 % 1000 * 2.0**-23,
+    "rare_ties": lambda n: (torch.arange(n) % 13 == 0).float(),
+    "mostly_nan": lambda n: torch.where(torch.arange(n) % 100 == 0, 1, math.nan),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "length"),
+    [
+        pytest.param("random", 17_001, marks=pytest.mark.small),
+        ("random", 140_001),
+        *((name, 33_333) for name in SCORES),
+    ],
+)
+def test_selection_among_many_scores(device, kind, length):
+    """A GPU first narrows such a request to a shortlist, where one fits. Each key's scale is its score."""
+    q = torch.eye(128)[:1] * torch.tensor([[1.0], [-1.0]])
+    spec = Spec("fp8_index", (length,), heads=2, q_type="fp8")
+    case = IndexCase(spec, device, rows=torch.eye(128)[:1].expand(length, 128), q=q[None])
+    case.weights[:] = torch.tensor([1.0, -1.0])
+    case.planes["scale"].view(torch.float32)[:, 0] = SCORES[kind](length)
+    case.pool.write(case.slots, case.planes)
+    scores = case.scores()
+    for topk in (2048, 2500) if kind == "random" else (2048,):
+        case.check_selection(scores, *case.select(topk))
+
+
+@pytest.mark.parametrize("q_type", ["bf16", "fp8"])
+def test_e8m0_scales_that_lie_far_apart(device, q_type):
+    """A block of zeros has any scale, and the others are up to 2^40 apart. Each key is held to the bound by itself."""
+    case = IndexCase(Spec("mxfp4_index", (300,), q_type=q_type), device)
+    scales, codes = case.planes["scale"], case.planes["data"].view(300, 4, 16)
+    scales[:] = torch.randint(100, 141, (300, 4), generator=torch.Generator().manual_seed(0))
+    for block, scale in enumerate([0, 1, 200, 254]):
+        codes[block::7, block], scales[block::7, block] = 0x88 * (block % 2), scale
+    scales[5::50, 2] = 0xFF
+    case.weights.abs_()
+    case.pool.write(case.slots, case.planes)
+    (expected,) = case.expected_scores()
+    torch.testing.assert_close(case.scores()[0, :300].double(), expected, rtol=BOUND, atol=0, equal_nan=True)
+
+
+@both_formats
+def test_a_graph_replays_with_other_lengths(cuda, format):
+    case = IndexCase(Spec(format, (40_000, 300, 5000), q_len=2, heads=64, q_type="fp8"), cuda)
+    operands, lengths = (case.q, case.weights, case.pool.cache), case.arguments["seq_lens"]
+    lengths.fill_(1)
+    graph, (chosen, counts) = capture(lambda: lkv.select(*operands, 2048, **case.arguments))
+    for live in [(40_000, 300, 5000), (0, 299, 2049), (20_001, 0, 0)]:
+        lengths.copy_(torch.tensor(live))
+        graph.replay()
+        assert_same_bits((chosen.flatten(0, 1), counts.flatten()), case.select(2048))
 
 
 def test_float_scales_of_any_value(device):

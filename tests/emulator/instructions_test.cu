@@ -13,9 +13,12 @@
 #include "cuda/ptx/global.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/relu.cuh"
 #include "cuda/ptx/shared.cuh"
+#include "cuda/ptx/thread_copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tensor_map.hpp"
+#include "cuda/warp.cuh"
 
 namespace lkv::cuda {
 namespace {
@@ -88,6 +91,25 @@ __global__ void register_product(const uint32_t* in, uint32_t* out) {
   write_sums(out, sums);
 }
 
+template <Element TypeA>
+__global__ void fp8_product(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  uint32_t a[4];
+  ldmatrix(a, tile + 32768 + 16 * threadIdx.x);
+  float sums[32] = {};
+  pin(a);
+  pin(sums);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < 2; ++step) {
+    wgmma_fp8<TypeA>(sums, a, descriptor(tile, 0, 1024, Swizzle::k128) + 32 * step, step > 0);
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(sums);
+  write_sums(out, sums);
+}
+
 template <Element Type>
 __global__ void warp_product(const uint32_t* in, uint32_t* out) {
   const uint32_t tile = stage(in);
@@ -145,6 +167,11 @@ __global__ void compute(const uint32_t* in, uint32_t* out) {
   }
 }
 
+__global__ void rectify(const uint32_t* in, uint32_t* out) {
+  pdl_wait();
+  for (uint32_t i = threadIdx.x; i < kWords; i += kThreads) out[i] = bits_as<uint32_t>(relu(bits_as<float>(in[i])));
+}
+
 // The box reaches past the tensor on every axis, and its place is not aligned to the swizzle's period.
 __global__ void copy_box(const uint32_t* in, uint32_t* out, const __grid_constant__ CUtensorMap map, uint32_t bytes) {
   const uint32_t tile = stage(in);
@@ -171,9 +198,21 @@ __global__ void copy_by_thread(const uint32_t* in, uint32_t* out) {
   unstage(out, tile);
 }
 
+__global__ void copy_words_and_vectors(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  copy_async_word(tile + 12 * threadIdx.x, in + 5 * threadIdx.x);
+  copy_async_cached(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x);
+  copy_async(pinned(tile + 8192 + 32 * threadIdx.x), in + 12 * threadIdx.x, evict_first_policy());
+  copy_async_commit();
+  copy_async_wait<0>();
+  unstage(out, tile);
+}
+
 uint16_t any_bits(uint32_t random) { return static_cast<uint16_t>(random); }
 uint16_t small_f16(uint32_t random) { return to_fp16(static_cast<float>(random % 31) - 15); }
 uint16_t small_bf16(uint32_t random) { return to_bf16(static_cast<float>(random % 31) - 15); }
+// Two of 2, 3, 4 and 6 as e4m3, which as e5m2 are 2, 4, 8 and 16, with any signs. The sums of such products are exact.
+uint16_t small_fp8(uint32_t random) { return static_cast<uint16_t>(0x4040 | (random & 0x8c8c)); }
 
 class Instructions : public testing::Test {
  protected:
@@ -233,6 +272,11 @@ TEST_F(Instructions, WgmmaTakesRegisters) {
   EXPECT_EQ((digest<register_product<kBf16, 256>>(small_bf16)), 177053896);
 }
 
+TEST_F(Instructions, WgmmaTakesFp8) {
+  EXPECT_EQ(digest<fp8_product<kE4m3>>(small_fp8), 45587551);
+  EXPECT_EQ(digest<fp8_product<kE5m2>>(small_fp8), 258541817);
+}
+
 TEST_F(Instructions, Mma) {
   EXPECT_EQ(digest<warp_product<kF16>>(small_f16), 963944626);
   EXPECT_EQ(digest<warp_product<kBf16>>(small_bf16), 963944626);
@@ -242,6 +286,8 @@ TEST_F(Instructions, Mma) {
 TEST_F(Instructions, MatrixMoves) { EXPECT_EQ(digest<move_matrices>(any_bits), 246294568); }
 
 TEST_F(Instructions, Arithmetic) { EXPECT_EQ(digest<compute>(any_bits), 212805716); }
+
+TEST_F(Instructions, Relu) { EXPECT_EQ(digest<rectify>(any_bits), 892660615); }
 
 TEST_F(Instructions, TensorCopies) {
   Digests digests;
@@ -254,7 +300,10 @@ TEST_F(Instructions, TensorCopies) {
   EXPECT_EQ(digests, (Digests{667583677, 990490569, 660107283, 321808026}));
 }
 
-TEST_F(Instructions, ThreadCopies) { EXPECT_EQ(digest<copy_by_thread>(any_bits), 363587306); }
+TEST_F(Instructions, ThreadCopies) {
+  EXPECT_EQ(digest<copy_by_thread>(any_bits), 363587306);
+  EXPECT_EQ(digest<copy_words_and_vectors>(any_bits), 102229821);
+}
 
 }  // namespace
 }  // namespace lkv::cuda

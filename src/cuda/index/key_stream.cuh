@@ -1,13 +1,16 @@
-// Brings a warp's slabs into its own ring of stages. No other warp touches those, so the ring needs no barriers.
+// Brings slabs into a warp's own shared memory. No other warp touches that, so it needs no barriers.
 #pragma once
 
 #include "cuda/index/schedule.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/thread_copy.cuh"
+#include "gpu/index/key_lookup.cuh"
 
 namespace lkv::cuda::indexer {
 
-// Where a stage keeps the byte of codes that would lie at `offset`. Lanes read keys that are four apart at once, and
+using gpu::KeyLookup;
+
+// Where a slab keeps the byte of codes that would lie at `offset`. Lanes read keys that are four apart at once, and
 // this puts them in different banks.
 template <class T>
 __device__ __forceinline__ uint32_t swizzled_codes(uint32_t offset) {
@@ -15,81 +18,64 @@ __device__ __forceinline__ uint32_t swizzled_codes(uint32_t offset) {
   return offset ^ (T::kIsMxfp4 ? quad % 2 * 64 : quad * 16);
 }
 
-// A key's entry in the page table. Making one only starts the load.
-class KeyLookup {
+template <class T>
+class SlabCopier {
  public:
-  KeyLookup() = default;
-
-  // A key past the request's end stands for its last.
-  __device__ KeyLookup(const IndexArguments& arguments, const Job& job, int key) {
-    const Problem& problem = arguments.job.problem;
-    const int last = min(key, job.length - 1);
-    const int entry = arguments.by_page_size(last);
-    offset_ = last - entry * problem.cache.page_size;
-    const int64_t index = job.first_entry + entry;
-    page_ = bits_as<int2>(index);
-    const Indices& table = problem.map.table;
-    if (!table) return;
-    // Extending an int32 here would wait for it.
-    const int32_t* words = static_cast<const int32_t*>(table.data) + (index << int{table.wide});
-    page_.x = words[0];
-    if (table.wide) page_.y = words[1];
+  __device__ SlabCopier(const ScoreArguments& arguments, uint32_t slab)
+      : arguments_(arguments), slab_(slab), own_scales_(pinned(slab + T::kCodeBytes + 4 * lane_index())) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      own_quads_[i] =
+          pinned(slab + swizzled_codes<T>(lane_index() / 8 * 2 * kQuadBytes + i * kQuadBytes + own_piece()));
+    }
   }
 
-  [[nodiscard]] __device__ int64_t page(const Indices& table) const {
-    return table && !table.wide ? page_.x : bits_as<int64_t>(page_);
+  [[nodiscard]] __device__ uint32_t own_scales() const { return own_scales_; }
+
+  // A key whose page is bad is left out, and so gets any score.
+  __device__ void start(const KeyLookup& key, uint64_t policy) const {
+    const CacheView& cache = arguments_.index.job.problem.cache;
+    const bool good = key.page() < arguments_.index.page_limit;
+    const uint64_t page = key.page() * cache.latent.page_stride;
+    if (!arguments_.in_runs) {
+      copy_words(good ? cache.latent.base + static_cast<int64_t>(page + uint64_t{key.offset()} * T::kKeyBytes)
+                      : nullptr);
+    }
+    if (good) {
+      if (arguments_.in_runs) copy_run(cache.latent.base + static_cast<int64_t>(page), key.offset(), policy);
+      ptx::copy_async_word(own_scales_, cache.scales.base + static_cast<int64_t>(page + uint64_t{key.offset()} * 4));
+    }
   }
-  [[nodiscard]] __device__ int offset() const { return offset_; }
 
  private:
-  int2 page_;
-  int32_t offset_;
-};
+  static constexpr int kQuadBytes = kLaneRows * T::kKeyBytes;
 
-// Eight lanes copy a run of eight keys, a cache line at a time.
-template <class T>
-__device__ __forceinline__ void copy_runs(uint32_t stage, const uint8_t* page, int offset, uint64_t policy) {
-  constexpr int kRunBytes = 8 * T::kKeyBytes;
-  const uint32_t piece = lane_index() % 8 * 16;
-  const uint8_t* from = page + int64_t{offset / 8} * kRunBytes + piece;
-  const uint32_t run = lane_index() / 8 * kRunBytes + piece;
+  __device__ static uint32_t own_piece() { return lane_index() % 8 * 16; }
+
+  // Eight lanes copy a run of eight keys, a cache line at a time.
+  __device__ void copy_run(const uint8_t* page, uint32_t offset, uint64_t policy) const {
+    const uint8_t* from = page + own_piece() + uint64_t{offset & ~7U} * T::kKeyBytes;
 #pragma unroll
-  for (int quad = 0; quad < kRunBytes; quad += kRunBytes / 2) {
-    const uint32_t to = stage + swizzled_codes<T>(run + quad);
-#pragma unroll
-    for (int line = 0; line < kRunBytes / 2; line += 128) ptx::copy_async(to + line, from + quad + line, policy);
+    for (int line = 0; line < 2 * kQuadBytes; line += 128) {
+      ptx::copy_async(own_quads_[line / kQuadBytes] + line % kQuadBytes, from + line, policy);
+    }
   }
-}
 
-// For any page size and alignment. `own` is the codes of this lane's key, or null.
-template <class T>
-__device__ __forceinline__ void copy_words(uint32_t stage, const uint8_t* own) {
+  // For any page size and alignment. `own` is the codes of this lane's key, or null.
+  __device__ void copy_words(const uint8_t* own) const {
 #pragma unroll 4
-  for (uint32_t offset = 4 * lane_index(); offset < T::kCodeBytes; offset += 128) {
-    const auto* key = bits_as<const uint8_t*>(
-        __shfl_sync(kAllLanes, bits_as<uint64_t>(own), static_cast<int>(offset / T::kKeyBytes)));
-    if (key != nullptr) ptx::copy_async_word(stage + swizzled_codes<T>(offset), key + offset % T::kKeyBytes);
+    for (uint32_t first = 0; first < T::kCodeBytes; first += 128) {
+      const uint32_t offset = first + 4 * lane_index();
+      const auto* key = bits_as<const uint8_t*>(
+          __shfl_sync(kAllLanes, bits_as<uint64_t>(own), static_cast<int>(offset / T::kKeyBytes)));
+      if (key != nullptr) ptx::copy_async_word(slab_ + swizzled_codes<T>(offset), key + offset % T::kKeyBytes);
+    }
   }
-}
 
-// Starts a slab's copies. A key whose page is bad is left out, and so gets any score.
-template <class T>
-__device__ __forceinline__ void copy_slab(const ScoreArguments& arguments, const KeyLookup& key, uint32_t stage,
-                                          uint64_t policy) {
-  const Problem& problem = arguments.index.job.problem;
-  const CacheView& cache = problem.cache;
-  const int64_t number = key.page(problem.map.table);
-  const bool good = static_cast<uint64_t>(number) < static_cast<uint64_t>(cache.pages);
-  const int64_t page = good ? number * cache.latent.page_stride : 0;
-  if (!arguments.in_runs) {
-    copy_words<T>(stage, good ? cache.latent.base + page + int64_t{key.offset()} * T::kKeyBytes : nullptr);
-  } else if (good) {
-    copy_runs<T>(stage, cache.latent.base + page, key.offset(), policy);
-  }
-  if (good) {
-    ptx::copy_async_word(stage + T::kCodeBytes + 4 * lane_index(),
-                         cache.scales.base + page + int64_t{key.offset()} * 4);
-  }
-}
+  const ScoreArguments& arguments_;
+  uint32_t slab_;
+  uint32_t own_scales_;
+  uint32_t own_quads_[2];  // where the lane's pieces of its run's two quads go
+};
 
 }  // namespace lkv::cuda::indexer

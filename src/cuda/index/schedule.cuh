@@ -1,7 +1,7 @@
 // Stream-K scheduling from the live lengths. Each warp works out its block's share for itself.
 //
 // A request's query tokens go in passes, and a pass goes over the keys in steps. All steps of all requests lie on one
-// line, each as long as its cost, and the blocks take equal parts of it.
+// line, each as long as its cost, and the blocks take equal parts of it. The host keeps the line within 31 bits.
 #pragma once
 
 #include "cuda/index/lanes.cuh"
@@ -9,6 +9,9 @@
 #include "gpu/index/requests.cuh"
 
 namespace lkv::cuda::indexer {
+
+// A block that starts another pass waits for its page numbers, and then for its keys. Each takes about a step.
+constexpr int kStartUnits = 2;
 
 // Some steps of one pass.
 struct WorkItem {
@@ -23,21 +26,26 @@ template <class T>
 struct RequestWork {
   Job job;
   TokenRange tokens;
-  int passes;
-  int pass_units;  // one for starting the pass, and then its steps
-  int unit_cost;
+  int passes = 1;
+  uint32_t pass_units;  // those of its start, and then its steps
+  int cost_shift = 0;   // a unit costs 2 where its products take longer than its read
 
   __device__ RequestWork(const ScoreArguments& arguments, int request)
       : job(gpu::job_of(arguments.index.job.problem, request)),
-        tokens(gpu::launched_tokens(arguments.index, job)),
-        passes(arguments.by_pass_tokens(tokens.end - tokens.begin + arguments.pass_tokens - 1)),
-        pass_units(1 + static_cast<int>(ceil_div<uint32_t>(job.length, T::kStepKeys))),
-        unit_cost(max(min(tokens.end - tokens.begin, arguments.pass_tokens) * arguments.token_groups, +T::kReadCost)) {}
+        tokens{0, job.queries.count},
+        pass_units(kStartUnits + ceil_div<uint32_t>(job.length, T::kStepKeys)) {
+    if (arguments.one_pass_each) return;
+    tokens = gpu::launched_tokens(arguments.index, job);
+    const int count = tokens.end - tokens.begin;
+    passes = arguments.by_pass_tokens(count + arguments.pass_tokens - 1);
+    cost_shift = min(count, arguments.pass_tokens) * arguments.token_groups > T::kReadGroups ? 1 : 0;
+  }
 
-  [[nodiscard]] __device__ int64_t cost() const { return int64_t{passes} * pass_units * unit_cost; }
+  [[nodiscard]] __device__ uint32_t cost() const { return passes * pass_units << cost_shift; }
 
   // Under the causal rule later tokens see more, so the passes alternate between the first tokens and the last.
   [[nodiscard]] __device__ TokenRange tokens_of(int pass, int pass_tokens) const {
+    if (passes == 1) return tokens;
     const int begin = tokens.begin + (pass % 2 == 0 ? pass / 2 : passes - 1 - pass / 2) * pass_tokens;
     return {begin, min(begin + pass_tokens, tokens.end)};
   }
@@ -45,37 +53,38 @@ struct RequestWork {
 
 // A block's part of the line, counted from the start of the request in which it begins.
 struct Share {
-  int request;
-  int64_t begin;
-  int64_t end;
+  int request = 0;
+  uint32_t begin = 0;
+  uint32_t end = 0;
 };
 
 // The lanes divide the batch among them, and then the part in which the share begins, until that is one request.
 template <class T>
 __device__ __forceinline__ Share find_share(const ScoreArguments& arguments) {
-  Share share{0, 0, 0};
-  int requests = arguments.index.job.problem.batch;
-  bool is_whole_batch = true;
+  Share share;
+  uint32_t requests = arguments.index.job.problem.batch;
   do {
-    const int lane_requests = ceil_div(requests, 32);
-    const int first = lane_index() * lane_requests;
-    int64_t cost = 0;
+    const uint32_t lane_requests = ceil_div(requests, 32U);
+    uint32_t cost = 0;
     LKV_KEEP_ROLLED
-    for (int i = first; i < min(first + lane_requests, requests); ++i) {
-      cost += RequestWork<T>(arguments, share.request + i).cost();
+    for (uint32_t i = 0; i < lane_requests; ++i) {
+      const uint32_t own = lane_index() * lane_requests + i;
+      const RequestWork<T> work(arguments, share.request + static_cast<int>(min(own, requests - 1)));
+      cost += own < requests ? work.cost() : 0;
     }
-    const int64_t through = sum_through_lane(cost);
-    if (is_whole_batch) {
-      const auto total = static_cast<uint64_t>(__shfl_sync(kAllLanes, through, 31));
-      const auto length = static_cast<int64_t>(ceil_div<uint64_t>(total, gridDim.x));
-      share = {0, length * blockIdx.x, min<int64_t>(length * (blockIdx.x + 1), static_cast<int64_t>(total))};
-      if (share.begin >= share.end) return {0, 0, 0};
-      is_whole_batch = false;
+    if (share.end == 0) {
+      const uint32_t total = __reduce_add_sync(kAllLanes, cost);
+      const uint32_t length = arguments.by_blocks(static_cast<int32_t>(total + gridDim.x - 1));
+      share = {0, length * blockIdx.x, min(length * (blockIdx.x + 1), total)};
+      if (share.begin >= share.end) return {};
     }
-    const int owner = __popc(__ballot_sync(kAllLanes, through <= share.begin));
-    const int64_t before = __shfl_sync(kAllLanes, through - cost, owner);
-    share = {share.request + owner * lane_requests, share.begin - before, share.end - before};
-    requests = min(lane_requests, requests - owner * lane_requests);
+    if (requests == 1) break;
+    const bool is_before = sum_through_lane(cost) <= share.begin;
+    const uint32_t skipped = __popc(__ballot_sync(kAllLanes, is_before)) * lane_requests;
+    const uint32_t before = __reduce_add_sync(kAllLanes, is_before ? cost : 0);
+    if (skipped >= requests) return {};  // only if a bad qo_indptr has made the line overflow
+    share = {share.request + static_cast<int>(skipped), share.begin - before, share.end - before};
+    requests = min(lane_requests, requests - skipped);
   } while (requests > 1);
   return share;
 }
@@ -84,24 +93,25 @@ __device__ __forceinline__ Share find_share(const ScoreArguments& arguments) {
 template <class T, class Work>
 __device__ __forceinline__ void for_each_item(const ScoreArguments& arguments, Work work) {
   LKV_KEEP_ROLLED
-  for (Share share = find_share<T>(arguments); share.end > 0;) {
-    const RequestWork<T> request(arguments, share.request);
-    const auto unit_at = [&](int64_t place) { return ceil_div<uint64_t>(place, request.unit_cost); };
-    const uint64_t unit = unit_at(share.begin);
-    const uint64_t end = unit_at(min(share.end, request.cost()));
-    const int pass = unit < static_cast<uint64_t>(request.pass_units) ? 0 : static_cast<int>(unit / request.pass_units);
-    const uint64_t pass_start = static_cast<uint64_t>(pass) * request.pass_units;
-    const uint64_t item_end = min(end, pass_start + request.pass_units);
-    if (item_end * request.unit_cost < static_cast<uint64_t>(min(share.end, request.cost()))) {
-      share.begin = static_cast<int64_t>(item_end) * request.unit_cost;
+  for (Share share = find_share<T>(arguments); share.end > 0 && share.request < arguments.index.job.problem.batch;) {
+    RequestWork<T> request(arguments, share.request);
+    const uint32_t cost = uniform(static_cast<int>(request.cost()));
+    const auto unit_at = [&](uint32_t place) { return (place + request.cost_shift) >> request.cost_shift; };
+    const uint32_t first = unit_at(share.begin);
+    const uint32_t end = unit_at(min(share.end, cost));
+    const uint32_t pass = request.passes == 1 ? 0 : first / request.pass_units;
+    const uint32_t pass_start = pass * request.pass_units;
+    const uint32_t item_end = min(end, pass_start + request.pass_units);
+    if (request.passes > 1 && item_end < end) {
+      share.begin = item_end << request.cost_shift;
     } else {
-      share = {share.request + 1, 0, share.end - request.cost()};
+      share = {share.request + 1, 0, share.end - min(share.end, cost)};
     }
-    if (unit >= end) continue;
-    const int end_step = uniform(static_cast<int>(item_end - pass_start) - 1);
-    work(WorkItem{request.job, request.tokens_of(pass, arguments.pass_tokens),
-                  uniform(max(static_cast<int>(unit - pass_start) - 1, 0)), end_step,
-                  end_step == request.pass_units - 1});
+    const WorkItem item{request.job, request.tokens_of(static_cast<int>(pass), arguments.pass_tokens),
+                        max(static_cast<int>(first - pass_start) - kStartUnits, 0),
+                        static_cast<int>(item_end - pass_start) - kStartUnits,
+                        item_end - pass_start == request.pass_units};
+    if (first < end && (item.first_step < item.end_step || item.ends_pass)) work(item);
   }
 }
 

@@ -1,21 +1,8 @@
-// The sizes of a scoring kernel, and what the host works out for it.
+// The sizes of a scoring kernel, and what it is given.
 #pragma once
 
 #include "cuda/index/kernels.hpp"
 #include "cuda/ptx/operands.cuh"
-
-#ifndef IX_WARPS
-#define IX_WARPS 8
-#endif
-#ifndef IX_BLOCKS
-#define IX_BLOCKS (16 / IX_WARPS)
-#endif
-#ifndef IX_STAGES
-#define IX_STAGES 2
-#endif
-#ifndef IX_STAGES4
-#define IX_STAGES4 4
-#endif
 
 namespace lkv::cuda::indexer {
 
@@ -29,9 +16,10 @@ constexpr int kSlabKeys = 32;
 constexpr int kTiles = 2;
 constexpr int kLaneRows = 4;
 
-// One product takes this many heads of one query token.
+// A query token's heads are padded to groups. They lie in pairs, and a product takes one group or a pair.
 constexpr int kGroupHeads = 32;
-constexpr int kTileSums = kGroupHeads / 2;  // of a lane
+constexpr int kPairHeads = 2 * kGroupHeads;
+constexpr int kGroupSums = kGroupHeads / 2;  // of a lane, for one tile
 
 // The matrix instruction, and the type of both of its operands.
 enum class Instruction : uint8_t { kWgmmaFp8, kWgmmaFp16, kMmaFp16 };
@@ -46,50 +34,44 @@ struct Traits {
   static constexpr int kHeadBytes = kFp8 ? kWidth : 2 * kWidth;
   static constexpr int kDepthSteps = kHeadBytes / 32;
 
-  // An SM has as many warps as its registers allow, and they hide each other's waits.
-  static constexpr int kWarps = kFp8 ? IX_WARPS : 4;
-  static constexpr int kBlocksPerSm = kFp8 ? IX_BLOCKS : Kind == Instruction::kWgmmaFp16 ? 3 : 2;
+  // An SM has as many warps as its registers allow, and they hide each other's waits. Blocks that share an SM
+  // don't get equal turns, so that one ends alone; the fastest kernel has a single block.
+  static constexpr int kWarps = kFp8 ? 16 : 4;
+  static constexpr int kBlocksPerSm = kFp8 ? 1 : Kind == Instruction::kWgmmaFp16 ? 3 : 2;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kStepKeys = kWarps * kSlabKeys;
 
-  // A stage is one slab: its codes, and then a word of scales for each key.
+  // In shared memory, a slab is its codes and then a word of scales for each key.
   static constexpr int kKeyBytes = kIsMxfp4 ? kWidth / 2 : kWidth;
   static constexpr int kCodeBytes = kSlabKeys * kKeyBytes;
-  static constexpr int kStageBytes = kCodeBytes + 4 * kSlabKeys;
-  static constexpr int kStages = kIsMxfp4 ? (kFp8 ? IX_STAGES4 : 3) : (kFp8 ? IX_STAGES : 2);
-  static constexpr int kRingBytes = kStages * kStageBytes;
+  static constexpr int kSlabBytes = kCodeBytes + 4 * kSlabKeys;
 
-  // Shared memory has the query's groups, each warp's ring, and the groups' weights, in that order.
-  static constexpr int kGroupBytes = kGroupHeads * kHeadBytes;
-  static constexpr int kWeightBytes = 4 * kGroupHeads;
+  static constexpr int kPairBytes = kPairHeads * kHeadBytes;
 
   // The groups that share one read of the keys, unless a single query token has more. By then the products take longer
   // than the read.
-  static constexpr int kMostGroups = kFp8 ? 10 : 8;
+  static constexpr int kMostGroups = kFp8 ? 12 : 6;
 
   // Reading a slab takes about as long as the products of this many groups.
-  static constexpr int kReadCost = kFp8 ? 6 : 4;
+  static constexpr int kReadGroups = kFp8 ? 6 : 4;
 };
 
 struct ScoreArguments {
-  IndexArguments index;
-  int32_t token_groups;  // of each query token's heads
-  int32_t pass_tokens;   // the query tokens that share a pass over the keys
+  int32_t token_groups = 0;  // of each query token's heads
+  int32_t pass_tokens = 0;   // the query tokens that share a pass over the keys
   Divider by_pass_tokens;
-  Divider by_token_groups;
-  bool in_runs;  // each run of 8 keys lies in one page, at a multiple of 16 bytes
+  Divider by_blocks;
+  bool one_pass_each = false;  // the launch has all query tokens, and each request has pass_tokens of them
+  bool in_runs = false;        // each run of 8 keys lies in one page, at a multiple of 16 bytes
+  IndexArguments index;
 };
 
+// Shared memory has each warp's slab, a weight for each head, and as many pairs of groups as a pass needs.
 template <class T>
-ScoreArguments score_arguments(const IndexArguments& index) {
-  const Problem& problem = index.job.problem;
-  const Plane& codes = problem.cache.latent;
-  const int32_t groups = ceil_div(problem.heads, kGroupHeads);
-  const int32_t tokens = max(problem.q_len, 1);
-  const int32_t pass_tokens = ceil_div(tokens, ceil_div(tokens, max(T::kMostGroups / groups, 1)));
-  const bool aligned = (reinterpret_cast<uintptr_t>(codes.base) | static_cast<uintptr_t>(codes.page_stride)) % 16 == 0;
-  return {
-      index, groups, pass_tokens, Divider(pass_tokens), Divider(groups), aligned && problem.cache.page_size % 8 == 0};
-}
+struct SharedLayout {
+  static constexpr uint32_t kWeights = T::kWarps * T::kSlabBytes;
+  static constexpr uint32_t kPairs =
+      ceil_div<uint32_t>(kWeights + 4 * max(+T::kMostGroups, 8) * kGroupHeads, 1024) * 1024;
+};
 
 }  // namespace lkv::cuda::indexer

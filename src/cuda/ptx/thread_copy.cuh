@@ -15,17 +15,11 @@ __device__ __forceinline__ void copy_async_cached(uint32_t to, const void* from)
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// 16 bytes, under an L2 policy.
+// 16 bytes, under an L2 policy. Where ptxas can split a uniform part off `to`, it makes an illegal instruction of this.
+// So `to` must be a pinned() value plus a constant.
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, uint64_t policy) {
-#if IX_COPY == 1
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-#elif IX_COPY == 2
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
-               : "memory");
-#else
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
                : "memory");
-#endif
 }
 
 }  // namespace lkv::ptx

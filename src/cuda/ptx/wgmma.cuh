@@ -84,11 +84,11 @@ __device__ __forceinline__ void pin(T (&registers)[Count]) {
                : "l"(a.base), "l"(a.step), "l"(b.base), "l"(b.step), "r"(static_cast<uint32_t>(add)),                \
                  "n"(static_cast<int>(MajorA)), "n"(static_cast<int>(MajorB)))
 
-#define LKV_FP8(TYPES)                                                                                               \
-  asm volatile("{ .reg .pred p; .reg .b64 b; add.s64 b, %20, %21; setp.ne.u32 p, %22, 0;"                            \
-               "wgmma.mma_async.sync.aligned.m64n32k32.f32." TYPES " {" LKV_SUMS_16 "},"                             \
-               "{%16,%17,%18,%19}, b, p, 1, 1; }"                                                                    \
-               : LKV_BIND_16(0)                                                                                      \
+#define LKV_FP8(N, COUNT, A0, A1, A2, A3, B_BASE, B_STEP, ADD, UNUSED, TYPES)                                       \
+  asm volatile("{ .reg .pred p; .reg .b64 b; add.s64 b, " B_BASE "," B_STEP "; setp.ne.u32 p, " ADD ", 0;"           \
+               "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" LKV_SUMS_##COUNT "},"                               \
+               "{" A0 "," A1 "," A2 "," A3 "}, b, p, 1, 1; }"                                                        \
+               : LKV_BIND_##COUNT(0)                                                                                 \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.base), "l"(b.step), "r"(static_cast<uint32_t>(add)))
 // clang-format on
 
@@ -106,15 +106,15 @@ __device__ __forceinline__ void wgmma_shared(float (&d)[Count], Descriptor a, De
   LKV_EACH_TYPE(LKV_A_IN_SHARED)
 }
 
-// The same for 8-bit values: a[64 x 32] of TypeA, and b[32 x 32] of e4m3, which is K-major. a[i] has the four values
+// The same for 8-bit values: a[64 x 32] of TypeA, and b[32 x N] of e4m3, which is K-major. a[i] has the four values
 // from k = 16 (i / 2) + 4 c. Each addition keeps only about 13 bits below the largest term.
-template <Element TypeA>
-__device__ __forceinline__ void wgmma_fp8(float (&d)[16], const uint32_t (&a)[4], Descriptor b, bool add) {
+template <Element TypeA, int Count>
+__device__ __forceinline__ void wgmma_fp8(float (&d)[Count], const uint32_t (&a)[4], Descriptor b, bool add) {
   static_assert(is_fp8(TypeA));
   if constexpr (TypeA == Element::kE4m3) {
-    LKV_FP8("e4m3.e4m3");
+    LKV_EACH_SIZE(LKV_FP8, "k32.f32.e4m3.e4m3")
   } else {
-    LKV_FP8("e5m2.e4m3");
+    LKV_EACH_SIZE(LKV_FP8, "k32.f32.e5m2.e4m3")
   }
 }
 

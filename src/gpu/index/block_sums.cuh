@@ -6,7 +6,9 @@
 //   sync()                      a barrier
 //   reduce_add(int)             over the wave
 //   sum_through_lane(int)       over this lane and those below it
-//   increment(int32_t&)         atomic, in shared memory
+//   count(counts, i, end)       adds 1 to counts[i] in shared memory if i < end. Otherwise it may spoil counts[end]
+//   any(sums, condition)        whether it holds for any thread. It ends with a barrier, and may use the BlockSums
+//   max_of_halves(a, b)         of the 16-bit halves of two uint32_t
 //   count_bits, lowest_bit      of a uint32_t
 #pragma once
 
@@ -37,6 +39,14 @@ class BlockSums {
     const int through = Block::sum_through_lane(value);
     const Sums waves = of_waves(through);
     return {waves.before + through - value, waves.total};
+  }
+
+  // Of all the threads' values.
+  __device__ uint32_t largest(uint32_t value) {
+    value = Block::reduce_max(value);
+    if (Block::lane() == 0) of_wave_[Block::index()] = static_cast<int32_t>(value);
+    Block::sync();
+    return Block::reduce_max(of_wave_[Block::lane() % kWaves]);
   }
 
  private:

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/index/arguments.hpp"
-#include "gpu/wave.cuh"
+#include "gpu/index/block_sums.cuh"
 
 namespace lkv::gpu {
 
@@ -23,8 +23,9 @@ __device__ __forceinline__ TokenRange launched_tokens(const IndexArguments& argu
 // The request of a token that is counted through the batch, or -1 for padding. Where a bad qo_indptr gives a token to
 // several requests, a good one has it. A whole wave asks.
 template <class Wave>
-__device__ __forceinline__ int owner_of(const Problem& problem, int token) {
-  if (!problem.qo_indptr) return token / problem.q_len;
+__device__ __forceinline__ int owner_of(const IndexArguments& arguments, int token) {
+  const Problem& problem = arguments.job.problem;
+  if (!problem.qo_indptr) return arguments.by_q_len(token);
   constexpr uint32_t kGood = 1U << 31;
   uint32_t best = 0;
   LKV_KEEP_ROLLED
@@ -36,19 +37,20 @@ __device__ __forceinline__ int owner_of(const Problem& problem, int token) {
   return static_cast<int>(Wave::reduce_max(best) & ~kGood) - 1;
 }
 
-// A thread's loads go out Batch at a time.
-template <int Threads, int Batch, class Entry>
-__device__ __forceinline__ bool finds_a_bad_page(const Entry* entries, int count, int64_t pages, int thread) {
-  bool found = false;
+// Of this thread's share of the entries, where a negative one is the highest. Its loads go out Batch at a time.
+template <int Threads, int Batch, class Unsigned>
+__device__ __forceinline__ Unsigned highest_page(const Unsigned* entries, int count, int thread) {
+  Unsigned highest = 0;
   LKV_KEEP_ROLLED
-  for (int first = thread; first < count; first += Batch * Threads) {
-    Entry loaded[Batch];
+  for (int first = 0; first < count; first += Batch * Threads) {
+    const Unsigned* own = entries + first + thread;
+    Unsigned loaded[Batch];
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) loaded[i] = entries[min(first + i * Threads, count - 1)];
+    for (int i = 0; i < Batch; ++i) loaded[i] = i * Threads < count - first - thread ? own[i * Threads] : 0;
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) found |= static_cast<uint64_t>(int64_t{loaded[i]}) >= static_cast<uint64_t>(pages);
+    for (const Unsigned page : loaded) highest = max(highest, page);
   }
-  return found;
+  return highest;
 }
 
 // In this thread's share of a request's query tokens and pages.
@@ -58,13 +60,16 @@ __device__ __forceinline__ bool finds_a_fault(const IndexArguments& arguments, c
   bool found = !job.valid;
   // Without a table, the pages are a range that tokens_of has checked.
   if (const Indices& table = problem.map.table; table && job.length > 0) {
-    constexpr int kBatch = min(2048 / Threads, 8);
+    constexpr int kBatch = min(2048 / Threads, 16);
     const int count = arguments.by_page_size(job.length - 1) + 1;
-    found |= table.wide ? finds_a_bad_page<Threads, 2>(static_cast<const int64_t*>(table.data) + job.first_entry, count,
-                                                       problem.cache.pages, thread)
-                        : finds_a_bad_page<Threads, kBatch>(static_cast<const int32_t*>(table.data) + job.first_entry,
-                                                            count, problem.cache.pages, thread);
+    const uint64_t highest =
+        table.wide
+            ? highest_page<Threads, 4>(static_cast<const uint64_t*>(table.data) + job.first_entry, count, thread)
+            : highest_page<Threads, kBatch>(static_cast<const uint32_t*>(table.data) + job.first_entry, count, thread);
+    found |= highest >= arguments.page_limit;
   }
+  // Otherwise the last query token sees all the keys.
+  if (!problem.visible) return found || job.length > arguments.job.most_keys;
   LKV_KEEP_ROLLED
   for (int i = thread; i < job.queries.count; i += Threads) {
     const int keys = problem.seen_by(job.request, job.queries, i, job.length);
@@ -72,5 +77,29 @@ __device__ __forceinline__ bool finds_a_fault(const IndexArguments& arguments, c
   }
   return found;
 }
+
+// All threads of a block make the same one.
+template <class Block>
+struct QueryToken {
+  Job job;        // without queries for a token of padding. It is valid only if all of its request is
+  int32_t token;  // as HeadRows counts it
+  int32_t seen = 0;
+
+  // `number` counts through the batch. This ends with a barrier.
+  __device__ QueryToken(const IndexArguments& arguments, int number, BlockSums<Block>& sums) : token(number) {
+    const Problem& problem = arguments.job.problem;
+    if (const int owner = owner_of<Block>(arguments, number); owner >= 0) {
+      job = job_of(problem, owner);
+      token -= arguments.tokens_before(owner);
+      seen = problem.seen_by(owner, job.queries, token - job.queries.first_token, job.length);
+    }
+    const bool fault = finds_a_fault<Block::kThreads>(arguments, job, Block::thread());
+    job.valid = !Block::any(sums, fault);
+  }
+
+  [[nodiscard]] __device__ uint8_t* row(const IndexArguments& arguments) const {
+    return arguments.row_of(job.request, token);
+  }
+};
 
 }  // namespace lkv::gpu

@@ -6,7 +6,8 @@
 
 namespace lkv::gpu {
 
-// A wave's lanes have neighbouring keys, from a multiple of kOctetKeys. `row` is the query token's.
+// A wave's lanes have neighbouring keys, from a multiple of kOctetKeys. `row` is the query token's. A quad's lanes all
+// write its peak.
 template <class Wave>
 __device__ __forceinline__ void write_score(const IndexArguments& arguments, uint8_t* row, int key, int seen,
                                             float score) {
@@ -19,10 +20,8 @@ __device__ __forceinline__ void write_score(const IndexArguments& arguments, uin
   best = max(best, Wave::shuffle_xor(best, 2));
   if ((key & -kOctetKeys) >= seen) return;
   reinterpret_cast<uint32_t*>(row)[key] = rank;
-  if (Wave::lane() % kQuadKeys == 0) {
-    reinterpret_cast<uint16_t*>(row + arguments.peaks_offset)[static_cast<uint32_t>(key) / kQuadKeys] =
-        static_cast<uint16_t>(best >> 16);
-  }
+  reinterpret_cast<uint16_t*>(row + arguments.peaks_offset)[static_cast<uint32_t>(key) / kQuadKeys] =
+      static_cast<uint16_t>(best >> kPeakShift);
 }
 
 // The scores of a query token whose request is bad.

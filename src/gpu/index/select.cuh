@@ -15,15 +15,16 @@ struct SelectStorage {
 // The keys to choose among, numbered in the order of their positions: those of a shortlist's quads, or of all. They go
 // through the block's registers in rounds, and stay there if one round takes them all.
 //
-// The last quad may end in ranks of 0 that are no key's. They come last and tie at best, so they are never taken.
+// They may end in ranks of 0 that are no key's. Those come last and tie at best, so they are never taken.
 template <class Block>
 class Candidates {
  public:
-  __device__ Candidates(const uint4* ranks, const int32_t* listed, int quads)
+  __device__ Candidates(const uint4* ranks, const int32_t* shortlist, bool is_listed, int quads)
       : ranks_(ranks),
-        listed_(listed),
+        shortlist_(shortlist),
+        is_listed_(is_listed),
         quads_(quads),
-        thread_quads_(min(ceil_div(quads, Block::kThreads), kThreadQuads)) {}
+        thread_quads_(min(ceil_div(quads, Block::kThreads), +kThreadQuads)) {}
 
   // Calls work(the number of this thread's first key) with each round in the registers.
   template <class Work>
@@ -37,62 +38,85 @@ class Candidates {
     }
   }
 
+  template <class Use>
+  __device__ void each_held_quad(Use use) const {
+#pragma unroll
+    for (int j = 0; j < kThreadQuads; ++j) {
+      if (j >= thread_quads_) break;
+      use(held_[j]);
+    }
+  }
+
   // Calls use(i, rank) for this thread's keys of the round.
   template <class Use>
   __device__ void each_held(Use use) const {
+    int i = 0;
+    each_held_quad([&](uint4 quad) {
+      const uint32_t ranks[] = {quad.x, quad.y, quad.z, quad.w};
 #pragma unroll
-    for (int j = 0; j < kThreadQuads; ++j) {
-      if (j >= held_quads_) break;
-      const uint32_t ranks[kQuadKeys] = {held_[j].x, held_[j].y, held_[j].z, held_[j].w};
-#pragma unroll
-      for (int i = 0; i < kQuadKeys; ++i) use(j * kQuadKeys + i, ranks[i]);
-    }
+      for (const uint32_t rank : ranks) use(i++, rank);
+    });
   }
 
-  [[nodiscard]] __device__ int position_of(uint32_t number) const {
-    return static_cast<int>(listed_ == nullptr ? number : listed_[number / kQuadKeys] * kQuadKeys + number % kQuadKeys);
+  // Bit i is set if this thread's key i of the round has this rank or better.
+  [[nodiscard]] __device__ uint32_t reaching(uint32_t least) const {
+    uint32_t bits = 0;
+    each_held([&](int i, uint32_t rank) {
+      if (rank >= least) bits |= 1U << i;
+    });
+    return bits;
+  }
+
+  [[nodiscard]] __device__ uint32_t position_of(uint32_t number) const {
+    return quad_of(number / kQuadKeys) * kQuadKeys + number % kQuadKeys;
   }
 
  private:
+  static constexpr int kThreadQuads = kListedQuads / Block::kThreads;
+  static_assert(kThreadQuads * kQuadKeys <= 32);
+
+  [[nodiscard]] __device__ uint32_t quad_of(uint32_t i) const { return is_listed_ ? shortlist_[i] : i; }
+
   __device__ void load(int first) {
-    held_quads_ = min(quads_ - first, thread_quads_);
+    uint32_t quads[kThreadQuads];
 #pragma unroll
-    for (int j = 0; j < kThreadQuads; ++j) {
-      if (j < held_quads_) held_[j] = ranks_[listed_ == nullptr ? first + j : listed_[first + j]];
-    }
+    for (int j = 0; j < kThreadQuads; ++j) quads[j] = quad_of(first + j);
+    const int count = min(quads_ - first, thread_quads_);
+#pragma unroll
+    for (int j = 0; j < kThreadQuads; ++j) held_[j] = j < count ? ranks_[quads[j]] : uint4{};
   }
 
   const uint4* ranks_;
-  const int32_t* listed_;
+  const int32_t* shortlist_;
+  bool is_listed_;
   int quads_;
   int thread_quads_;
   int held_round_ = -1;
-  int held_quads_ = 0;
   uint4 held_[kThreadQuads] = {};
 };
 
-// Writes the numbers of the candidates that pass, in order.
-template <class Block>
+// Calls take(place, first, bits) for each round. Bit i is set if this thread's candidate first + i passes, and those
+// that do follow each other in the list from `place`.
+template <class Block, class Take>
 __device__ __forceinline__ void list_best(Candidates<Block>& candidates, Threshold threshold, BlockSums<Block>& sums,
-                                          int32_t* list) {
+                                          Take take) {
   int taken = 0;
   candidates.each_round([&](int first) {
-    uint32_t better = 0;
+    uint32_t better = candidates.reaching(threshold.rank);
     uint32_t tied = 0;
-    candidates.each_held([&](int i, uint32_t rank) {
-      better |= rank > threshold.rank ? 1U << i : 0;
-      tied |= rank == threshold.rank ? 1U << i : 0;
-    });
+    if (threshold.ties != kAllTies) {
+      tied = better & ~candidates.reaching(threshold.rank + 1);
+      better -= tied;
+    }
     // One sum counts both kinds, each in half of the word.
     const auto counts = sums.of_threads(Block::count_bits(better) << 16 | Block::count_bits(tied));
     const int earlier_ties = min(counts.before & 0xffff, threshold.ties);
-    int place = taken + (counts.before >> 16) + earlier_ties;
+    const int place = taken + (counts.before >> 16) + earlier_ties;
     LKV_KEEP_ROLLED
     for (int room = threshold.ties - earlier_ties; room > 0 && tied != 0; --room, tied &= tied - 1) {
       better |= tied & (0 - tied);
     }
-    LKV_KEEP_ROLLED
-    for (; better != 0; better &= better - 1) list[place++] = first + Block::lowest_bit(better);
+    take(place, first, better);
     const int ties = min(counts.total & 0xffff, threshold.ties);
     taken += (counts.total >> 16) + ties;
     threshold.ties -= ties;
@@ -100,76 +124,85 @@ __device__ __forceinline__ void list_best(Candidates<Block>& candidates, Thresho
   });
 }
 
-template <class Block>
-__device__ __forceinline__ Candidates<Block> candidates_of(const IndexArguments& arguments, const uint8_t* row,
-                                                           int seen, SelectStorage<Block>& shared) {
-  constexpr int kRoom = Shortlist<Block>::kRoom;
-  const auto* ranks = reinterpret_cast<const uint4*>(row);
-  const int quads = ceil_div(seen, kQuadKeys);
-  if (quads > kRoom && arguments.job.topk <= kRoom) {
-    const auto* peaks = reinterpret_cast<const uint4*>(row + arguments.peaks_offset);
-    const int listed = shared.shortlist.make(peaks, ceil_div(seen, kOctetKeys), arguments.job.topk, shared.radix);
-    if (listed <= kRoom) return {ranks, shared.shortlist.quads, listed};
-  }
-  return {ranks, nullptr, quads};
-}
-
-// Fills the first `count` places of a good request's list.
-template <class Block>
-__device__ __forceinline__ void choose_keys(const IndexArguments& arguments, const Job& job, const uint8_t* row,
-                                            int seen, int count, int32_t* chosen, SelectStorage<Block>& shared) {
-  Candidates<Block> candidates = candidates_of(arguments, row, seen, shared);
-  int32_t* numbers = count <= kRankDigits ? shared.radix.counts : chosen;  // the counts have served by then
-  if (count < seen) {
-    const Threshold threshold = shared.radix.find(count, kRankPasses, [&](auto use) {
-      candidates.each_round([&](int /*first*/) { candidates.each_held([&](int /*i*/, uint32_t rank) { use(rank); }); });
-    });
-    list_best(candidates, threshold, shared.radix.sums, numbers);
-  }
+// What a list has for the key at a position.
+__device__ __forceinline__ int32_t entry_for(const IndexArguments& arguments, const Job& job, int position) {
+  if (arguments.job.positions) return position;
   const Problem& problem = arguments.job.problem;
-#pragma unroll 2
-  for (int i = Block::thread(); i < count; i += Block::kThreads) {
-    // Two requests that a bad qo_indptr gives one token share its ranks, and then even padding may be taken.
-    int key = count < seen ? min(candidates.position_of(numbers[i]), seen - 1) : i;
-    if (!arguments.job.positions) {
-      const int entry = arguments.by_page_size(key);
-      key += (static_cast<int32_t>(problem.map.page(job.first_entry + entry)) - entry) * problem.cache.page_size;
+  const int entry = arguments.by_page_size(position);
+  return position + (static_cast<int32_t>(problem.map.page(job.first_entry + entry)) - entry) * problem.cache.page_size;
+}
+
+// For a token that sees more than `topk` keys.
+template <class Block>
+__device__ __forceinline__ void choose_keys(const IndexArguments& arguments, const QueryToken<Block>& query,
+                                            int32_t* chosen, SelectStorage<Block>& shared) {
+  const int topk = arguments.job.topk;
+  const uint8_t* row = query.row(arguments);
+  int quads = ceil_div(query.seen, kQuadKeys);
+  bool is_listed = false;
+  RankWindow window = kAllRanks;
+  if (quads > kListedQuads && topk <= kListedQuads) {
+    const auto outcome = shared.shortlist.make(reinterpret_cast<const uint4*>(row + arguments.peaks_offset),
+                                               ceil_div(quads, kOctetQuads), topk, shared.radix);
+    is_listed = outcome.count <= kListedQuads;
+    if (is_listed) quads = outcome.count;
+    window = outcome.window;
+  }
+  Candidates<Block> candidates(reinterpret_cast<const uint4*>(row), shared.shortlist.quads, is_listed, quads);
+  const Threshold threshold = shared.radix.find(topk, window, kAllRanks, [&](auto use) {
+    candidates.each_round([&](int /*first*/) { candidates.each_held_quad(use); });
+  });
+  // Two requests that a bad qo_indptr gives one token both write its ranks and peaks. Then too many may pass,
+  // and even padding, which must do no harm.
+  const auto entry_of = [&](int number) {
+    return entry_for(arguments, query.job,
+                     static_cast<int>(min<uint32_t>(candidates.position_of(number), query.seen - 1)));
+  };
+  // Threads take very different numbers of keys. So where there is room, those first go where the counts were, and all
+  // threads share the look-ups.
+  int32_t* numbers = shared.radix.counts;
+  list_best(candidates, threshold, shared.radix.sums, [&](int place, int first, uint32_t bits) {
+    if (place + Block::count_bits(bits) > topk) return;
+    if (topk <= kRankDigits) {
+      int32_t* next = numbers + place;
+      candidates.each_held([&](int i, uint32_t /*rank*/) {
+        if ((bits >> i & 1) != 0) *next++ = first + i;
+      });
+      return;
     }
-    chosen[i] = key;
+    LKV_KEEP_ROLLED
+    for (; bits != 0; bits &= bits - 1) chosen[place++] = entry_of(first + Block::lowest_bit(bits));
+  });
+  if (topk > kRankDigits) return;
+  int32_t entries[kRankDigits / Block::kThreads];
+#pragma unroll
+  for (int i = 0; i < kRankDigits / Block::kThreads; ++i) {
+    entries[i] = entry_of(numbers[min(i * Block::kThreads + Block::thread(), topk - 1)]);
+  }
+#pragma unroll
+  for (int i = 0; i < kRankDigits / Block::kThreads; ++i) {
+    if (const int place = i * Block::kThreads + Block::thread(); place < topk) chosen[place] = entries[i];
   }
 }
 
-// `token` counts through the batch.
+// `token` counts through the batch. This thread has cleared the counts.
 template <class Block>
 __device__ __forceinline__ void select_for(const IndexArguments& arguments, int token, SelectStorage<Block>& shared) {
   const IndexJob& index = arguments.job;
-  const Problem& problem = index.problem;
-  const int owner = owner_of<Block>(problem, token);
-  const Job job = owner < 0 ? Job{} : job_of(problem, owner);
-  token -= arguments.tokens_before(job.request);
-  const int seen = owner < 0 ? 0 : problem.seen_by(owner, job.queries, token - job.queries.first_token, job.length);
-  const bool fault = finds_a_fault<Block::kThreads>(arguments, job, Block::thread());
-  shared.radix.clear();
-  const bool good = shared.radix.sums.of_waves(Block::reduce_add(fault ? 1 : 0)).total == 0;
-  Block::sync();
-
-  auto* chosen = reinterpret_cast<int32_t*>(index.chosen.row(job.request, token, 0));
-  const int count = good ? min(seen, index.topk) : 0;
+  const QueryToken<Block> query(arguments, token, shared.radix.sums);
+  const Job& job = query.job;
+  const bool good = job.valid;
+  auto* chosen = reinterpret_cast<int32_t*>(index.chosen.row(job.request, query.token, 0));
+  const int count = good ? min(query.seen, index.topk) : 0;
+  const bool chooses = count > 0 && count < query.seen;
   LKV_KEEP_ROLLED
-  for (int i = count + Block::thread(); i < index.topk; i += Block::kThreads) chosen[i] = good ? -1 : kBadSlot;
+  for (int i = Block::thread(); i < index.topk && !chooses; i += Block::kThreads) {
+    chosen[i] = i < count ? entry_for(arguments, job, i) : good ? -1 : kBadSlot;
+  }
   if (index.counts.base != nullptr && Block::thread() == 0) {
-    *reinterpret_cast<int32_t*>(index.counts.row(job.request, token, 0)) = good ? count : index.topk;
+    *reinterpret_cast<int32_t*>(index.counts.row(job.request, query.token, 0)) = good ? count : index.topk;
   }
-  if (count > 0) choose_keys(arguments, job, arguments.row_of(job.request, token), seen, count, chosen, shared);
-}
-
-template <class Block>
-__device__ __forceinline__ void select_keys(const IndexArguments& arguments, SelectStorage<Block>& shared) {
-  LKV_KEEP_ROLLED
-  for (int token = arguments.tokens.begin + Block::block(); token < arguments.tokens.end; token += Block::blocks()) {
-    select_for(arguments, token, shared);
-    Block::sync();
-  }
+  if (chooses) choose_keys(arguments, query, chosen, shared);
 }
 
 }  // namespace lkv::gpu

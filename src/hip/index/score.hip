@@ -1,6 +1,7 @@
 // The indexer's scores. A wave widens 64 keys in its registers, and multiplies them by every head of several query
 // tokens. It uses no LDS, and waits for no other wave.
-#include "gpu/addressing.cuh"
+#include "gpu/index/key_lookup.cuh"
+#include "gpu/index/results.cuh"
 #include "hip/dequant/codes.cuh"
 #include "hip/index/arguments.hpp"
 #include "hip/isa/matrix.cuh"
@@ -51,17 +52,20 @@ struct HeadTile {
 template <Format Id>
 class Keys {
  public:
-  __device__ Keys(const gpu::Call& call, const Job& job, int first) {
-    const CacheView& cache = call.problem.cache;
-    gpu::Lookup lookups[kKeyTiles];
-#pragma unroll
-    for (int tile = 0; tile < kKeyTiles; ++tile) lookups[tile] = {call, job, first + tile * kMfmaSide + mfma_index()};
+  __device__ Keys(const IndexArguments& arguments, const Job& job, int first) {
+    const CacheView& cache = arguments.job.problem.cache;
+    gpu::KeyLookup lookups[kKeyTiles];
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      const gpu::TokenPlace place = lookups[tile].place(call);
-      const uint8_t* scales = place.live ? cache.scales.row(place.page, place.offset) : kZeros;
+      lookups[tile] = {arguments, job, first + tile * kMfmaSide + mfma_index()};
+    }
+#pragma unroll
+    for (int tile = 0; tile < kKeyTiles; ++tile) {
+      const auto page = static_cast<int64_t>(lookups[tile].page());
+      const bool good = lookups[tile].page() < arguments.page_limit;
+      const uint8_t* scales = good ? cache.scales.row(page, lookups[tile].offset()) : kZeros;
       read_columns<Codes<kSegment, kLanePackets, kBlocks>>(
-          place.live ? cache.latent.row(place.page, place.offset) : kZeros,
+          good ? cache.latent.row(page, lookups[tile].offset()) : kZeros,
           scales + kBlocks.index_of(mfma_group() * kLaneColumns), columns_[tile]);
       factors_[tile] =
           kSegment.scale == ScaleKind::kFloatBlocks ? load_global<float>(scales) * unit_of(kSegment.codec) : 1;
@@ -111,15 +115,8 @@ struct RequestWork {
   Job job;
   TokenRange tokens;  // counted within the request
 
-  __device__ RequestWork(const IndexArguments& arguments, int request) {
-    const Problem& problem = arguments.job.problem;
-    const TokenSpan keys = problem.tokens_of(request);
-    job = {keys.first_entry, request, keys.length, problem.queries_of(request)};
-    const int first = arguments.tokens_before(request) + job.queries.first_token;
-    if (!job.queries.valid) return;
-    tokens = {clamp(arguments.tokens.begin - first, 0, job.queries.count),
-              clamp(arguments.tokens.end - first, 0, job.queries.count)};
-  }
+  __device__ RequestWork(const IndexArguments& arguments, int request)
+      : job(gpu::job_of(arguments.job.problem, request)), tokens(gpu::launched_tokens(arguments, job)) {}
 
   [[nodiscard]] __device__ int key_units() const { return ceil_div(job.length, kUnitKeys); }
   [[nodiscard]] __device__ int64_t units() const {
@@ -137,14 +134,13 @@ __device__ __forceinline__ void score_unit(const IndexArguments& arguments, cons
   const int end = min(begin + kUnitTokens, work.tokens.end);
   if (problem.attended_by(job.request, job.queries, begin, end, job.length).end <= first_key) return;
 
-  const Keys<Id> keys(arguments.call, job, first_key);
+  const Keys<Id> keys(arguments, job, first_key);
   LKV_KEEP_ROLLED
   for (int i = begin; i < end; ++i) {
     const int token = job.queries.first_token + i;
     const int seen = min(problem.seen_by(job.request, job.queries, i, job.length), arguments.job.most_keys);
     const float score = keys.score(arguments.job, job.request, token);
-    const int key = first_key + Wave::lane();
-    if (key < seen) arguments.scores_of(job.request, token)[key] = score;
+    gpu::write_score<Wave>(arguments, arguments.row_of(job.request, token), first_key + Wave::lane(), seen, score);
   }
 }
 

@@ -26,8 +26,8 @@ void wgmma_shared(float (&d)[Count], Descriptor a, Descriptor b, bool add, emula
   emulator::wgmma_start({2 * Count, Type, MajorA, MajorB, true, add, a.base + a.step, b.base + b.step}, d, nullptr, at);
 }
 
-template <Element TypeA>
-void wgmma_fp8(float (&d)[16], const uint32_t (&a)[4], Descriptor b, bool add, emulator::Site at = {}) {
+template <Element TypeA, int Count>
+void wgmma_fp8(float (&d)[Count], const uint32_t (&a)[4], Descriptor b, bool add, emulator::Site at = {}) {
   static_assert(is_fp8(TypeA));
   wgmma<TypeA>(d, a, b, add, at);
 }
