@@ -13,7 +13,9 @@ from sglang.srt.arg_groups.model_override_base import (
 )
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4
+from sglang.srt.configs.model_config import AttentionArch, get_dsa_index_kpool, is_deepseek_dsa, is_deepseek_v4
+from sglang.srt.environ import envs
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 from sglang.srt.utils import is_hip
 
 from latentkv.integrations.sglang.names import FP4_REQUEST, NAME
@@ -55,20 +57,41 @@ _SERVED: dict[str, tuple[Any, ...]] = {
 }
 # NGRAM is missing because its drafts branch even at a breadth of 1, where each matching suffix starts a chain.
 _CHAIN_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
-_SERVED_WITH_FP4: dict[str, tuple[Any, ...]] = {
+# A 4-bit cache and a sparse model's index keys stay with latentkv. SGLang's transfers of a 4-bit pool don't all carry
+# its block scales, and its own kernels take index keys to be turned by a Hadamard matrix.
+_SERVED_ALONE: dict[str, tuple[Any, ...]] = {
     "prefill_attention_backend": (NAME,),
     "speculative_draft_attention_backend": (None, NAME),
-    # SGLang's transfers of a 4-bit pool don't all carry its block scales.
     "disaggregation_mode": ("null",),
     "enable_hierarchical_cache": (False,),
     "enable_lmcache": (False,),
 }
+_SERVED_WHEN_SPARSE: dict[str, tuple[Any, ...]] = {
+    "kv_cache_dtype": _CACHE_DTYPES,  # SGLang has no 4-bit pool with index keys
+    # These choose among SGLang's own kernels.
+    "dsa_prefill_backend": (None,),
+    "dsa_decode_backend": (None,),
+    "dsa_paged_mqa_logits_backend": ("auto",),
+    "dsa_topk_backend": ("sgl-kernel",),
+    "speculative_dsa_topk_backend": ("sgl-kernel",),
+    "enable_fp4_indexer": (False,),
+    "enable_return_indexer_topk": (False,),
+}
+# Other sparse models add sinks, pooled keys or caches that layers share. A draft model's name ends in NextN.
+_SPARSE_ARCHITECTURES = ("DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
 
 def check_model(config: Any, remedy: str) -> None:
-    """Refuses a model unless all its layers are dense MLA."""
-    if is_deepseek_dsa(config.hf_config) or is_deepseek_v4(config.hf_config):
-        fault = "has sparse attention"
+    """Refuses a model unless all its layers are MLA, dense or with DeepSeek V3.2's indexer."""
+    name, sparse = config.hf_config.architectures[0], is_deepseek_dsa(config.hf_config)
+    if is_deepseek_v4(config.hf_config):
+        fault = "attends only through SGLang's own dsv4 back end"
+    elif sparse and (
+        name.removesuffix("NextN") not in _SPARSE_ARCHITECTURES or get_dsa_index_kpool(config.hf_config) > 1
+    ):
+        fault = "has another kind of sparse attention"
+    elif sparse and is_hip():
+        fault = "is sparse, and on AMD GPUs SGLang keeps its caches in aiter's layouts"
     elif config.attention_arch != AttentionArch.MLA:
         fault = "is not an MLA model"
     elif mambaish_config(config):
@@ -76,8 +99,8 @@ def check_model(config: Any, remedy: str) -> None:
     else:
         return
     raise ValueError(
-        f"{config.hf_config.architectures[0]} {fault}; in SGLang, latentkv serves dense MLA models, such as DeepSeek "
-        f"V2 and V3 and Kimi K2. {remedy}"
+        f"{name} {fault}; in SGLang, latentkv serves dense MLA models, such as DeepSeek V2 and V3 and Kimi K2, and on "
+        f"NVIDIA GPUs DeepSeek V3.2 and GLM-5. {remedy}"
     )
 
 
@@ -86,14 +109,12 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
     args, model = resolving_view(server_args), model_config_of(server_args)
     check_model(model, "Leave out --attention-backend to use SGLang's own back end.")
     _require(args, _SERVED)
-    if args.kv_cache_dtype == _FP4 and args.device == "cuda" and not is_hip():
-        raise _refusal("kv_cache_dtype", _FP4, _CACHE_DTYPES, "with latentkv on an NVIDIA GPU")
-    on_cpu = args.device == "cpu"
+    on_cpu, sparse = args.device == "cpu", is_deepseek_dsa(model.hf_config)
     prefill = server_args.prefill_attention_backend or server_args.attention_backend
     if server_args.prefill_attention_backend is None and prefill in (None, NAME):
         # Expanding the keys for each head is less arithmetic for a long prefill, so that is left to SGLang. But on
-        # the CPU it has no such kernel without AMX, and only its CUDA kernels read a 4-bit cache.
-        ours = on_cpu or args.kv_cache_dtype == _FP4
+        # the CPU it has no such kernel without AMX, and a 4-bit cache or index keys stay with us.
+        ours = on_cpu or sparse or args.kv_cache_dtype == _FP4
         prefill = NAME if ours else get_default_attn_backend(server_args, True, model)
     declare_resolution(
         server_args,
@@ -102,14 +123,28 @@ def choose_defaults(server_args: Any, stock: Step) -> None:
         page_size=args.page_size or (1 if on_cpu else _GPU_PAGE_SIZE),
         speculative_attention_mode="decode",  # or the prefill back end would verify the drafts
     )
+    if sparse:
+        _prepare_for_sparse(server_args)
     stock(server_args)
+
+
+def _prepare_for_sparse(server_args: Any) -> None:
+    """Comes before SGLang fills in the names of its own sparse kernels."""
+    args, condition = resolving_view(server_args), "with latentkv and a sparse model"
+    _require(args, _SERVED_ALONE | _SERVED_WHEN_SPARSE, condition)
+    if envs.SGLANG_DSA_TOPK_BROADCAST.get():
+        raise ValueError(f"SGLANG_DSA_TOPK_BROADCAST is set; {condition} each rank selects for itself. Unset it.")
+    # A prefill's graph breaks around attention alone, so it would replay the indexer with a stale plan.
+    _require(server_args, {"cuda_graph_backend_prefill": (None, "disabled")}, condition)
+    graphs = with_phase(args.cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
+    declare_resolution(server_args, NAME, cuda_graph_config=graphs)
 
 
 def allow_fp4(server_args: Any, stock: Step) -> None:
     """SGLang's step lets only two of its own back ends have this cache."""
     args = resolving_view(server_args)
     if args.kv_cache_dtype == _FP4:
-        _require(args, _SERVED_WITH_FP4, f"with latentkv and {_FP4}")
+        _require(args, _SERVED_ALONE, f"with latentkv and {_FP4}")
         os.environ[FP4_REQUEST] = "1"
     else:
         stock(server_args)

@@ -8,7 +8,8 @@ from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 import latentkv as lkv
-from latentkv.integrations.sglang.caches import caches_of
+from latentkv.integrations.sglang.caches import caches_of, indexers_of
+from latentkv.integrations.sglang.indexer import LatentKVIndexer
 from latentkv.integrations.sglang.planner import Plan, Planner
 
 
@@ -24,9 +25,18 @@ class PlannedAttention(AttentionBackend):
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
         self.runner_ids = runner.runner_ids
         self._caches = caches
+        self._chosen: Tensor | None = None
+        self._counts: Tensor | None = None
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1  # a padding request writes and reads slot 0, which SGLang reserves
+
+    def select(self, q: Tensor, weights: Tensor, keys: lkv.Cache, topk: int) -> Tensor:
+        """The slots that a sparse layer attends. SGLang hands them on to it, and to the layers that share them."""
+        chosen: Tensor
+        chosen, self._counts = lkv.select(q, weights, keys, topk, **self.forward_metadata._asdict())
+        self._chosen = chosen
+        return chosen
 
     def forward_decode(
         self,
@@ -38,6 +48,7 @@ class PlannedAttention(AttentionBackend):
         save_kv_cache: bool = True,
         q_rope: Tensor | None = None,
         k_rope: Tensor | None = None,
+        topk_indices: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
         for name, value in options.items():
@@ -49,7 +60,13 @@ class PlannedAttention(AttentionBackend):
             rows = k.flatten(1) if k_rope is None else (k.flatten(1), k_rope.flatten(1))
             lkv.append(cache, rows, forward_batch.out_cache_loc)
         query = q.view(len(q), layer.tp_q_head_num, layer.head_dim) if q_rope is None else (q, q_rope)
-        out: Tensor = lkv.decode(query, cache, sm_scale=layer.scaling, **self.forward_metadata._asdict())
+        out: Tensor
+        if self.token_to_kv_pool.use_dsa:
+            # Counts only save time. A list from another draft step or pipeline stage comes without them.
+            lengths = self._counts if topk_indices is self._chosen else None
+            out = lkv.sparse_decode(query, cache, topk_indices, lengths=lengths, sm_scale=layer.scaling)
+        else:
+            out = lkv.decode(query, cache, sm_scale=layer.scaling, **self.forward_metadata._asdict())
         return out.flatten(1)
 
     forward_extend = forward_decode
@@ -61,6 +78,8 @@ class LatentKVBackend(PlannedAttention):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner, caches_of(runner))
         self._planner = Planner(runner)
+        for indexer, key_cache in indexers_of(runner):
+            LatentKVIndexer.take_over(indexer, key_cache)
         # A chain's mask is the causal one. Without this, SGLang would fill in one as long as the context at each step.
         self._verify_mask = maybe_create_verify_mask(
             is_draft_runner=runner.is_draft_worker,

@@ -19,12 +19,14 @@ RELEASE = "1.0.1"  # pyproject.toml's extra has the same
 _IS_FP4 = "sglang.srt.utils.device.is_float4_e2m1fn_x2"
 _MLA_RULE = "sglang.srt.models.deepseek_common.attention_backend_handler._dispatch_mla_subtype"
 _DRAFT_FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend"
+_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
 _BASE = "sglang.srt.layers.attention.base_attn_backend.AttentionBackend"
 _SIGNATURES = {
     _IS_FP4: "dtype",
     _MLA_RULE: "attn, forward_batch",
     _DRAFT_FACTORY: "self, backend_name, backend_map, error_template, stamps_children",
-    # These are public, but if a release renamed one, graphs would replay a stale plan with no error.
+    # These are public, but if a release renamed one, keys would be missing or plans stale with no error.
+    f"{_INDEXER}.forward_k_only": "self, x, positions, forward_batch, layer_id",
     f"{_BASE}.init_forward_metadata_out_graph": "self, forward_batch, in_capture",
     f"{_BASE}.init_cuda_graph_state": "self, max_bs, max_num_tokens",
 }
