@@ -50,7 +50,8 @@ def verify_tree_greedy_cpu(
 ):
     agreed = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1)
     accept_token_num.copy_(agreed)
-    accept_index.copy_(torch.where(torch.arange(candidates.shape[1]) <= agreed[:, None], retrive_index, -1))
+    depth = torch.arange(candidates.shape[1], device=candidates.device)
+    accept_index.copy_(torch.where(depth <= agreed[:, None], retrive_index, -1))
     predicts[: target_predict.numel()] = target_predict.flatten()
 
 

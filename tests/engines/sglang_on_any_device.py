@@ -1,6 +1,6 @@
-"""Makes SGLang's usual wheel run on the CPU, so that CI can test the release that users install.
+"""Makes SGLang's usual wheel run without its kernel packages, so that CI can test the release that users install.
 
-Nothing here touches latentkv's back end. With SGLang's own kernels and a GPU, only the environment is set.
+Nothing here touches latentkv's back end. With those packages and a GPU, only the environment is set.
 """
 
 import importlib.util
@@ -13,8 +13,9 @@ from unittest import mock
 import torch
 
 import sglang_cpu_kernels
+import sglang_gpu_kernels
 
-DEVICE = "cuda" if importlib.util.find_spec("sgl_kernel") and torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def prepare():
@@ -23,12 +24,23 @@ def prepare():
     os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
     # Importing all the other models takes longer than the rest of the start.
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    unused = {module.name for module in pkgutil.iter_modules([models])} - {"deepseek_v2"}
+    unused = {module.name for module in pkgutil.iter_modules([models])} - {"deepseek_v2", "deepseek_nextn", "glm4_moe"}
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
     if DEVICE == "cpu":
         # Compiling SGLang's small helpers would take longer than the session.
         os.environ.update(SGLANG_USE_CPU_ENGINE="1", TORCHDYNAMO_DISABLE="1")
         sys.modules["sgl_kernel"] = sglang_cpu_kernels
+        _let_sparse_models_start()
+    elif "sgl_kernel" not in sys.modules and not importlib.util.find_spec("sgl_kernel"):
+        sglang_gpu_kernels.stand_in()
+
+
+def _let_sparse_models_start():
+    """SGLang chooses their cache and kernels by the GPU's generation, even where there is none."""
+    from sglang.srt.arg_groups import model_hook
+
+    as_on_hopper = mock.patch("torch.cuda.get_device_capability", lambda: (9, 0))
+    model_hook.run_post_process_pass = as_on_hopper(model_hook.run_post_process_pass)
 
 
 def act_as_on_a_gpu():
@@ -46,5 +58,6 @@ def act_as_on_a_gpu():
 
     kv_cache_configurator.current_platform = NoCpu()
     allocation.get_last_loc_triton = allocation.get_last_loc_torch
+    torch.cuda.synchronize = lambda device=None: None  # an MTP layer calls it as it takes the target's embeddings
     # torch_native fails on keys that are expanded for each head.
     AttentionBackendRegistry.register("torch_native", lambda layer, batch: AttnForwardMethod.MLA)

@@ -15,8 +15,10 @@ DRAFTS = "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-
 @pytest.fixture
 def resolve(tmp_path):
     def resolve(flags, config=None):
-        (config or sglang_model.config()).save_pretrained(tmp_path)
-        return sglang_model.resolved_arguments(tmp_path, flags)
+        config = config or sglang_model.config()
+        folder = tmp_path / config.model_type  # SGLang reads a folder's config only once
+        config.save_pretrained(folder)
+        return sglang_model.resolved_arguments(folder, flags)
 
     with mock.patch.dict(os.environ):
         yield resolve
@@ -34,7 +36,7 @@ def hopper():
     from sglang.srt.runtime_context import override_platform
 
     with (
-        override_platform(is_hopper_with_cuda_12_3=True),
+        override_platform(is_cuda=True, is_hopper_with_cuda_12_3=True),
         mock.patch("sglang.srt.arg_groups.memory_hook.get_device_memory_capacity", return_value=80 << 10),
     ):
         yield "--device cuda"
@@ -55,9 +57,12 @@ def test_defaults_on_a_gpu_yield_to_the_users_choices(resolve, hopper, flags, pr
     assert args.speculative_attention_mode == "decode"
 
 
-def test_nvidia_is_refused_a_4_bit_cache_before_any_weights_load(resolve, hopper):
-    with pytest.raises(ValueError, match=r"is fp4_mx_block16; with latentkv on an NVIDIA GPU it must be .* fp8_e4m3$"):
-        resolve(f"{hopper} --attention-backend latentkv --kv-cache-dtype fp4_mx_block16")
+def test_a_4_bit_cache_passes_sglangs_checks_for_cuda(resolve, hopper):
+    flags = f"{hopper} --kv-cache-dtype fp4_mx_block16 --attention-backend"
+    args = view(resolve(f"{flags} latentkv"))
+    assert (args.kv_cache_dtype, args.prefill_attention_backend) == ("fp4_mx_block16", "latentkv")
+    with pytest.raises(AssertionError, match="KV4"):
+        resolve(f"{flags} triton")
 
 
 @pytest.mark.parametrize(
@@ -88,10 +93,38 @@ def test_full_prefill_graphs_are_refused_where_we_prefill(resolve, hopper):
         resolve(f"{flags} --prefill-attention-backend latentkv")
 
 
-def test_a_sparse_model_is_refused_by_name(resolve):
-    sparse = sglang_model.config(index_topk=2048, index_head_dim=128, index_n_heads=64)
-    with pytest.raises(ValueError, match=r"DeepseekV3ForCausalLM has sparse attention; .* Leave out"):
-        resolve("--device cpu --attention-backend latentkv", sparse)
+@pytest.mark.parametrize("family", ["DeepseekV32", "GlmMoeDsa"])
+def test_a_sparse_model_is_prefilled_by_us_and_eagerly(resolve, hopper, family):
+    args = view(resolve(f"{hopper} --attention-backend latentkv", sglang_model.config(family)))
+    assert (args.attention_backend, args.prefill_attention_backend, args.page_size) == ("latentkv", "latentkv", 64)
+    assert (args.cuda_graph_config.prefill.backend, args.cuda_graph_config.decode.backend) == ("disabled", "full")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--kv-cache-dtype fp4_mx_block16", "is fp4_mx_block16; with latentkv and a sparse model .* fp8_e4m3$"),
+        ("--prefill-attention-backend dsa", "--prefill-attention-backend is dsa; .* must be latentkv"),
+        ("--dsa-decode-backend fa3", "--dsa-decode-backend is fa3; .* must be left out"),
+        ("--enable-fp4-indexer", "--enable-fp4-indexer is set"),
+        ("--enable-hierarchical-cache", "--enable-hierarchical-cache is set"),
+        ("--cuda-graph-backend-prefill breakable", "is breakable; .* must be disabled"),
+    ],
+)
+def test_a_feature_is_refused_to_a_sparse_model_by_name(resolve, hopper, flags, message):
+    with pytest.raises(ValueError, match=message):
+        resolve(f"{hopper} --attention-backend latentkv {flags}", sglang_model.config("GlmMoeDsa"))
+
+
+def test_other_sparse_models_are_refused_by_name(resolve, hopper):
+    from transformers import DeepseekV4Config
+
+    flags, v4 = f"{hopper} --attention-backend latentkv", DeepseekV4Config(architectures=["DeepseekV4ForCausalLM"])
+    v4.compress_ratios = v4.num_hidden_layers * [4]  # as the checkpoints have it
+    with pytest.raises(ValueError, match=r"DeepseekV4ForCausalLM attends only through .* dsv4 .* Leave out"):
+        resolve(flags, v4)
+    with pytest.raises(ValueError, match="GlmMoeDsaForCausalLM has another kind of sparse attention"):
+        resolve(flags, sglang_model.config("GlmMoeDsa", index_kpool=4))
 
 
 def test_a_model_without_mla_is_refused_by_name(resolve):

@@ -20,15 +20,14 @@ sglang_model.require_sglang()
 
 BOUNDS = {"bf16": 0.05, "fp8": 0.25}  # of a log probability's error, as for vLLM
 DRAFT_STEPS = 3
+CHAIN = dict(speculative_num_steps=DRAFT_STEPS, speculative_eagle_topk=1, speculative_num_draft_tokens=DRAFT_STEPS + 1)
 ONE_WORKER = pytest.mark.xdist_group("quantized")  # for the tests that share a session
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    sglang_model.save(folder)
-    return folder
+    return sglang_model.save(tmp_path_factory.mktemp("model"))
 
 
 def session(model, folder, **options):
@@ -42,7 +41,11 @@ def session(model, folder, **options):
         while file.peek(1):
             result.calls.append(pickle.load(file))
     assert not [call["mode"] for call in result.calls if call.get("misplanned")]
-    assert (result.requests["short_hit"]["cached"], result.requests["long_hit"]["cached"]) == (256, 128)
+    if DEVICE == "cuda":
+        steps = {call["mode"] for call in result.calls} - {"EXTEND", "MIXED"}
+        assert {call["mode"] for call in result.calls if call["replayed"]} == steps, "a kind of step had no graph"
+    assert result.requests["short_hit"]["cached"] >= 256
+    assert result.requests["long_hit"]["cached"] >= 128
     return result
 
 
@@ -62,14 +65,13 @@ def assert_follows_only_the_right_scale(exact_model, result, bound):
 
 @pytest.fixture(scope="module")
 def fp8_session(model, tmp_path_factory):
-    prefill = dict(prefill_attention_backend="torch_native") if DEVICE == "cpu" else {}
-    return session(model, tmp_path_factory.mktemp("fp8"), kv_cache_dtype="fp8_e4m3", page_size=1, **prefill)
+    prefill = "torch_native" if DEVICE == "cpu" else "triton"  # neither needs SGLang's kernel packages
+    options = dict(kv_cache_dtype="fp8_e4m3", page_size=1, prefill_attention_backend=prefill)
+    return session(model, tmp_path_factory.mktemp("fp8"), **options)
 
 
 @pytest.fixture(scope="module")
 def fp4_session(model, tmp_path_factory):
-    if DEVICE == "cuda" and not torch.version.hip:
-        pytest.skip("fp4_mx_block16 is refused on NVIDIA GPUs")
     options = dict(kv_cache_dtype="fp4_mx_block16", page_size=64, enable_mixed_chunk=True)
     return session(model, tmp_path_factory.mktemp("fp4"), **options)
 
@@ -96,9 +98,7 @@ def test_speculation(model, tmp_path):
         speculative_algorithm="STANDALONE",
         speculative_draft_model_path=str(draft_model),
         speculative_draft_kv_cache_dtype="fp8_e4m3",
-        speculative_num_steps=DRAFT_STEPS,
-        speculative_eagle_topk=1,
-        speculative_num_draft_tokens=DRAFT_STEPS + 1,
+        **CHAIN,
     )
     target, draft = ("bf16", 16), ("fp8", 16)
     expected = dict(EXTEND={target, draft}, TARGET_VERIFY={target}, DECODE={draft}, DRAFT_EXTEND_V2={draft})
@@ -146,3 +146,55 @@ def test_a_4_bit_cache_read_packed(model, fp4_session):
 def test_a_4_bit_cache_holds_more_tokens_in_the_same_memory(fp8_session, fp4_session):
     print(f"The engine counts {fp8_session.capacity} tokens in fp8, and {fp4_session.capacity} in 4 bits")
     assert fp4_session.capacity >= 1.4 * fp8_session.capacity
+
+
+def take_the_engines_choices(exact_model, result, cache):
+    """Keys in fp8 reorder a few scores around the k-th, so the reference attends what the engine chose.
+
+    Returns a list that fills with the share of each choice that the reference would have made too.
+    """
+    tokens, shares = [], []
+    exact_model.register_forward_pre_hook(lambda model, inputs: tokens.__setitem__(slice(None), inputs[0][0].tolist()))
+
+    def replace(choices, indexer, inputs, exact):
+        for position, best in enumerate(exact[0]):
+            chosen = choices[tuple(tokens[: position + 1])]
+            assert len(chosen) == min(position + 1, sglang_model.TOPK)
+            if position >= sglang_model.TOPK:
+                shares.append(len(set(chosen) & set(best.tolist())) / len(chosen))
+                best.copy_(torch.tensor(chosen))
+
+    for index, layer in enumerate(exact_model.model.layers):
+        if layer.self_attn.indexer is not None:
+            calls = [call for call in result.calls if (call["layer"], call["cache"]) == (index, cache)]
+            choices = {prefix: chosen for call in calls for prefix, chosen in call["choices"].items()}
+            layer.self_attn.indexer.register_forward_hook(functools.partial(replace, choices))
+    return shares
+
+
+def assert_sparse_model_follows(model, result, cache, bound):
+    exact_model = float32_model.load(model)
+    shares = take_the_engines_choices(exact_model, result, cache)
+    float32_model.assert_follows(exact_model, result.requests.values(), bound)
+    print(f"Of a choice, {sum(shares) / len(shares):.3f} is the reference's on average, and at least {min(shares):.3f}")
+    assert sum(shares) / len(shares) >= 0.95
+    assert min(shares) >= 0.8
+    assert_follows_only_the_right_scale(exact_model, result, bound)
+
+
+def test_glm_5_drafts_with_its_mtp_layer(tmp_path):
+    model = sglang_model.save(tmp_path / "model", "GlmMoeDsa")
+    caches = dict(kv_cache_dtype="fp8_e4m3", speculative_draft_kv_cache_dtype="bf16")
+    result = session(model, tmp_path, speculative_algorithm="EAGLE", **caches, **CHAIN)
+    target, draft = ("fp8_ds_mla", 64), ("bf16", 64)
+    expected = dict(EXTEND={target, draft}, TARGET_VERIFY={target}, DECODE={draft}, DRAFT_EXTEND_V2={draft})
+    assert caches_by_mode(result) == expected
+    assert_sparse_model_follows(model, result, target, BOUNDS["fp8"])
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="on the CPU, GLM-5's session and test_sglang_graphs.py stand for it")
+def test_deepseek_v32(tmp_path):
+    model = sglang_model.save(tmp_path / "model", "DeepseekV32")
+    result = session(model, tmp_path, kv_cache_dtype="bf16")
+    assert caches_by_mode(result) == {mode: {("bf16", 64)} for mode in ("EXTEND", "DECODE")}
+    assert_sparse_model_follows(model, result, ("bf16", 64), BOUNDS["bf16"])

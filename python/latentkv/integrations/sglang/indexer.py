@@ -57,4 +57,4 @@ class LatentKVIndexer(Indexer):
     def _rotate_in_place(self, positions: Tensor, q: Tensor, key: Tensor) -> None:
         parts = q[..., : self.rope_head_dim], key[:, None, : self.rope_head_dim]
         for part, rotated in zip(parts, self.rotary_emb(positions, *parts), strict=True):
-            part.copy_(rotated)  # free on a GPU, where SGLang's kernel works in place
+            part.copy_(rotated.view_as(part))  # free on a GPU, where SGLang's kernel works in place
