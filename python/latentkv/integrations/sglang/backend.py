@@ -33,10 +33,9 @@ class PlannedAttention(AttentionBackend):
 
     def select(self, q: Tensor, weights: Tensor, keys: lkv.Cache, topk: int) -> Tensor:
         """The slots that a sparse layer attends. SGLang hands them on to it, and to the layers that share them."""
-        chosen: Tensor
-        chosen, self._counts = lkv.select(q, weights, keys, topk, **self.forward_metadata._asdict())
-        self._chosen = chosen
-        return chosen
+        selection: tuple[Tensor, Tensor] = lkv.select(q, weights, keys, topk, **self.forward_metadata._asdict())
+        self._chosen, self._counts = selection
+        return self._chosen
 
     def forward_decode(
         self,
@@ -60,16 +59,17 @@ class PlannedAttention(AttentionBackend):
             rows = k.flatten(1) if k_rope is None else (k.flatten(1), k_rope.flatten(1))
             lkv.append(cache, rows, forward_batch.out_cache_loc)
         query = q.view(len(q), layer.tp_q_head_num, layer.head_dim) if q_rope is None else (q, q_rope)
-        out: Tensor
-        if self.token_to_kv_pool.use_dsa:
-            # Counts only save time. A list from another draft step or pipeline stage comes without them.
-            lengths = self._counts if topk_indices is self._chosen else None
-            out = lkv.sparse_decode(query, cache, topk_indices, lengths=lengths, sm_scale=layer.scaling)
-        else:
-            out = lkv.decode(query, cache, sm_scale=layer.scaling, **self.forward_metadata._asdict())
+        out: Tensor = self._attend(query, cache, layer.scaling, topk_indices)
         return out.flatten(1)
 
     forward_extend = forward_decode
+
+    def _attend(self, query: Any, cache: lkv.Cache, sm_scale: float, chosen: Tensor | None) -> Any:
+        if not self.token_to_kv_pool.use_dsa:
+            return lkv.decode(query, cache, sm_scale=sm_scale, **self.forward_metadata._asdict())
+        # Counts only save time. A list from another draft step or pipeline stage comes without them.
+        lengths = self._counts if chosen is self._chosen else None
+        return lkv.sparse_decode(query, cache, chosen, lengths=lengths, sm_scale=sm_scale)
 
 
 class LatentKVBackend(PlannedAttention):

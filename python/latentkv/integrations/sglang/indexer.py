@@ -14,7 +14,7 @@ from torch import Tensor
 import latentkv as lkv
 
 
-class LatentKVIndexer(Indexer):
+class LatentKVIndexer(Indexer):  # type: ignore[misc]
     key_cache: lkv.Cache
 
     @classmethod
