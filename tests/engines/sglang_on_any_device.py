@@ -15,7 +15,7 @@ import torch
 import sglang_cpu_kernels
 import sglang_gpu_kernels
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() and not torch.version.hip else "cpu"
 
 
 def prepare():
