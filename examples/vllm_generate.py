@@ -38,7 +38,7 @@ def save_small_model(folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", default="CUSTOM", help="vLLM's attention back end (default: CUSTOM, latentkv)")
-    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", "fp8"])
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", "fp8", "nvfp4_ds_mla"])
     parser.add_argument("--speculate", action="store_true", help="draft three tokens a step from the prompt's n-grams")
     options = parser.parse_args()
     # One process, which talks to nothing outside this machine.

@@ -1,8 +1,6 @@
 """The vLLM back end's methods, against float64. tests/engines/ runs whole engines."""
 
 import importlib.metadata
-import importlib.util
-import os
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -18,10 +16,9 @@ from harness.cases import Case
 from harness.checker import assert_same_bits
 from harness.spec import FP8_TYPES, Spec, named
 from latentkv.integrations.context_parallel import Shard
+from vllm_tools import need_vllm, speculating
 
-if importlib.util.find_spec("vllm") and not torch.cuda.is_available():  # its usual wheel finds no platform by itself
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-pytest.importorskip("vllm", minversion="0.32")
+need_vllm("0.32")
 
 BASE = Spec(lengths=(70, 3, 131, 0), q_len=(1, 3, 2, 0), padding=2, q_layout="pair", page_size=16, scale_tensors=True)
 
@@ -41,22 +38,22 @@ def implementation(spec=BASE, **changes):
         return LatentKVBackend.get_impl_cls()(**layer | changes)
 
 
-def builder(drafts):
+def builder(drafts, trimmed=False):
     from latentkv.integrations.vllm.backend import LatentKVMetadataBuilder
 
     made = object.__new__(LatentKVMetadataBuilder)  # vLLM's constructor needs a loaded model
-    speculation = SimpleNamespace(num_speculative_tokens=drafts, max_num_new_slots_for_drafting=0, parallel_drafting=0)
-    made.vllm_config = SimpleNamespace(speculative_config=speculation if drafts else None)
+    made.vllm_config = speculating(drafts, trimmed)
     return made
 
 
 def metadata(case, drafts, bound, host_lengths=None, **changes):
     given = case.arguments
     arguments = dict(block_table_tensor=given["block_table"], seq_lens_device=given["seq_lens"])
-    return builder(drafts)._build_decode(
+    return builder(drafts, trimmed=host_lengths is not None)._build_decode(
         **arguments | changes,
         query_start_loc_cpu=torch.tensor((0, *(host_lengths or case.spec.q_lens))).cumsum(0),
         query_start_loc_device=given["qo_indptr"],
+        num_decode_tokens=sum(case.spec.q_lens) + case.spec.padding,
         max_query_len=bound,
         dcp_tot_seq_lens_device=given["seq_lens"],
     )
@@ -90,10 +87,30 @@ def test_ragged_queries_in_a_padded_batch(device, changes, step):
     case.check(out)
 
 
-@pytest.mark.parametrize("step", STEPS)
+# The queries' lengths, spare tokens, drafts a step, vLLM's bound, the host's lengths, and which calls are ragged.
+EQUAL_STEPS = {
+    "single_tokens": ((1, 1, 1, 0), 1, 0, 1, None, [False]),
+    "whole_drafts": ((3, 3, 3, 0), 3, 2, 3, None, [False]),
+    "beside_a_short_prefill": ((1, 1, 9, 0), 0, 0, 9, None, [False, True]),
+    "padded_with_tokens_alone": ((1, 1, 1, 0), 3, 0, 1, None, [True]),
+    "equal_only_on_the_host": ((3, 1, 2, 0), 2, 2, 3, (2, 2, 2, 0), [True]),
+}
+
+
+@pytest.mark.parametrize("step", EQUAL_STEPS)
+def test_equal_queries_need_no_qo_indptr(device, step):
+    q_len, padding, *known, ragged = EQUAL_STEPS[step]
+    case = Case(BASE.but(q_len=q_len, padding=padding), device)
+    with mock.patch.object(lkv, "decode", wraps=lkv.decode) as decode:
+        out, _ = forward(implementation(case.spec), case, case.pool.cache.data, metadata(case, *known))
+    assert ["qo_indptr" in call.kwargs for call in decode.call_args_list[: len(ragged)]] == ragged
+    case.check(out)
+
+
+@pytest.mark.parametrize("step", [*STEPS, "whole_drafts"])
 def test_context_parallel_ranks_merge_to_the_whole(device, step):
-    q_len, *known, _ = STEPS[step]
-    case, impl, parts = Case(BASE.but(q_len=q_len, q_layout="packed"), device), implementation(), []
+    q_len, padding, *known, _ = EQUAL_STEPS[step] if step in EQUAL_STEPS else (STEPS[step][0], 2, *STEPS[step][1:])
+    case, impl, parts = Case(BASE.but(q_len=q_len, padding=padding, q_layout="packed"), device), implementation(), []
     rows = case.pool.cache.data.flatten(0, 1)
     for rank in range(4):
         impl.dcp_world_size, impl.dcp_rank, impl.need_to_return_lse_for_decode = 4, rank, True
@@ -176,8 +193,13 @@ def test_refusals(name, value):
         implementation(**{name: value})
 
 
+def test_four_bits_hold_only_deepseeks_widths():
+    with pytest.raises(NotImplementedError, match=r"rows are 256 \+ 64 wide; .* holds only 512 \+ 64"):
+        implementation(kv_cache_dtype="nvfp4_ds_mla", kv_lora_rank=256, head_size=320)
+
+
 def test_the_extra_allows_the_releases_that_the_message_names():
-    from latentkv.integrations.vllm.checked import NEWEST, OLDEST
+    from latentkv.integrations.vllm.private import NEWEST, OLDEST
 
     tomllib = pytest.importorskip("tomllib")
     project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]

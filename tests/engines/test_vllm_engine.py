@@ -9,14 +9,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 import float32_model
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "vllm_generate.py"
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2)
-LAYERS = 2
-BOUNDS = {"auto": 0.05, "fp8": 0.25}  # of a log probability's error
+LAYERS, FOUR_BIT = 2, "nvfp4_ds_mla"
+BOUNDS = {"auto": 0.05, "fp8": 0.25, FOUR_BIT: 0.25}  # of a log probability's error
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("vLLM is not installed", allow_module_level=True)
@@ -43,21 +44,28 @@ def session(model, folder, cache, **options):
     requests = result["requests"]
     assert len(requests) == 7
     assert (requests["short_hit"]["cached"], requests["long_hit"]["cached"]) == (256, 128)
-    float32_model.assert_follows(float32_model.load(model), requests.values(), BOUNDS[cache])
-    return result["calls"]
+    exact_model = float32_model.load(model, cache if cache == FOUR_BIT else None)
+    float32_model.assert_follows(exact_model, requests.values(), BOUNDS[cache])
+    return result
 
 
 def test_chunked_prefills_and_cached_prefixes(model, tmp_path):
-    calls = session(model, tmp_path, "auto")
+    calls = session(model, tmp_path, "auto")["calls"]
     # A prefill beside them, vLLM's or ours, doesn't move decodes to the kernel for longer queries.
-    assert calls["long"] == LAYERS * [[[1, 1], 1]]
-    assert calls["short"] == LAYERS * [[[1, 1, 1], 1], [[37], 37]]
+    assert calls["long"] == LAYERS * [[[1, 1], None]]
+    assert calls["short"] == LAYERS * [[[1, 1, 1], None], [[37], 37]]
 
 
 def test_speculation_over_an_fp8_cache(model, tmp_path):
-    calls = session(model, tmp_path, "fp8", speculative_config=NGRAM)
-    assert any(bound == 4 and 4 in lengths for lengths, bound in calls["later"])
-    assert all(max(lengths) <= bound for step in calls.values() for lengths, bound in step)
+    calls = session(model, tmp_path, "fp8", speculative_config=NGRAM)["calls"]
+    assert any(4 in lengths for lengths, _ in calls["later"])
+    assert all(max(lengths) <= bound for step in calls.values() for lengths, bound in step if bound)
+
+
+def test_a_four_bit_cache(model, tmp_path):
+    if Version(importlib.metadata.version("vllm")) < Version("0.36"):
+        pytest.skip("the 4-bit cache needs vLLM 0.36")
+    assert session(model, tmp_path, FOUR_BIT)["bytes_a_token"] == pytest.approx(LAYERS * 352, rel=0.01)
 
 
 def test_the_example(model):

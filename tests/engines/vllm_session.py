@@ -19,6 +19,14 @@ def prompt(length):
     return random.Random(length).choices(range(0, 256, 4), k=length)
 
 
+def queries_of(q, cache, seq_lens, out, qo_indptr=None, max_q_len=None, **others):
+    """The lengths of a call's queries, and the bound that it was given, which equal ones don't need."""
+    return [
+        qo_indptr.diff().tolist() if max_q_len else len(seq_lens) * [out.shape[1] if out.ndim == 4 else 1],
+        max_q_len,
+    ]
+
+
 def main(model, options, result):
     llm = LLM(
         model,
@@ -41,10 +49,9 @@ def main(model, options, result):
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, detokenize=False)
 
     def step():
-        """The lengths of the queries in each of the step's calls, and the bound that it was given."""
         with mock.patch.object(lkv, "decode", wraps=lkv.decode) as decode:
             finished.update({output.request_id: output for output in engine.step() if output.finished})
-        return [[call.kwargs["qo_indptr"].diff().tolist(), call.kwargs["max_q_len"]] for call in decode.call_args_list]
+        return [queries_of(*call.args, **call.kwargs) for call in decode.call_args_list]
 
     def start(**prompts):
         for name, tokens in prompts.items():
@@ -69,7 +76,9 @@ def main(model, options, result):
         return tokens | dict(logprobs=logprobs, cached=request.num_cached_tokens)
 
     requests = {name: record(request) for name, request in finished.items()}
-    Path(result).write_text(json.dumps(dict(requests=requests, calls=calls)))
+    cache = engine.vllm_config.cache_config
+    bytes_a_token = cache.kv_cache_memory_bytes / (cache.num_gpu_blocks * cache.block_size)
+    Path(result).write_text(json.dumps(dict(requests=requests, calls=calls, bytes_a_token=bytes_a_token)))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ def register() -> None:
     """vLLM calls this in each of its processes. It changes nothing for a model that doesn't ask for `CUSTOM`."""
     from vllm.platforms import current_platform
 
+    from latentkv.integrations.vllm import private
+
     try:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
     except ImportError:  # a vLLM that keeps its back ends elsewhere must still start with latentkv installed
@@ -21,19 +23,16 @@ def register() -> None:
     if custom.is_overridden():
         return
     register_backend(custom, BACKEND)
+    private.watch_workers()
     if current_platform.is_cpu():
-        _honour_choice(type(current_platform), custom)
+        private.honour_choice_on_cpu(type(current_platform))
 
 
-def _honour_choice(platform: Any, custom: Any) -> None:
-    """vLLM's CPU platform would answer a request for `CUSTOM` with one of its own back ends."""
-    stock_choice = platform.get_attn_backend_cls
+def is_ours(choice: Any) -> bool:
+    """Whether a member of vLLM's `AttentionBackendEnum`, or None, means latentkv."""
+    return choice is not None and choice.name == "CUSTOM" and choice.is_overridden() and choice.get_path() == BACKEND
 
-    def choose(selected_backend: Any, *args: Any, **kwargs: Any) -> Any:
-        if selected_backend is custom and custom.get_path() == BACKEND:
-            layer = args[0] if args else kwargs["attn_selector_config"]
-            if layer.use_mla and not layer.use_sparse:
-                return BACKEND
-        return stock_choice(selected_backend, *args, **kwargs)
 
-    platform.get_attn_backend_cls = staticmethod(choose)
+def is_asked_for(config: Any) -> bool:
+    attention = config.attention_config
+    return is_ours(attention.backend_per_kind.get("mla_attention", attention.backend))

@@ -1,9 +1,8 @@
-"""The classes of the vLLM back end. Long prefills and the projections around attention stay vLLM's."""
+"""The back end for dense models. Long prefills and the projections around attention stay vLLM's."""
 
 import functools
-import itertools
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,18 +21,19 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, Multipl
 
 import latentkv as lkv
 from latentkv.integrations.context_parallel import Shard
+from latentkv.integrations.vllm import four_bit
+from latentkv.integrations.vllm.steps import Group, groups_of
+from latentkv.integrations.vllm.support import DENSE_CACHES, FOUR_BIT, FP8_CACHES
 
 logger = init_logger(f"vllm.{__name__}")  # vLLM shows only its own loggers
 
-_PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16")
-_FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
 _BLOCK = 16
 _AMD_CAPABILITIES = ((9, 4), (9, 5))  # vLLM's numbers for gfx942 and gfx950
 
 
 class LatentKVBackend(MLACommonBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16]
-    supported_kv_cache_dtypes: ClassVar = [*_PLAIN_CACHE_DTYPES, *_FP8_CACHE_DTYPES]
+    supported_kv_cache_dtypes: ClassVar = list(DENSE_CACHES)
 
     @staticmethod
     def get_name() -> str:
@@ -52,6 +52,12 @@ class LatentKVBackend(MLACommonBackend):
         return [MultipleOf(_BLOCK)]
 
     @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if getattr(spec, "cache_dtype_str", None) == FOUR_BIT:  # not every layer class knows the size of these rows
+            return replace(spec, state_content_bytes=four_bit.ROW_BYTES)
+        return super().customize_spec(spec)
+
+    @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         if current_platform.is_rocm():
             return (capability.major, capability.minor) in _AMD_CAPABILITIES
@@ -60,15 +66,6 @@ class LatentKVBackend(MLACommonBackend):
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True
-
-
-class Group(NamedTuple):
-    """Neighbouring requests of a step that one call attends, and so with one kernel."""
-
-    requests: slice
-    tokens: slice
-    query_start_loc: Tensor  # counted from the group's first token
-    max_query_len: int
 
 
 @dataclass
@@ -85,7 +82,7 @@ class LatentKVMetadataBuilder(MLACommonMetadataBuilder):
     reorder_batch_threshold: int = 128
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
-        if device.type == "cpu" and vllm_config.cache_config.cache_dtype in _FP8_CACHE_DTYPES:
+        if device.type == "cpu" and vllm_config.cache_config.cache_dtype in FP8_CACHES:
             # vLLM's prefill can't read an fp8 cache on the CPU, so every query comes here.
             self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True)
@@ -101,42 +98,22 @@ class LatentKVMetadataBuilder(MLACommonMetadataBuilder):
         seq_lens_device: Tensor,
         query_start_loc_cpu: Tensor,
         query_start_loc_device: Tensor,
+        num_decode_tokens: int,
         max_query_len: int,
         dcp_tot_seq_lens_device: Tensor | None,
         **unused: Any,
     ) -> LatentKVDecodeMetadata:
-        decode_len = max_decode_query_len(self.vllm_config)
-        if max_query_len <= decode_len:
-            # A graph must suit each batch that replays it, so vLLM's bound is taken as it is.
-            groups = [Group(slice(None), slice(None), query_start_loc_device, max(max_query_len, 1))]
-        else:
-            groups = _decodes_then_prefills(query_start_loc_cpu.tolist(), query_start_loc_device, decode_len)
         return LatentKVDecodeMetadata(
             block_table=block_table_tensor,
             seq_lens=seq_lens_device,
             dcp_tot_seq_lens=dcp_tot_seq_lens_device,
-            groups=groups,
+            groups=groups_of(
+                self.vllm_config, query_start_loc_cpu, query_start_loc_device, num_decode_tokens, max_query_len
+            ),
         )
 
 
-def _decodes_then_prefills(starts: list[int], device_starts: Tensor, decode_len: int) -> list[Group]:
-    """Groups a step that has prefills, whose lengths would otherwise send its decodes to a kernel for many rows.
-
-    Under adaptive verification the host knows how many tokens the decodes have in all, but not how they are shared out.
-    """
-    lengths = [end - start for start, end in itertools.pairwise(starts)]
-    count = next((i for i, length in enumerate(lengths) if length > decode_len), len(lengths))
-    longest_decode = decode_len if any(length > 1 for length in lengths[:count]) else 1
-    if count in (0, len(lengths)):
-        return [Group(slice(None), slice(None), device_starts, longest_decode if count else max(lengths))]
-    tokens = starts[count]
-    return [
-        Group(slice(count), slice(tokens), device_starts[: count + 1], longest_decode),
-        Group(slice(count, None), slice(tokens, None), device_starts[count:] - tokens, max(lengths)),
-    ]
-
-
-class LatentKVImpl(MLACommonImpl):
+class LatentKVImpl(four_bit.Prefills, MLACommonImpl):
     can_return_lse_for_decode: bool = True
     supports_dcp: bool = True
     supports_mtp_with_cp_non_trivial_interleave_size: bool = True
@@ -170,7 +147,11 @@ class LatentKVImpl(MLACommonImpl):
         self._reserved = True
         limits, model = self._config.scheduler_config, self._config.model_config
         zeros = functools.partial(torch.zeros, device=current_platform.device_type)
-        cache = _cache(self, zeros(1, _BLOCK, self.head_size, dtype=torch.uint8 if _is_fp8(self) else model.dtype), 1.0)
+        if self.kv_cache_dtype == FOUR_BIT:
+            cache = lkv.quantize(zeros(1, _BLOCK, self.head_size), FOUR_BIT)
+        else:
+            dtype = torch.uint8 if self.kv_cache_dtype in FP8_CACHES else model.dtype
+            cache = _cache(self, zeros(1, _BLOCK, self.head_size, dtype=dtype), 1.0)
         batch: dict[str, Any] = {
             "sm_scale": self.scale,
             "block_table": zeros(-(-model.max_model_len // _BLOCK), dtype=torch.int32).expand(limits.max_num_seqs, -1),
@@ -194,23 +175,21 @@ class LatentKVImpl(MLACommonImpl):
         first = q[0] if isinstance(q, tuple) else q
         out = first.new_empty((*first.shape[:2], self.kv_lora_rank))
         lse = first.new_empty(first.shape[:2], dtype=torch.float32) if self.need_to_return_lse_for_decode else None
-        for requests, tokens, query_start_loc, max_query_len in batch.groups:
-            share, visible = out[tokens], None
-            if self.dcp_world_size > 1 and max_query_len > 1:
+        for group in batch.groups:
+            share, visible = group.rows_of(out), None
+            if self.dcp_world_size > 1 and group.max_query_len > 1:
                 interleave = self._config.parallel_config.cp_kv_cache_interleave_size
                 shard = Shard(self.dcp_rank, self.dcp_world_size, interleave)
-                visible = shard.visible(batch.dcp_tot_seq_lens[requests], len(share), query_start_loc)
+                tokens = group.max_query_len if group.query_start_loc is None else len(share)
+                visible = shard.visible(batch.dcp_tot_seq_lens[group.requests], tokens, group.query_start_loc)
             lkv.decode(
-                (q[0][tokens], q[1][tokens]) if isinstance(q, tuple) else q[tokens],
+                (group.rows_of(q[0]), group.rows_of(q[1])) if isinstance(q, tuple) else group.rows_of(q),
                 cache,
                 sm_scale=self.scale,
-                block_table=batch.block_table[requests],
-                seq_lens=batch.seq_lens[requests],
-                qo_indptr=query_start_loc,
-                max_q_len=max_query_len,
+                **group.addressing(batch.block_table, batch.seq_lens),
                 visible=visible,
                 out=share,
-                lse=None if lse is None else lse[tokens],
+                lse=None if lse is None else group.rows_of(lse),
                 batch_invariant=self._batch_invariant,
             )
         return out, lse
@@ -232,11 +211,7 @@ class LatentKVImpl(MLACommonImpl):
         lkv.append(_cache(self, kv_cache, k_scale), rows, slots)
 
 
-def _is_fp8(impl: LatentKVImpl) -> bool:
-    return impl.kv_cache_dtype in _FP8_CACHE_DTYPES
-
-
 def _cache(impl: LatentKVImpl, rows: Tensor, scale: Tensor | float) -> lkv.Cache:
-    if _is_fp8(impl):
+    if impl.kv_cache_dtype in FP8_CACHES:
         return lkv.Cache(rows, impl._fp8_format, scale, latent_dim=impl.kv_lora_rank)
-    return lkv.Cache(rows, latent_dim=impl.kv_lora_rank)
+    return lkv.Cache(rows, FOUR_BIT if impl.kv_cache_dtype == FOUR_BIT else None, latent_dim=impl.kv_lora_rank)

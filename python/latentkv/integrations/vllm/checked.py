@@ -4,37 +4,22 @@ vLLM changes these hooks between releases, and a mismatch would otherwise show a
 """
 
 import dataclasses
-import importlib
 import inspect
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-import vllm
-
-import latentkv as lkv
-
-OLDEST, NEWEST = "0.32", "0.36"  # pyproject.toml's extra has the same range
+from latentkv.integrations.vllm import private
 
 _ABSENT_FROM_OLDEST = {"reserve_workspace"}
 
 
 def load() -> Any:
     """The back end's class, or an ImportError that names the releases that work."""
-    try:
-        module = importlib.import_module("latentkv.integrations.vllm.backend")
-    except (ImportError, AttributeError) as error:
-        raise _unsupported([str(error)]) from error
+    module = private.load("backend")
     if found := list(_mismatches(module)):
-        raise _unsupported(found)
+        raise private.unsupported(found)
     return module.LatentKVBackend
-
-
-def _unsupported(reasons: list[str]) -> ImportError:
-    return ImportError(
-        f"vLLM is {vllm.__version__}; latentkv {lkv.__version__} works with vLLM {OLDEST} to {NEWEST}. Install one of "
-        f"those, or choose another attention back end. What differs: {'; '.join(reasons)}"
-    )
 
 
 def _mismatches(module: ModuleType) -> Iterator[str]:
