@@ -32,7 +32,7 @@ test-vllm: build
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VLLM_VENV)
 	$(BIN)/uv pip install --quiet --system-certs --python $(VLLM_VENV) --upgrade-package vllm --upgrade-package transformers \
 	  --editable '.[vllm]' $(if $(VLLM),vllm==$(VLLM)) pytest pytest-xdist $(UNBUILT)
-	$(VLLM_VENV)/bin/python -m pytest tests/adapters/test_vllm.py tests/engines $(ARGS)
+	$(VLLM_VENV)/bin/python -m pytest tests/adapters/test_vllm*.py tests/engines $(ARGS)
 
 # So does SGLang. Without its GPU kernels, its engines run on the CPU. The release is the one that its extra pins.
 test-sglang: build

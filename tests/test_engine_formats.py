@@ -101,11 +101,12 @@ def test_far_from_1(device, format, exponent):
 
 
 @attended
-def test_decode_reads_every_finite_code_under_every_scale_in_range(device, format):
+@pytest.mark.parametrize("heads", [1, 17])
+def test_decode_reads_every_finite_code_under_every_scale_in_range(device, format, heads):
     """A request of one token gives back that token's values."""
     count, generator = 128, torch.Generator().manual_seed(0)
-    spec = Spec(format, (1,) * count, heads=1, page_size=4)
-    case = Case(spec, device, torch.zeros(count, spec.width), torch.zeros(count, 1, spec.width))
+    spec = Spec(format, (1,) * count, heads=heads, page_size=4)
+    case = Case(spec, device, torch.zeros(count, spec.width), torch.zeros(count, heads, spec.width))
     codes = torch.arange(256, dtype=torch.uint8)
     finite = codes[formats.E4M3.isfinite()]
     choices = {"data": finite, "scale": finite if format.startswith("nvfp4") else codes[127 - 40 : 127 + 33]}
@@ -117,7 +118,7 @@ def test_decode_reads_every_finite_code_under_every_scale_in_range(device, forma
         planes["data"][:, 448:] = formats.as_bytes(torch.randn(count, 64, generator=generator).bfloat16())
         planes["scale"][:, 7] = 0xFF
     case.pool.write(case.slots, {name: plane.to(device) for name, plane in planes.items()})
-    expected = engine_formats.decode(planes, format)[:, None, :512]
+    expected = engine_formats.decode(planes, format)[:, None, :512].expand(-1, heads, -1)
     torch.testing.assert_close(case.run()[0].float().cpu(), expected, rtol=0, atol=0)
 
 
@@ -132,8 +133,9 @@ def test_decode_reads_every_finite_code_under_every_scale_in_range(device, forma
         ("nvfp4_ds_mla", "data", 319, 0x7F),
     ],
 )
-def test_decode_reads_a_single_nan_code_as_nan(device, format, plane, byte, code):
-    case = Case(Spec(format, (70, 70)), device)
+@pytest.mark.parametrize("heads", [16, 64])
+def test_decode_reads_a_single_nan_code_as_nan(device, format, plane, byte, code, heads):
+    case = Case(Spec(format, (70, 70), heads=heads), device)
     case.planes[plane][3, byte] = code
     case.pool.write(case.slots, case.planes)
     out, lse = case.run()

@@ -152,6 +152,7 @@ except NotImplementedError as error:
         (dict(heads=64, q_type="fp8"), "hopper_narrow", "fp8 query"),
         (dict(heads=64, latent_dim=256), "hopper_narrow", "512 latent values"),
         (dict(heads=64, lengths=(64,)), "hopper_narrow", "too few tiles"),
+        (dict(format="nvfp4_ds_mla", heads=17), "hopper_wide_general", "blocks of 64"),
         (dict(format="nvfp4_ds_mla", window=100), "hopper_general", "blocks of 16"),
         (dict(format="mxfp4_block16", q_type="fp16"), "hopper_general", "blocks of 8"),
         (dict(window=100), "portable_general", "no window"),

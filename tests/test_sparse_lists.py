@@ -26,8 +26,15 @@ def test_lengths(device, changes):
 
 @pytest.mark.small
 @pytest.mark.parametrize("formats", [("fp8_ds_v4",) * 2, ("fp8_ds_v41", "nvfp4_ds_v41")], ids="+".join)
-def test_a_window_and_compressed_rows(device, formats):
-    two_caches(device, *formats, spec=BASE.but(q_len=2)).verify()
+@pytest.mark.parametrize("heads", [8, 64])
+def test_a_window_and_compressed_rows(device, formats, heads):
+    two_caches(device, *formats, spec=BASE.but(q_len=2, heads=heads)).verify()
+
+
+@pytest.mark.parametrize("formats", [("fp8_ds_v4",) * 2, ("nvfp4_ds_v41", "fp8_ds_v41")], ids="+".join)
+@pytest.mark.parametrize("topk", [(0, 300), (300, 0), (1, 1), (333, 700)])
+def test_many_heads_and_tokens_over_two_caches(device, formats, topk):
+    two_caches(device, *formats, topk, BASE.but(lengths=(700,) * 37, heads=70), holes=0.05).verify()
 
 
 @pytest.mark.parametrize(
@@ -58,8 +65,9 @@ def test_one_cache_far_larger_than_the_other(device, exponent):
     case.verify()
 
 
-def test_batch_invariant_whatever_the_lists_widths(device):
-    spec = BASE.but(lengths=(700,) * 5, batch_invariant=True)
+@pytest.mark.parametrize("heads", [8, 64])
+def test_batch_invariant_whatever_the_lists_widths(device, heads):
+    spec = BASE.but(lengths=(700,) * 5, heads=heads, batch_invariant=True)
     case = two_caches(device, "fp8_ds_v4", "fp8_ds_v4", (130, 640), spec)
     out, lse = case.verify()
     cache, indices, lengths = case.arguments["extra"]
@@ -74,8 +82,9 @@ def test_batch_invariant_whatever_the_lists_widths(device):
 @pytest.mark.small
 @pytest.mark.parametrize("in_second", [False, True])
 @pytest.mark.parametrize(("name", "value"), [("lengths", -1), ("lengths", 201), ("indices", 2**31 - 1)])
-def test_a_bad_value(device, name, value, in_second):
-    case = two_caches(device, "fp8_ds_v4", "fp8_ds_v4")
+@pytest.mark.parametrize("heads", [8, 64])
+def test_a_bad_value(device, name, value, in_second, heads):
+    case = two_caches(device, "fp8_ds_v4", "fp8_ds_v4", spec=BASE.but(heads=heads))
     lists = (case.second if in_second else case).arguments
     lists["lengths"][3], lists["indices"][3, 0, 0] = 1, -1
     lists[name][3].view(-1)[0] = value

@@ -58,7 +58,7 @@ enum {
   LKV_FORMAT_MXFP4 = 5,
   LKV_FORMAT_MXFP4_ROPE16 = 6,
   LKV_FORMAT_FP8_DS_MLA = 7,
-  LKV_FORMAT_FP8_FNUZ = 8, /* as fp8, in e4m3fnuz. This and the rest are for the CPU and AMD only */
+  LKV_FORMAT_FP8_FNUZ = 8, /* as fp8, in e4m3fnuz. It is for the CPU and AMD only */
   LKV_FORMAT_FP8_DS_V4 = 9,
   LKV_FORMAT_FP8_DS_V41 = 10,
   LKV_FORMAT_NVFP4_DS_V41 = 11,

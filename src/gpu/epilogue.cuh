@@ -59,23 +59,19 @@ struct RowTotal {
 
   // `sum` adds 2^(score - row max).
   __device__ RowTotal(float row_max, float sum)
-      : log_sum(row_max + Wave::lg2(sum)), normalizer(sum == 0 ? 0 : Wave::rcp(sum)) {}
+      : log_sum(row_max + Wave::lg2(sum)), normalizer(Wave::rcp(sum == 0 ? INFINITY : sum)) {}
 
   // With the sink, which only the work item that opens a pass counts. One that stays out of `lse` is left
   // to whoever finishes the row.
   __device__ RowTotal(const Problem& problem, const WorkItem& item, int head, float row_max, float sum)
       : RowTotal(row_max, sum) {
-    if (problem.sink == nullptr || item.first_tile > 0) return;
-    if (problem.lse_without_sink) {
-      if (item.whole()) normalizer *= share_beside_sink<Wave>(problem, head, log_sum);
-      return;
-    }
+    if (problem.sink == nullptr || item.first_tile > 0 || (problem.lse_without_sink && !item.whole())) return;
     const float sink = problem.sink[head] * kLog2E;
     const float top = fmaxf(fmaxf(log_sum, sink), kNoScore);
     const float tokens = Wave::ex2(log_sum - top);
     const float both = tokens + Wave::ex2(sink - top);
     normalizer *= both == 0 ? 0 : tokens * Wave::rcp(both);
-    log_sum = top + Wave::lg2(both);
+    if (!problem.lse_without_sink) log_sum = top + Wave::lg2(both);
   }
 };
 
@@ -87,12 +83,12 @@ __device__ __forceinline__ void fill_rows(const Problem& problem, QueryRow row, 
   const int64_t offset = row.in(problem.out) - problem.out.base;
   const int packets = problem.cache.latent_dim / kPacketColumns;
   if (Wave::lane() < count) write_lse(problem, row, valid ? lse : NAN);
-#pragma unroll 2
+  LKV_KEEP_ROLLED
   for (int i = 0; i < min(count, int{Wave::kLanes}); ++i) {
     auto* to = reinterpret_cast<uint4*>(problem.out.base + Wave::shuffle(offset, i));
 #pragma unroll
-    for (int packet = Wave::lane(); packet < Wave::lane() + kMaxRowPackets; packet += Wave::kLanes) {
-      if (packet < packets) to[packet] = {word, word, word, word};
+    for (int first = 0; first < kMaxRowPackets; first += Wave::kLanes) {
+      if (first + Wave::lane() < packets) to[first + Wave::lane()] = {word, word, word, word};
     }
   }
 }

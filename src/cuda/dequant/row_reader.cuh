@@ -86,8 +86,6 @@ class RowReader {
       upper_columns_ = cache.latent_dim - kHalfSlabs * kSlabColumns;
       rope_scale_ = has_rope ? scale_offset(cache.latent_dim) : 0;
     }
-    if constexpr (Row::kMayBeUnaligned && kHasSplitPages)
-      aligned_ = reinterpret_cast<uintptr_t>(latent_) % sizeof(uint4) == 0;
   }
 
   // Only starts the loads.
@@ -131,17 +129,12 @@ class RowReader {
     return blocks.index_of(column) * (kHasFloatScales ? int{sizeof(float)} : 1);
   }
 
-  template <int Words, int Together>
-  __device__ static void load_vectors(Address from, SlabCodes& codes) {
-#pragma unroll
-    for (int i = 0; i < Words; i += Together) Row::template load_words<Together>(codes.words + i, from + 4 * i);
-  }
-
   template <int Bits>
-  __device__ void load(Address from, SlabCodes& codes) const {
+  __device__ static void load(Address from, SlabCodes& codes) {
     constexpr int kWords = kLaneColumns * Bits / 32;
-    if (!aligned_) return load_vectors<kWords, 2>(from, codes);
-    load_vectors<kWords, min(kWords, 4)>(from, codes);
+    constexpr int kTogether = Row::kMayBeUnaligned && kHasSplitPages ? 2 : min(kWords, 4);
+#pragma unroll
+    for (int i = 0; i < kWords; i += kTogether) Row::template load_words<kTogether>(codes.words + i, from + 4 * i);
   }
 
   __device__ static void load_scale(Address from, SlabCodes& codes) {
@@ -193,7 +186,6 @@ class RowReader {
   Address scales_;
   int upper_columns_ = kHalfSlabs * kSlabColumns;  // where the second half of the latent slabs starts
   int rope_scale_ = 0;
-  bool aligned_ = true;
 };
 
 }  // namespace lkv::cuda

@@ -19,7 +19,6 @@ class TileScorer {
   __device__ __forceinline__ void run(Scores& scores, AllRead all_read) {
 #pragma unroll
     for (int slab = 0; slab < kDepth; ++slab) fetch(slab);
-    if (kDepth == Reader::kSlabs) all_read();
     Scores sums;
 #pragma unroll
     for (float& score : scores) score = 0;
@@ -38,8 +37,8 @@ class TileScorer {
   }
 
  private:
-  // The slabs of codes that a thread holds at a time.
-  static constexpr int kDepth = min(Products::kCodeRegisters / (Reader::kLatentBits + 2), Reader::kSlabs);
+  // The slabs of codes that a thread holds at a time. More would spill.
+  static constexpr int kDepth = Reader::kLatentBits == 4 ? 5 : Reader::kHasFloatScales ? 2 : 3;
 
   __device__ __forceinline__ void fetch(int slab) {
 #pragma unroll
@@ -51,6 +50,7 @@ class TileScorer {
     const SlabCodes(&codes)[2] = codes_[slab % kDepth];
     const SlabOperands operands[2] = {Reader::widen(slab, codes[0], nan_marks_),
                                       Reader::widen(slab, codes[1], nan_marks_)};
+    Products::settle(nan_marks_);
     SlabSteps keys;
 #pragma unroll
     for (int step = 0; step < kSlabSteps; ++step) {

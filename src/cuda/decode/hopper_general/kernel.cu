@@ -36,14 +36,6 @@ __device__ __forceinline__ void run_team(const Arguments& arguments, const Stage
     sync_consumers();
     team.open(1, false);
 
-#ifdef LKV_STAGGER
-    if (index == 1 && uniform(item.end_tile - item.first_tile) >= 8) {
-      wait(shared.full[index], uses % 2);
-      for (const long long t = clock64(); clock64() - t < LKV_STAGGER;) {
-      }
-      __syncwarp();
-    }
-#endif
     LKV_KEEP_ROLLED
     for (int left = uniform(item.end_tile - item.first_tile) - index; left > 0; left -= kMaxTeams) {
       wait(shared.full[index], uses++ % 2);

@@ -9,7 +9,6 @@ namespace lkv::cuda::general {
 
 class WgmmaProducts {
  public:
-  static constexpr int kCodeRegisters = 30;
   template <Format Id>
   static constexpr bool kReads = is_staged(format_row(Id));
 
@@ -22,6 +21,7 @@ class WgmmaProducts {
                       .at(0, warp * kWarpTokens + lane_index() % kWarpTokens, lane_index() / kWarpTokens)) {}
 
   __device__ static void publish_stores() { ptx::async_proxy_fence(); }
+  __device__ static void settle(uint32_t& /*value*/) {}
 
   __device__ __forceinline__ void store_values(int slab, int step, const StepOperand& values) const {
     ptx::stmatrix(later_chunk(own_line_, 2 * step) + ValueSlabs::offset(slab), values);

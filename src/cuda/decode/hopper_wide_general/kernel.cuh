@@ -18,7 +18,9 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode_formats(const __grid_co
   auto& shared = shared_memory<Shared>();
   const Call& call = arguments.calls[0];
   const int warp = warp_index();
-  prologue(call, arguments.schedule, shared.work, warp, [&] { prepare(shared, {}); }, arguments.calls[1], arguments.schedule);
+  prologue(
+      call, arguments.schedule, shared.work, warp, [&] { prepare(shared, {}); }, arguments.calls[1],
+      arguments.schedule);
   run_roles<GeneralTraits, GeneralProducer<First, Second>>(call, arguments.schedule, arguments, shared, warp);
 }
 

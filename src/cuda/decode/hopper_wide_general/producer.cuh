@@ -1,5 +1,5 @@
-// The wide kernel's producer for one cache or two, each in either of two formats. As there, a value warp loads one group
-// of rows of every stage, and its lanes look up the rows of four tiles at once.
+// The wide kernel's producer for one cache or two, each in either of two formats. As there, a value warp loads one
+// group of rows of every stage, and its lanes look up the rows of four tiles at once.
 #pragma once
 
 #include "cuda/decode/hopper_wide_general/rows.cuh"
@@ -60,8 +60,8 @@ class GeneralProducer {
     const int row = group_ * kGroupRows + static_cast<int>(group_row());
     const uint32_t present = __ballot_sync(kAllLanes, row < item().rows);
     const QueryRow query(call, item().job, item().first_row + min(row, item().rows - 1));
-    copy_rows<16, 16>(group(), {query.in(call.problem.q_latent), 0, present}, {query.in(call.problem.q_rope), 0, present},
-                      call.problem.cache.rope_dim > 0);
+    copy_rows<16, 16>(group(), {query.in(call.problem.q_latent), 0, present},
+                      {query.in(call.problem.q_rope), 0, present}, call.problem.cache.rope_dim > 0);
     ptx::copy_async_arrive(ptx::shared_address(&shared_.full[stage_]));
   }
 
@@ -96,7 +96,8 @@ class GeneralProducer {
     if (uniform(item().rows) <= 0) return;
     target_ = Load::kQueries;
     tile_ = uniform(item().first_tile);
-    first_length_ = uniform(arguments_.calls[0].problem.sparse ? arguments_.schedule.first_length(item().job) : item().job.length);
+    first_length_ =
+        uniform(arguments_.calls[0].problem.sparse ? arguments_.schedule.first_length(item().job) : item().job.length);
     look_up();
   }
 

@@ -1,7 +1,7 @@
 // Copying a group of rows in a format of fixed widths into a stage, and dequantizing them there.
 //
-// The latent codes land at the end of the slabs that they will fill, so dequantizing from slab 0 upwards overwrites none
-// that is still to be read. A bf16 tail lands in its final place. The rope slab takes the rope codes and then the
+// The latent codes land at the end of the slabs that they will fill, so dequantizing from slab 0 upwards overwrites
+// none that is still to be read. A bf16 tail lands in its final place. The rope slab takes the rope codes and then the
 // scales, and is rewritten last.
 #pragma once
 
@@ -83,7 +83,8 @@ class FixedRows {
     load_words(codes.words, group.at(Slab{kLandingSlab + byte / kLineBytes}) +
                                 (swizzled_byte(kSlabBytes / 4 * quarter()) ^ byte % kLineBytes));
     const uint32_t own_scale = swizzled_byte(kScaleOffset + blocks.index_of(static_cast<int>(16 * quarter())));
-    codes.scale = ptx::load_shared<uint8_t>(group.at(Slab{kRopeSlab}) + (own_scale ^ blocks.index_of(slab * kSlabColumns)));
+    codes.scale =
+        ptx::load_shared<uint8_t>(group.at(Slab{kRopeSlab}) + (own_scale ^ blocks.index_of(slab * kSlabColumns)));
     return codes;
   }
 

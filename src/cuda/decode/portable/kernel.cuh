@@ -28,6 +28,9 @@ __global__ __launch_bounds__(32 * T::kWarps, 1) void decode(const __grid_constan
   auto& shared = *reinterpret_cast<SharedStorage<T>*>(ptx::dynamic_shared());
   const int warp = warp_index();
   prologue(call, shared.work, warp, [&] { init_barriers<T>(shared); });
+#if __CUDA_ARCH__ < 900
+  __syncthreads();  // without PDL this costs nothing, and sm_80's registers suffice only with it
+#endif
 
   if (warp < T::kConsumerWarps) {
     if (warp < kValueWarps) {

@@ -33,7 +33,7 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const QueuedI
   Team team(arguments.calls[0], shared, products, warp);
   int tiles_before = 0;
   LKV_KEEP_ROLLED
-  for (int cache = 0; cache < 2; ++cache) {
+  for (int cache = uniform(0); cache < 2; ++cache) {  // or the compiler would peel the first turn
     const Call& call = arguments.calls[cache];
     const TeamStretch own(arguments, item, cache, tiles_before, index, teams);
     if (own.tiles == 0) continue;

@@ -10,7 +10,6 @@ namespace lkv::cuda::general {
 
 class MmaProducts {
  public:
-  static constexpr int kCodeRegisters = 60;
   template <Format Id>
   static constexpr bool kReads = is_readable(format_row(Id));
 
@@ -26,6 +25,12 @@ class MmaProducts {
   }
 
   __device__ static void publish_stores() {}
+
+  // Has a value worked out here. ptxas would put it off until it is used, and spill to keep all that it depends on.
+  __device__ static void settle(uint32_t& value) {
+    value = pinned(value);
+    __syncwarp();
+  }
 
   __device__ __forceinline__ void store_values(int slab, int step, const StepOperand& values) const {
 #pragma unroll
