@@ -128,13 +128,11 @@ def formats(device: str) -> Iterator[Metric]:
         for format in HEADLINE_FORMATS
         for latent, rope in ((512, 0), (256, 64), (256, 32))
     }
-    nearest[case_of(64, 8192, "fp16")] = "bf16"
     nearest[case_of(64, 8192, "bf16", separate_rope=True)] = "bf16"
-    nearest[case_of(64, 8192, "fp8_ds_mla")] = "fp8"
-    nearest[case_of(64, 8192, "mxfp4_rope16")] = "mxfp4"
     for format in formats_of(device):
-        if format not in formats_of("cuda"):
-            nearest[case_of(64, 8192, format)] = "fp8" if format.startswith("fp8") else "mxfp4"
+        if format not in HEADLINE_FORMATS:
+            like = "fp8" if format.startswith("fp8") else "mxfp4" if "fp4" in format else "bf16"
+            nearest[case_of(64, 8192, format)] = like
     for case, format in nearest.items():
         name = f"{case.format} {case.name}, time a byte over {format}"
         yield Metric(name, [case], [case_of(64, 8192, format)], time_a_byte)
