@@ -15,8 +15,8 @@ struct Call {
   const int32_t* row_lengths = nullptr;  // one for each job, where a plain call has them so
   int32_t row_tokens = 0;                // that a row of the table has room for
   bool plain = false;                    // see is_plain
-  bool has_lengths =
-      true;  // or else its shapes give the whole schedule, which can be worked out before any input is ready
+  bool has_lengths = true;  // or else the schedule follows from the shapes, and need not wait for any input
+  bool rehearses = false;   // see cuda::queue_rehearsal
   Schedule schedule;
   EvenDivision even;
   Problem problem;

@@ -88,7 +88,7 @@ __device__ __forceinline__ void fill_rows(const Problem& problem, QueryRow row, 
     auto* to = reinterpret_cast<uint4*>(problem.out.base + Wave::shuffle(offset, i));
 #pragma unroll
     for (int first = 0; first < kMaxRowPackets; first += Wave::kLanes) {
-      if (first + Wave::lane() < packets) to[first + Wave::lane()] = {word, word, word, word};
+      if (first + Wave::lane() < packets) to[first + Wave::lane()] = uint4{word, word, word, word};
     }
   }
 }

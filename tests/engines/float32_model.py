@@ -1,12 +1,38 @@
 """Holds an engine's log probabilities to those of transformers in float32."""
 
+import functools
+
 import torch
 
 import latentkv as lkv
 
 
+def as_fp8(vectors):
+    """Each under a power of two of its own, as vLLM has an indexer's heads and keys."""
+    scale = (vectors.abs().amax(-1, keepdim=True).clamp_min(1e-4) / 448).log2().ceil().exp2()
+    return (vectors / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+class IndexInFp8(torch.overrides.TorchFunctionMode):
+    """An indexer's first `matmul` is that of its heads with its keys."""
+
+    rounded = False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.matmul and not self.rounded:
+            self.rounded, args = True, (as_fp8(args[0]), as_fp8(args[1].mT).mT)
+        return function(*args, **kwargs or {})
+
+
+def select_in_fp8(select, *args, **kwargs):
+    with IndexInFp8() as mode:
+        chosen = select(*args, **kwargs)
+    assert mode.rounded
+    return chosen
+
+
 def load(folder, rounded_to=None, dtype=torch.float32):
-    """With a format, the model attends its rows as a cache of that format holds them."""
+    """With a format, the model has its rows as a cache of that format holds them, and its index keys in fp8."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
@@ -21,6 +47,8 @@ def load(folder, rounded_to=None, dtype=torch.float32):
 
     for layer in model.model.layers if rounded_to else []:
         layer.self_attn.expand_kv = round_rows(layer.self_attn.expand_kv)
+        if indexer := getattr(layer.self_attn, "indexer", None):
+            indexer.forward = functools.partial(select_in_fp8, indexer.forward)
     return model
 
 

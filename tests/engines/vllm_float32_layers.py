@@ -7,6 +7,7 @@ bfloat16, or else many values would fall on the other side of a 4-bit code's bou
 import torch
 
 import latentkv as lkv
+from float32_model import as_fp8
 
 FORMATS = {584: "fp8_ds_v4", 528: "fp8_ds_v41", 288: "nvfp4_ds_v41", 352: "nvfp4_ds_mla"}
 FORMATS |= {132: "fp8_index", 68: "mxfp4_index"}
@@ -67,9 +68,7 @@ def best(scores, count):
 def choose(layer, x, q_latent, tokens, visible, shared):
     indexer = layer.indexer
     q = bf16(rotate(project(q_latent, indexer.wq_b).unflatten(1, (indexer.n_head, -1)), layer, tokens))
-    scale = (q.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
-    q = (q / scale).to(torch.float8_e4m3fn).float() * scale
-    scores = torch.einsum("th,thk->tk", project(x, indexer.weights_proj), (q @ shared["keys"].T).relu())
+    scores = torch.einsum("th,thk->tk", project(x, indexer.weights_proj), (as_fp8(q) @ shared["keys"].T).relu())
     scores = scores.masked_fill(~visible, -torch.inf)
     source = getattr(layer, "candidate_source_layer", -1)
     if source >= 0 and layer.layer_id == source:

@@ -41,6 +41,7 @@ struct Kernel {
   const char* (*disadvantage)(const Problem& problem, const DeviceInfo& device);  // why a later one is faster, or null
   int32_t (*block_rows)(const DecodeJob& job, const DeviceInfo& device);
   bool (*is_issue_bound)(const FormatRow& format);  // rather than by memory or power, so that every SM counts
+  bool can_rehearse = false;
   void (*launch)(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream);
 };
 
@@ -129,6 +130,7 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .disadvantage = kNothing,
      .block_rows = narrow_block_rows,
      .is_issue_bound = [](const FormatRow& format) { return format.latent.codec == Codec::kE2m1; },
+     .can_rehearse = true,
      .launch = launch_narrow},
     {.name = "hopper_general",
      .forced_by = {},
@@ -137,6 +139,7 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .disadvantage = kNothing,
      .block_rows = [](const DecodeJob& job, const DeviceInfo&) { return general::block_rows(job); },
      .is_issue_bound = [](const FormatRow&) { return true; },
+     .can_rehearse = true,
      .launch = general::launch_on_hopper},
     {.name = "portable",
      .forced_by = "portable",
@@ -210,7 +213,10 @@ struct Part {
     const int32_t spare_groups = kernel.is_issue_bound(format_row(problem.cache.format)) ? 0 : schedule.cta_groups / 32;
     const int64_t most_slots = int64_t{kMaxWorkspaceBytes - kCounterBytes} / slot_bytes();
     for_each_launch(problem, schedule, most_slots, [&](const Schedule& some) {
-      kernel.launch(job, gpu::describe_call(problem, some, spare_groups, workspace), device, stream);
+      Call call = gpu::describe_call(problem, some, spare_groups, workspace);
+      // That takes a query row, an entry of the table, and a slot of the block's own.
+      call.rehearses = kernel.can_rehearse && problem.q_tokens > 0 && call.row_tokens > 0 && !problem.batch_invariant;
+      kernel.launch(job, call, device, stream);
     });
   }
 

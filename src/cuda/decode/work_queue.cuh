@@ -20,7 +20,24 @@ struct alignas(16) QueuedItem {
   WorkItem item;
   int32_t slot = 0;      // of its partial result
   bool new_rows = true;  // not those of the work item before
+  bool is_rehearsal = false;
 };
+
+// In a model, the weights push a kernel's code out of L2 between its calls, and a short call waits longer for its
+// instructions than it takes to run them. So while the others wait for their rows, the last two blocks, if idle, bring
+// the consumers' code back by running it on whatever their shared memory holds. One starts at the tiles, and one at the
+// epilogue. Their results go to slots that nobody reads.
+__device__ __forceinline__ void queue_rehearsal(const Schedule& schedule, const TileScheduler& place,
+                                                QueuedItem& queued) {
+  const uint32_t later_blocks = gridDim.x - 1 - blockIdx.x;
+  if (later_blocks > 1) return;
+  const WorkItem item{.job = {.length = 1, .queries = {0, 1}},
+                      .rows = 1,
+                      .end_tile = later_blocks == 0 ? 2 : 0,
+                      .tiles = 3,
+                      .last = true};
+  queued = {item, block_slot(schedule, place.cta_group, place.member, item), false, true};
+}
 
 // Totals over the jobs of one of those warps.
 struct alignas(16) WarpTiles {
@@ -54,6 +71,7 @@ struct WorkQueue {
       expect_warps(finished[i], followers);
     }
     queue[0].item.rows = 0;
+    queue[0].is_rehearsal = false;
     combines.prepare(mergers);
   }
 };
@@ -249,6 +267,8 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, const aut
     if (problem.batch_invariant) return {true, index, job, placing.origin, placing.total_cost, placing.range_cost};
     placing.cut(cta_group, item);
     work.queue[0] = {item, block_slot(schedule, cta_group, place.member, item)};
+  } else if (call.rehearses) {
+    queue_rehearsal(schedule, place, work.queue[0]);
   }
   publish(work, placing.total_cost, placing.range_cost);
   return {};
@@ -341,6 +361,7 @@ __device__ __forceinline__ bool start_scheduler(const Call& call, WorkQueue<Warp
   work.scheduler =
       TileScheduler::of_block(call.schedule, static_cast<int>(blockIdx.x), work.total_cost, work.range_cost);
   work.scheduler.item = work.queue[0].item;
+  if (work.queue[0].is_rehearsal) work.scheduler.item.rows = 0;
   return note_combine_task(call, work);
 }
 

@@ -55,7 +55,7 @@ class Team {
   // By both teams. There is a tile of `values` for each of the first `teams`.
   __device__ __forceinline__ void epilogue(const QueuedItem& queued, PartialLayout layout, int teams,
                                            ValueTile* values) const {
-    teams = min(teams, uniform(queued.item.end_tile - queued.item.first_tile));
+    teams = uniform(queued.item.end_tile - queued.item.first_tile) > 1 ? teams : 1;
     if (index_ < teams) {
       store_accumulators(out_, values[index_]);
       softmax_.write_totals();

@@ -28,11 +28,13 @@ __device__ __forceinline__ void run_team(const Arguments& arguments, const Stage
   uint32_t uses = 0;  // of the team's stage
   for_each_work_item(shared.work, [&](const QueuedItem& queued) __attribute__((always_inline)) {
     const WorkItem& item = queued.item;
-    const QueryStager query(call, item);
+    if (uniform(queued.new_rows) != 0) {
+      const QueryStager query(call, item);
+      query.store_visible(call, item, shared);
+      query.store(call, Element::kBf16, shared);
+      WgmmaProducts::publish_stores();
+    }
     Team team(call, shared, products, warp);
-    query.store_visible(call, item, shared);
-    query.store(call, Element::kBf16, shared);
-    WgmmaProducts::publish_stores();
     sync_consumers();
     team.open(1, false);
 

@@ -22,6 +22,7 @@ class Producer {
 
   __device__ __forceinline__ void run() {
     for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
+      if (uniform(queued.is_rehearsal) != 0) return pass_stage_on();
       int tiles_before = 0;
       LKV_KEEP_ROLLED
       for (int cache = 0; cache < 2; ++cache) {
@@ -33,6 +34,13 @@ class Producer {
   }
 
  private:
+  // Each team rehearses the format of one cache.
+  __device__ void pass_stage_on() const {
+    if (first_row_ + lane_index() == 0) shared_.labels[team_] = {team_, 0};
+    signal(shared_.full[team_]);
+    signal(shared_.full[team_]);
+  }
+
   __device__ __forceinline__ void load_stretch(int cache, const TeamStretch& own) {
     constexpr int kStep = kMaxTeams * kTileTokens;
     const Call& call = arguments_.calls[cache];

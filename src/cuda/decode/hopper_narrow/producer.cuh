@@ -26,6 +26,8 @@ class Producer {
         TileSummary summary;
         if (copy_.whole_tiles && first + kTileTokens <= uniform(job.length)) {
           summary = load_whole_tile(job, first);
+        } else if (uniform(queued.is_rehearsal) != 0) {
+          summary = {{kAllLanes, kAllLanes}, 0, 0};
         } else if (copy_.runs) {
           summary = load_tile<true>(job, first);
         } else {

@@ -27,6 +27,7 @@ class ScoreConsumer {
       const WorkItem& item = queued.item;
       if (uniform(queued.new_rows) != 0) stage_query<T>(call_, item, shared_, group_);
       find_limits();
+      if (queued.is_rehearsal) inverse_safe_factor_ = 0;  // stale bytes must not send it down the slow path
       Softmax<T> softmax(shared_, group_, warp_);
       const int first = uniform(item.first_tile);
       const int end = uniform(item.end_tile);
