@@ -89,6 +89,15 @@ def test_extreme_sinks(device, heads):
     case.verify()
 
 
+@pytest.mark.small
+@pytest.mark.parametrize(("format", "heads"), [("bf16", 16), ("fp8", 64), ("fp8_ds_v4", 16), ("fp8_ds_v4", 64)])
+def test_an_infinite_sink_outside_lse_leaves_zeros(device, format, heads):
+    case = Case(Spec(format, (300, 0, 5), heads=heads), device)
+    out, lse = case.call(sink=torch.full((heads,), math.inf, device=device), sink_in_lse=False, return_lse=True)
+    assert not out.any()
+    assert_same_bits(lse, case.call(return_lse=True)[1])
+
+
 def test_a_sink_of_minus_infinity_is_no_sink(device):
     case = Case(Spec(lengths=(3000, 0, 5)), device)
     case.verify(sink=torch.full((16,), -math.inf, device=device))

@@ -70,7 +70,7 @@ struct RowTotal {
     const float top = fmaxf(fmaxf(log_sum, sink), kNoScore);
     const float tokens = Wave::ex2(log_sum - top);
     const float both = tokens + Wave::ex2(sink - top);
-    normalizer *= both == 0 ? 0 : tokens * Wave::rcp(both);
+    normalizer *= tokens == 0 ? 0 : tokens * Wave::rcp(both);  // `both` is NaN beside an infinite sink
     if (!problem.lse_without_sink) log_sum = top + Wave::lg2(both);
   }
 };
