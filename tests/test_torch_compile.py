@@ -99,6 +99,14 @@ def test_a_cache_made_in_the_graph_with_given_outputs_and_scales_by_value(device
     assert torch.equal(out, attend(None))
 
 
+def test_the_table_of_modules_is_not_traced():
+    """Dynamo would copy it, and fail if an import changed it meanwhile."""
+    cache, *others = inputs("cpu", "bf16")
+    traced = torch._dynamo.explain(lambda: step(lkv.Cache(cache.data), *others))()
+    assert traced.graph_count == 1
+    assert not [guard.name for guard in traced.out_guards if ".modules" in guard.name]
+
+
 def test_inputs_that_require_grad(device):
     cache, q, rows, *rest = inputs(device, "mxfp4")
     results = torch.compile(step, fullgraph=True, backend="aot_eager")(cache, q, rows.requires_grad_(), *rest)

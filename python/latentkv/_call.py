@@ -2,13 +2,12 @@
 
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from latentkv import _native
 from latentkv._arguments import ROLES, WRITTEN
-from latentkv._frameworks import TORCH, Array, find_framework, not_an_array
+from latentkv._frameworks import TORCH, Array, find_framework, imported_torch, not_an_array
 from latentkv._pytorch import has_own_dispatch, is_tracing, needs_operator
 
 _NUMBERS = (int, float)
@@ -45,7 +44,7 @@ def run(name: str, arguments: tuple[Any, ...], history: Array | None = None) -> 
     Where autograd follows its inputs, it returns a history: a tensor that depends on them, and whose backward pass
     raises. Results carry that themselves, but a cache of bytes can't, so it is given back with each later call.
     """
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None or history is not None or is_tracing(torch):
         return _run_with_care(name, arguments, history)
     # Every line from here on shows in an eager step's time.
@@ -71,7 +70,7 @@ def run(name: str, arguments: tuple[Any, ...], history: Array | None = None) -> 
 
 
 def _run_with_care(name: str, arguments: tuple[Any, ...], history: Array | None) -> Array | None:
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None:
         call(name, arguments)
         return None

@@ -18,6 +18,18 @@ _MAX_DIMS = 4
 _TENSOR = struct.Struct(f"P4i{2 * _MAX_DIMS}q")
 
 DTYPE_NAMES = tuple(_DTYPE_NAMES.split())
+
+_torch = sys.modules.get("torch")
+
+
+def imported_torch() -> Any:
+    """PyTorch or None. `torch.compile` must not trace `sys.modules`, which an import may change while it reads it."""
+    global _torch
+    if _torch is None:
+        _torch = sys.modules.get("torch")
+    return _torch
+
+
 _DTYPE_CODES = {name: code for code, name in enumerate(DTYPE_NAMES)}
 _UNKNOWN_DTYPE = -1
 
@@ -121,7 +133,7 @@ class Torch(Framework):
     def export(self, array: Array) -> Any:
         if not (array.is_cpu or array.is_cuda):
             return f"is on {array.device}; it must be on the CPU or a CUDA or ROCm device"
-        if array.layout != sys.modules["torch"].strided:
+        if array.layout != imported_torch().strided:
             return f"has layout {array.layout}; it must be a dense tensor"
         if array.is_neg():
             return "has PyTorch's negative bit set; it must hold its own signs, as after .resolve_neg()"
@@ -140,7 +152,7 @@ class Torch(Framework):
         # PyTorch parses a size a microsecond sooner by name.
         if dtype is None:
             return array.new_empty(size=shape)
-        return array.new_empty(size=shape, dtype=getattr(sys.modules["torch"], dtype))
+        return array.new_empty(size=shape, dtype=getattr(imported_torch(), dtype))
 
     def address(self, array: Array) -> int:
         return int(array.data_ptr())
@@ -240,7 +252,7 @@ _JAX = Jax()
 
 
 def find_framework(value: object) -> Framework | None:
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is not None and isinstance(value, torch.Tensor):  # the usual case, in half the time
         return TORCH
     for framework in (_NUMPY, _CUPY, _JAX):

@@ -1,10 +1,9 @@
 """What PyTorch must be told or asked about a call that bypasses its dispatcher. Nothing here imports it."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
-from latentkv._frameworks import Array
+from latentkv._frameworks import Array, imported_torch
 
 
 def is_tracing(torch: Any) -> bool:
@@ -23,7 +22,7 @@ def is_tracing(torch: Any) -> bool:
 
 def needs_operator(values: Iterable[object]) -> bool:
     """Whether a call on these must go through the dispatcher, as a custom operator."""
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None:
         return False
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
@@ -32,12 +31,12 @@ def needs_operator(values: Iterable[object]) -> bool:
 
 def has_own_dispatch(tensor: Array) -> bool:
     """True of a fake tensor or a wrapper, which has no memory of its own to read."""
-    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is not imported_torch().Tensor.__torch_dispatch__
 
 
 def graph_pool(device: int, stream: int) -> int:
     """A number for the memory pool of the graph that `stream` is capturing; 0 unless PyTorch is the one capturing."""
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None or not torch.cuda.is_initialized() or torch.cuda.current_stream(device).cuda_stream != stream:
         return 0
     if torch.cuda.get_allocator_backend() != "native":
