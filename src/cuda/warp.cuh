@@ -32,6 +32,17 @@ __device__ __forceinline__ float max_over_warp(float value) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fmaxf(value, 0))));
 }
 
+// The sum of the values of this lane and those below it.
+template <class Integer>
+__device__ __forceinline__ Integer sum_through_lane(Integer value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const Integer below = __shfl_up_sync(kAllLanes, value, step);
+    if (lane_index() >= step) value += below;
+  }
+  return value;
+}
+
 // Blocks are one-dimensional.
 struct Warp {
   static constexpr int kLanes = 32;

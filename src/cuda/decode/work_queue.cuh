@@ -99,17 +99,6 @@ __device__ __forceinline__ int64_t warp_sum(int64_t value) {
   return (int64_t{high} << kLowBits) + low;
 }
 
-// The sum of the values of this lane and those below it.
-template <class Integer>
-__device__ __forceinline__ Integer sum_through_lane(Integer value) {
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const Integer below = __shfl_up_sync(kAllLanes, value, step);
-    if (lane_index() >= step) value += below;
-  }
-  return value;
-}
-
 // One thread ends the prologue's scheduling, with or without a work item in the queue.
 template <int Warps>
 __device__ __forceinline__ void publish(WorkQueue<Warps>& work, int64_t total_cost, int64_t range_cost) {

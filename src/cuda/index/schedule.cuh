@@ -4,8 +4,8 @@
 // line, each as long as its cost, and the blocks take equal parts of it. The host keeps the line within 31 bits.
 #pragma once
 
-#include "cuda/index/lanes.cuh"
 #include "cuda/index/traits.cuh"
+#include "cuda/warp.cuh"
 #include "gpu/index/requests.cuh"
 
 namespace lkv::cuda::indexer {

@@ -1,10 +1,10 @@
 // The kernel that selects from the scores.
 #include "cuda/decode/pipeline.cuh"
 #include "cuda/index/kernels.hpp"
-#include "cuda/index/lanes.cuh"
 #include "cuda/index/usual.cuh"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/shared.cuh"
+#include "cuda/warp.cuh"
 #include "gpu/index/select.cuh"
 
 namespace lkv::cuda::indexer {
@@ -16,7 +16,7 @@ struct Block : Warp {
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ static void sync() { __syncthreads(); }
   __device__ static int reduce_add(int value) { return __reduce_add_sync(kAllLanes, value); }
-  __device__ static int sum_through_lane(int value) { return indexer::sum_through_lane(value); }
+  __device__ static int sum_through_lane(int value) { return cuda::sum_through_lane(value); }
   // Lanes that add 1 to the same word take one step together, which is cheaper than a branch.
   __device__ static void count(int32_t* counts, uint32_t i, uint32_t end) { atomicAdd(counts + min(i, end), 1); }
   __device__ static bool any(gpu::BlockSums<Block>& /*sums*/, bool condition) {
