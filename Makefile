@@ -34,7 +34,7 @@ test-vllm: build
 	  --editable '.[vllm]' $(if $(VLLM),vllm==$(VLLM)) pytest pytest-xdist $(UNBUILT)
 	$(VLLM_VENV)/bin/python -m pytest tests/adapters/test_vllm*.py tests/engines $(ARGS)
 
-# So does SGLang. Without its GPU kernels, its engines run on the CPU. The release is the one that its extra pins.
+# So does SGLang. Its GPU kernels are left out. The release is the one that its extra pins.
 test-sglang: build
 	$(BIN)/python -m pip install --quiet --upgrade uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(SGLANG_VENV)
