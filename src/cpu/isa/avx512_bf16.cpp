@@ -45,15 +45,26 @@ class PairKernel : public Bf16Kernel<Avx512Bf16> {
   }
 
   void score(int first, int group, int /*rows*/, float* scores, Prefetcher& ahead) const {
-    RegisterBlock<PairProduct, kStrip, 1> sums;
+    score_groups<1>(first, group, scores, ahead);
+  }
+
+  // Groups that are scored together share each broadcast of the keys, and one alone waits for those loads.
+  template <int Groups>
+  void score_groups(int first, int group, float* scores, Prefetcher& ahead) const {
+    RegisterBlock<PairProduct, kStrip, Groups> sums;
     for (int64_t block = 0; block < blocks_; ++block) {
       const Pair* keys = tile_at(block, first);
-      const Pair* queries = queries_of(group, block);
       ahead.step();
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < kBlockPairs; ++i) sums.add_outer_product(keys + i, kBlockPairs, queries + i * kGroup);
+      for (int64_t i = 0; i < kBlockPairs; ++i) {
+        __m512i queries[Groups];
+        LKV_UNROLLED for (int g = 0; g < Groups; ++g) {
+          queries[g] = cpu::load<__m512i>(queries_of(group + g, block) + i * kGroup);
+        }
+        sums.add_outer_product(keys + i, kBlockPairs, queries);
+      }
     }
-    sums.each([&](Floats sum, int64_t token, int /*vector*/) { store(scores + token * kGroup, sum); });
+    sums.each([&](Floats sum, int64_t token, int64_t g) { store(scores + (g * kStrip + token) * kGroup, sum); });
   }
 
   void accumulate(const float* weights, int count, int rows, const Sums& sums, Prefetcher& /*ahead*/) const {

@@ -92,9 +92,7 @@ class IndexLoop {
       scales[key] = product_scale_ * (has_key_scales_ && key < count ? load<float>(tile.rows[first + key].scales) : 1);
     }
     for (int token = 0; token < queries.tokens; ++token) {
-      for (int group = 0; group < token_groups_; ++group) {
-        kernel_.score(first, token * token_groups_ + group, kGroup, products_ + group * kStripScores, ahead);
-      }
+      multiply(token, first, ahead);
       float strip[kPaddedStrip];
       for (int key = 0; key < Kernel::kStrip; key += kLanes<Isa>) store(strip + key, weigh(token, key, scales));
       float* scores = queries.scores_of(token) + position;
@@ -104,6 +102,19 @@ class IndexLoop {
       } else {
         for (int key = 0; key < seen; ++key) scores[key] = strip[key];
       }
+    }
+  }
+
+  // Leaves the strip's products with all of a token's heads in products_.
+  void multiply(int token, int first, Prefetcher& ahead) {
+    int group = 0;
+    if constexpr (requires { &Kernel::template score_groups<2>; }) {
+      for (; group + 2 <= token_groups_; group += 2) {
+        kernel_.template score_groups<2>(first, token * token_groups_ + group, products_ + group * kStripScores, ahead);
+      }
+    }
+    for (; group < token_groups_; ++group) {
+      kernel_.score(first, token * token_groups_ + group, kGroup, products_ + group * kStripScores, ahead);
     }
   }
 
