@@ -73,9 +73,9 @@ def devices_for(test):
         sets = lkv.system_info()["cpu"]["available"]
         cpus = [pytest.param(("cpu", {"LATENTKV_CPU_ISA": name}), id=f"cpu_{name}") for name in sets]
     if "LATENTKV_CUDA_KERNEL" not in os.environ:
-        for name in CUDA_KERNELS if GPU == "cuda" else ():
+        for name in CUDA_KERNELS if GPU == "cuda" and torch.cuda.is_available() else ():
             forced = ("cuda", {"LATENTKV_CUDA_KERNEL": name})
-            gpus.append(pytest.param(forced, id=f"cuda_{name}", marks=[NEEDS_CUDA, pytest.mark.extended]))
+            gpus.append(pytest.param(forced, id=f"cuda_{name}", marks=pytest.mark.extended))
         # The emulator has so few SMs that its default choice reaches the large blocks of the first two.
         for name in CUDA_KERNELS[2:] if EMULATED == "cuda" else ():
             forced = ("cpu", {"LATENTKV_CUDA_KERNEL": name})
