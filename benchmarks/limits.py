@@ -46,6 +46,7 @@ def _hopper(h200: bool) -> Limits:
             "* pages of 16, *": Limit(1.05),
             "mxfp4 pages of 1, *": Limit(1.5),
             "* pages of 1, *": Limit(1.25),
+            "* 4x1024 in a wide table, us": Limit(7.5),
         },
         "long": {
             "bf16 1x131072, us": Limit(45 if h200 else 60),

@@ -41,6 +41,7 @@ class Case:
     q_lens: tuple[int, ...] | None = None  # each request's query tokens, by qo_indptr, in place of q_len
     q_padding: int = 0  # query tokens past the last of those
     gives_max_q_len: bool = True
+    table_tokens: int = 0  # that a row of the table has room for, if more than the longest request
     int64: bool = False  # the table's and the lengths' type
     values: Values = "normal"
     window_format: str | None = None  # of a cache of recent rows, which a sparse call attends too, with a sink
@@ -128,6 +129,7 @@ class Case:
             (not self.gives_max_q_len, "no-max_q_len"),
             (self.query is not None, f"q={self.query}"),
             (not self.causal, "unmasked"),
+            (self.table_tokens > 0, f"table={self.table_tokens}"),
             (self.int64, "int64"),
             (self.values != "normal", self.values),
             (self.page_size != 64, f"page={self.page_size}"),

@@ -31,8 +31,9 @@ class PagedRows:
         self.seq_lens = torch.tensor(case.lengths, dtype=torch.int64 if case.int64 else torch.int32, device=device)
 
         counts = case.page_counts
-        self.block_table = self.seq_lens.new_zeros(case.batch, max(counts))
-        self.used_entries = torch.arange(max(counts), device=device) * case.page_size < self.seq_lens[:, None]
+        entries = max(*counts, case.table_tokens // case.page_size)
+        self.block_table = self.seq_lens.new_zeros(case.batch, entries)
+        self.used_entries = torch.arange(entries, device=device) * case.page_size < self.seq_lens[:, None]
         if not one_page:
             self.block_table[self.used_entries] = self.shuffled(sum(counts)).to(self.block_table)
         self.caches = equal_caches(case, self._pattern, 1 if one_page else sum(counts), copies)

@@ -28,7 +28,7 @@ def _gpu_suites(device: str) -> dict[str, _Entry]:
         "mxfp4": _Entry("MXFP4 against fp8, and scale rows of 18 against 24", dense.mxfp4),
         "ragged": _Entry("Unequal lengths against equal ones", dense.ragged),
         "odd": _Entry("Batches and lengths that are not round", dense.odd),
-        "pages": _Entry("Pages of 16 and of 1", dense.pages),
+        "pages": _Entry("Pages of 16 and of 1, and a wide table", dense.pages),
         "long": _Entry("Long requests", dense.long),
         "linear": _Entry("The largest calls against an eighth of their size", dense.linear),
         "wide": _Entry("32 to 256 query rows", dense.wide),

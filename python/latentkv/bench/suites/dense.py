@@ -68,6 +68,8 @@ def pages() -> Iterator[Metric]:
     for format in HEADLINE_FORMATS:
         yield against_headline("pages of 16", format, page_size=16)
         yield against_headline("pages of 1", format, page_size=1)
+        # An engine's table has room for its longest request, so the shapes don't tell that the call is short.
+        yield Metric(f"{format} 4x1024 in a wide table, us", [case_of(4, 1024, format, table_tokens=131072)])
 
 
 def long() -> Iterator[Metric]:
