@@ -41,6 +41,12 @@ def test_summaries(metric, value, note):
     assert (summary.value, summary.note) == (pytest.approx(value), note)
 
 
+def test_the_best_peer_is_unknown_if_one_failed():
+    peers = {"slow": PeerResult(8), "fast": PeerResult(3)}
+    assert timed(2, peers=peers).least_speedup == 1.5
+    assert timed(2, peers={**peers, "broken": PeerResult(note="ImportError")}).least_speedup is None
+
+
 def test_the_headline_has_eight_shapes_in_three_formats():
     assert len(named_suites(["headline"], "cuda")[0].cases) == 24
 

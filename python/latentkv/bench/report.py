@@ -59,8 +59,9 @@ class Result:
 
     @property
     def least_speedup(self) -> float | None:
-        """Over the fastest peer."""
-        return min(filter(None, map(self.speedup, self.peers)), default=None)
+        """Over the fastest peer, which is unknown if one of them failed."""
+        speedups = list(filter(None, map(self.speedup, self.peers)))
+        return min(speedups) if speedups and len(speedups) == len(self.peers) else None
 
 
 @dataclass
