@@ -27,7 +27,7 @@ MARKERS = {
     "extended": "other widths, mixed formats, sparse attention, sinks and batch invariance",
     "heavy": "load, and ten times the usual size; runs only when -m names it",
 }
-CUDA_KERNELS = ("wide", "narrow", "portable", "general")
+CUDA_KERNELS = ("wide", "cluster", "narrow", "portable", "general")
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -76,8 +76,8 @@ def devices_for(test):
         for name in CUDA_KERNELS if GPU == "cuda" and torch.cuda.is_available() else ():
             forced = ("cuda", {"LATENTKV_CUDA_KERNEL": name})
             gpus.append(pytest.param(forced, id=f"cuda_{name}", marks=pytest.mark.extended))
-        # The emulator has so few SMs that its default choice reaches the large blocks of the first two.
-        for name in CUDA_KERNELS[2:] if EMULATED == "cuda" else ():
+        # The emulator has so few SMs that its default choice reaches the wide kernels.
+        for name in CUDA_KERNELS[1:] if EMULATED == "cuda" else ():
             forced = ("cpu", {"LATENTKV_CUDA_KERNEL": name})
             cpus.append(pytest.param(forced, id=f"cpu_{name}", marks=pytest.mark.extended))
     return cpus + gpus

@@ -12,6 +12,12 @@ from harness.inputs import draw_inputs
 from harness.spec import Spec, every_format, named, narrow_and_wide, one_format_of_each_size
 
 
+@pytest.fixture(autouse=True, params=["cluster", "narrow", "wide"])
+def kernel(request, monkeypatch):
+    """These calls are so short that the cluster kernel, which needs no workspace, would take nearly all."""
+    monkeypatch.setenv("LATENTKV_CUDA_KERNEL", request.param)
+
+
 @every_format
 @narrow_and_wide
 def test_replay_with_other_lengths(cuda, format, heads):

@@ -15,14 +15,15 @@ from harness.spec import Spec
 
 CALLS = 30
 MIB = 1 << 20
-WIDE = Spec(lengths=(1024, 1024), heads=128)  # its workspace is 18 MiB on an H100
+SPLIT = Spec(lengths=(1024, 1024), spare_entries=1000)  # a narrow table would need no workspace
+WIDE = SPLIT.but(heads=128)  # its workspace is 18 MiB on an H100
 
 
 class Caller:
     """Repeats a call whose requests are split, so that it needs its workspace."""
 
     def __init__(self, seed, device, spec=None):
-        self.case = Case((spec or Spec(lengths=(1024, 1024))).but(seed=seed), device)
+        self.case = Case((spec or SPLIT).but(seed=seed), device)
         self.serial = self.case.verify()[0]
         self.outs = torch.zeros(CALLS, *self.case.out.tensor.shape, dtype=torch.bfloat16, device=device)
         torch.cuda.synchronize()
@@ -147,7 +148,7 @@ def test_threads(cuda, one_stream):
 
 
 def test_a_workspace_is_ready_on_any_stream(cuda):
-    case, other = Case(Spec(lengths=(1024, 1024)), cuda), torch.cuda.Stream()
+    case, other = Case(SPLIT, cuda), torch.cuda.Stream()
     serial, size = case.verify(), case.workspace_size()
     torch.full((size,), 255, dtype=torch.uint8, device=cuda)  # the allocator hands this out next
     case.poison_outputs()
@@ -161,7 +162,7 @@ def test_a_workspace_is_ready_on_any_stream(cuda):
 
 
 def test_a_workspace_made_during_a_capture(cuda):
-    case = Case(Spec(lengths=(1024, 1024)), cuda)
+    case = Case(SPLIT, cuda)
 
     def work():
         workspace = lkv.Workspace(case.workspace_size(), cuda)

@@ -51,10 +51,8 @@ struct Factor {
   float value = 1;
 
   [[nodiscard]] LKV_SHARED float stored() const { return address != nullptr ? *address : value; }
-  [[nodiscard]] LKV_SHARED float get() const {
-    if (address == nullptr) return value;
-    return *address == 0 ? __builtin_nanf("") : *address;
-  }
+  [[nodiscard]] LKV_SHARED float get() const { return address == nullptr ? value : checked(*address); }
+  LKV_SHARED static float checked(float stored) { return stored == 0 ? __builtin_nanf("") : stored; }
 };
 
 // One part of every row of a paged array. Strides count bytes.
@@ -82,6 +80,12 @@ struct CacheView {
 
   [[nodiscard]] LKV_SHARED int64_t slots() const { return pages * page_size; }
   [[nodiscard]] LKV_SHARED Widths widths() const { return {latent_dim, rope_dim}; }
+
+  // Whether every row of one of its planes starts at a multiple of `bytes`.
+  [[nodiscard]] LKV_HOST bool is_aligned(const Plane& plane, int64_t bytes) const {
+    const int64_t strides = (pages > 1 ? plane.page_stride : 0) | (page_size > 1 ? plane.row_stride : 0);
+    return (reinterpret_cast<intptr_t>(plane.base) | strides) % bytes == 0;
+  }
 };
 
 // An array with a vector for each query token and head. Strides count bytes.

@@ -36,6 +36,11 @@ inline const int32_t* row_lengths_of(const Problem& problem) {
   return are_all_it_takes && !lengths.wide ? static_cast<const int32_t*>(lengths.data) : nullptr;
 }
 
+inline const uint8_t* scales_end_of(const CacheView& cache) {
+  const int64_t bytes = format_row(cache.format).tensor_scale_bytes(cache.latent_dim, cache.rope_dim);
+  return bytes > 0 && cache.pages > 0 ? cache.scales.row(cache.pages - 1, cache.page_size - 1) + bytes : nullptr;
+}
+
 constexpr int kFilledRows = 16;  // that a block takes at a time
 
 // One for each kFilledRows, as long as no block has more than 64 jobs to look at.
@@ -49,8 +54,6 @@ inline Call describe_call(const Problem& problem, const Schedule& schedule, int3
   const CacheView& cache = problem.cache;
   const PageMap& map = problem.map;
   const int32_t entry_tokens = problem.sparse ? 1 : cache.page_size;
-  const int64_t scale_bytes = format_row(cache.format).tensor_scale_bytes(cache.latent_dim, cache.rope_dim);
-  const bool has_scales = scale_bytes > 0 && cache.pages > 0;
   return {.row_lengths = row_lengths_of(problem),
           .row_tokens = static_cast<int32_t>(min(min(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
           .plain = is_plain(problem, schedule),
@@ -64,7 +67,7 @@ inline Call describe_call(const Problem& problem, const Schedule& schedule, int3
           .job_fillers = job_fillers(problem, schedule),
           .counters = static_cast<uint32_t*>(workspace),
           .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
-          .scales_end = has_scales ? cache.scales.row(cache.pages - 1, cache.page_size - 1) + scale_bytes : nullptr};
+          .scales_end = scales_end_of(cache)};
 }
 
 }  // namespace lkv::gpu

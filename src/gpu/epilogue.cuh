@@ -25,20 +25,28 @@ __device__ __forceinline__ void write_output(Scalar type, uint8_t* row, int pack
       type == Scalar::kBf16 ? bf16_packet<Wave>(x, factor) : f16_packet<Wave>(x, factor);
 }
 
-// `packet` counts through all rows of the slot.
-template <class Wave>
-__device__ __forceinline__ void write_partial(uint8_t* slot, PartialLayout layout, int packet, const Columns& x,
-                                              float factor) {
+__device__ __forceinline__ float largest_magnitude(const Columns& x) {
   const auto top = [&](int i) {
     return fmaxf(fmaxf(fabsf(x[i]), fabsf(x[i + 1])), fmaxf(fabsf(x[i + 2]), fabsf(x[i + 3])));
   };
   // The floor keeps the factor of a packet of zeros finite. A kernel's sums may go down to 2^-56 times 2^-40.
-  const float largest = fmaxf(fmaxf(top(0), top(4)), 0x1p-110F);
-  // The packet is stored over 2^(exponent - 127), which takes its largest value to the top of fp16's range.
+  return fmaxf(fmaxf(top(0), top(4)), 0x1p-110F);
+}
+
+// A partial result's packet is stored over 2^(exponent - 127), which takes `largest` to the top of fp16's range.
+template <class Wave>
+__device__ __forceinline__ StoredPacket stored_packet(const Columns& x, float largest, float factor) {
   const uint32_t exponent = max(bits_as<uint32_t>(largest * fabsf(factor)) >> 23, 32U) - 14;
-  reinterpret_cast<uint4*>(slot)[static_cast<uint32_t>(packet)] =
-      f16_packet<Wave>(x, factor * bits_as<float>((254 - exponent) << 23));
-  slot[layout.exponents() + packet] = static_cast<uint8_t>(exponent);
+  return {f16_packet<Wave>(x, factor * bits_as<float>((254 - exponent) << 23)), exponent, 0};
+}
+
+// `packet` counts through all rows of the slot.
+template <class Wave>
+__device__ __forceinline__ void write_partial(uint8_t* slot, PartialLayout layout, int packet, const Columns& x,
+                                              float factor) {
+  const StoredPacket stored = stored_packet<Wave>(x, largest_magnitude(x), factor);
+  reinterpret_cast<uint4*>(slot)[static_cast<uint32_t>(packet)] = stored.values;
+  slot[layout.exponents() + packet] = static_cast<uint8_t>(stored.exponent);
 }
 
 __device__ __forceinline__ void write_lse(const Problem& problem, QueryRow row, float lse) {
@@ -66,7 +74,11 @@ struct RowTotal {
   __device__ RowTotal(const Problem& problem, const WorkItem& item, int head, float row_max, float sum)
       : RowTotal(row_max, sum) {
     if (problem.sink == nullptr || item.first_tile > 0 || (problem.lse_without_sink && !item.whole())) return;
-    const float sink = problem.sink[head] * kLog2E;
+    add_sink(problem, problem.sink[head]);
+  }
+
+  __device__ void add_sink(const Problem& problem, float given) {
+    const float sink = given * kLog2E;
     const float top = fmaxf(fmaxf(log_sum, sink), kNoScore);
     const float tokens = Wave::ex2(log_sum - top);
     const float both = tokens + Wave::ex2(sink - top);
@@ -123,23 +135,28 @@ __device__ __forceinline__ void fill_empty_jobs(const Call& call, const AnySched
   }
 }
 
-// Writes the rows that belong to no work item: those of jobs without tokens, and query tokens outside qo_indptr's
-// range. One wave of every block calls it. Of a ragged call's two launches, the first does.
-template <class Wave, class AnySchedule>
-__device__ __forceinline__ void fill_idle_rows(const Call& call, const AnySchedule& schedule) {
+// The query tokens outside qo_indptr's range. `waves` waves call it.
+template <class Wave>
+__device__ __forceinline__ void fill_padding(const Call& call, int wave, int waves) {
   const Problem& problem = call.problem;
-  if (schedule.least_rows > 0) return;
-  fill_empty_jobs<Wave>(call, schedule);
-  if (!problem.qo_indptr) return;
   const auto begin = static_cast<int>(clamp<int64_t>(problem.qo_indptr[0], 0, problem.q_tokens));
   const auto end = static_cast<int>(clamp<int64_t>(problem.qo_indptr[problem.batch], begin, problem.q_tokens));
   const int rows = (problem.q_tokens - (end - begin)) * problem.heads;
   LKV_KEEP_ROLLED
-  for (int i = Wave::block() * Wave::kLanes; i < rows; i += Wave::blocks() * Wave::kLanes) {
-    const int token = schedule.by_heads(i + Wave::lane());
+  for (int i = wave * Wave::kLanes; i < rows; i += waves * Wave::kLanes) {
+    const int token = call.schedule.by_heads(i + Wave::lane());
     const QueryRow row(0, token < begin ? token : token + end - begin, i + Wave::lane() - token * problem.heads);
     fill_rows<Wave>(problem, row, rows - i, true, -INFINITY);
   }
+}
+
+// Writes the rows that belong to no work item: those of jobs without tokens, and padding. One wave of every block calls
+// it. Of a ragged call's two launches, the first does.
+template <class Wave, class AnySchedule>
+__device__ __forceinline__ void fill_idle_rows(const Call& call, const AnySchedule& schedule) {
+  if (schedule.least_rows > 0) return;
+  fill_empty_jobs<Wave>(call, schedule);
+  if (call.problem.qo_indptr) fill_padding<Wave>(call, Wave::block(), Wave::blocks());
 }
 
 }  // namespace lkv::gpu

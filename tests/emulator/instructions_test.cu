@@ -8,6 +8,7 @@
 #include "core/format/codec.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/global.cuh"
@@ -208,6 +209,33 @@ __global__ void copy_words_and_vectors(const uint32_t* in, uint32_t* out) {
   unstage(out, tile);
 }
 
+__global__ void copy_parts(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  copy_async_word(tile + 4 * threadIdx.x, in + 3 * threadIdx.x, threadIdx.x % 5);
+  copy_async_commit();
+  copy_async_wait<0>();
+  copy_lines_or_zeros<2, 4096>(tile + 4096 + 16 * threadIdx.x, in + 8 * threadIdx.x, threadIdx.x % 3);
+  copy_async_track(tile + kBytes);
+  __syncthreads();
+  if (threadIdx.x == 0) mbarrier_arrive(tile + kBytes);
+  mbarrier_wait(tile + kBytes, 1);
+  unstage(out, tile);
+}
+
+// Each of a cluster's three blocks sends words, one of them transposed, to the next. The last writes what it then has.
+__global__ void send_around(const uint32_t* in, uint32_t* out) {
+  const uint32_t tile = stage(in);
+  if (threadIdx.x == 0) mbarrier_arrive_expect(tile + kBytes, 24 * kThreads);
+  cluster_arrive();
+  cluster_wait();
+  const uint32_t next = in_block(tile, (blockIdx.x + 1) % 3);
+  const uint32_t* own = in + 1000 * blockIdx.x + 6 * threadIdx.x;
+  send(next + 16 * threadIdx.x, uint4{own[0], own[1], own[2], own[3]}, next + kBytes);
+  send(next + 4096 + 8 * threadIdx.x, uint2{own[4], transposed(own[5])}, next + kBytes);
+  mbarrier_wait(tile + kBytes, 1);
+  if (blockIdx.x == 2) unstage(out, tile);
+}
+
 uint16_t any_bits(uint32_t random) { return static_cast<uint16_t>(random); }
 uint16_t small_f16(uint32_t random) { return to_fp16(static_cast<float>(random % 31) - 15); }
 uint16_t small_bf16(uint32_t random) { return to_bf16(static_cast<float>(random % 31) - 15); }
@@ -235,7 +263,8 @@ class Instructions : public testing::Test {
     auto* in = static_cast<uint32_t*>(memory_);
     check(cudaMemcpyAsync(in, words.data(), kBytes, cudaMemcpyHostToDevice, nullptr), "copy");
     check(cudaMemsetAsync(in + kWords, 0, kBytes, nullptr), "zero");
-    launch<Kernel>({dim3(1), dim3(kThreads), kBytes + 16}, device_info(0), nullptr, in, in + kWords, arguments...);
+    launch<Kernel>({dim3(max(cluster_blocks_, 1U)), dim3(kThreads), kBytes + 16, cluster_blocks_}, device_info(0),
+                   nullptr, in, in + kWords, arguments...);
     check(cudaMemcpyAsync(words.data(), in + kWords, kBytes, cudaMemcpyDeviceToHost, nullptr), "copy");
     check(cudaStreamSynchronize(nullptr), "wait");
     uint64_t hash = 0;
@@ -253,6 +282,7 @@ class Instructions : public testing::Test {
 
   static constexpr Swizzle kSwizzles[] = {Swizzle::kNone, Swizzle::k32, Swizzle::k64, Swizzle::k128};
   void* memory_ = nullptr;
+  unsigned cluster_blocks_ = 0;
 };
 
 using Digests = std::vector<uint64_t>;
@@ -303,6 +333,12 @@ TEST_F(Instructions, TensorCopies) {
 TEST_F(Instructions, ThreadCopies) {
   EXPECT_EQ(digest<copy_by_thread>(any_bits), 363587306);
   EXPECT_EQ(digest<copy_words_and_vectors>(any_bits), 102229821);
+  EXPECT_EQ(digest<copy_parts>(any_bits), 843006980);
+}
+
+TEST_F(Instructions, Clusters) {
+  cluster_blocks_ = 3;
+  EXPECT_EQ(digest<send_around>(any_bits), 678517734);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "core/error.hpp"
 #include "core/kernel_table.hpp"
 #include "cuda/decode/general/general.hpp"
+#include "cuda/decode/hopper_cluster/cluster.hpp"
 #include "cuda/decode/hopper_narrow/narrow.hpp"
 #include "cuda/decode/hopper_wide/wide.hpp"
 #include "cuda/decode/hopper_wide_general/wide_general.hpp"
@@ -33,6 +34,10 @@ void require_supported(const Problem& problem, const DeviceInfo& device) {
   }
 }
 
+std::string describe_cta_groups(const Problem& /*problem*/, const Schedule& schedule, const DeviceInfo& /*device*/) {
+  return text("blocks of ", schedule.block_rows, ", in ", schedule.cta_groups, " CTA groups of ", schedule.group_size);
+}
+
 struct Kernel {
   const char* name;
   std::string_view forced_by;  // this value of LATENTKV_CUDA_KERNEL
@@ -43,6 +48,7 @@ struct Kernel {
   bool (*is_issue_bound)(const FormatRow& format);  // rather than by memory or power, so that every SM counts
   bool can_rehearse = false;
   void (*launch)(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream);
+  decltype(&describe_cta_groups) describe = describe_cta_groups;
 };
 
 constexpr auto kNothing = [](const auto&... /*call*/) -> const char* { return nullptr; };
@@ -107,6 +113,17 @@ const char* wide_obstacle(const DecodeJob& job) {
 }
 
 constexpr auto kKernels = std::to_array<Kernel>({
+    {.name = "hopper_cluster",
+     .forced_by = "cluster",
+     .needs_wgmma = true,
+     .obstacle = cluster::obstacle,
+     .disadvantage = cluster::disadvantage,
+     // It uses no workspace. But a size must not fall as a shape grows into its range, so it asks for the least.
+     .block_rows = [](const DecodeJob&, const DeviceInfo&) { return 16; },
+     .is_issue_bound = [](const FormatRow&) { return true; },
+     .launch = cluster::launch,
+     .describe = [](const Problem& problem, const Schedule&,
+                    const DeviceInfo& device) { return cluster::describe(problem, device); }},
     {.name = "hopper_wide",
      .forced_by = "wide",
      .needs_wgmma = true,
@@ -130,7 +147,6 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .disadvantage = kNothing,
      .block_rows = narrow_block_rows,
      .is_issue_bound = [](const FormatRow& format) { return format.latent.codec == Codec::kE2m1; },
-     .can_rehearse = true,
      .launch = launch_narrow},
     {.name = "hopper_general",
      .forced_by = {},
@@ -165,7 +181,7 @@ const Kernel* forced_kernel() {
   const auto* found = std::ranges::find(kKernels, value, &Kernel::forced_by);
   if (found == kKernels.end()) {
     fail(LKV_ERROR_VALUE, "LATENTKV_CUDA_KERNEL is \"", value,
-         "\"; it must be wide, narrow, portable or general, or unset");
+         "\"; it must be cluster, wide, narrow, portable or general, or unset");
   }
   return found;
 }
@@ -264,10 +280,9 @@ KernelChoice explain_decode(const DecodeJob& job, const DeviceInfo& device) {
   const std::string first = plan.short_queries ? text(", after a launch of ", plan.short_queries->kernel.name,
                                                       " for the requests with up to ", schedule.least_rows - 1)
                                                : "";
-  return {kernel.name,
-          text(&kernel == forced_kernel() ? "LATENTKV_CUDA_KERNEL forces it, and " : "", "on ", device.name,
-               ", a request's ", query_rows(job.problem), " query rows or so go in blocks of ", schedule.block_rows,
-               ", in ", schedule.cta_groups, " CTA groups of ", schedule.group_size, first, table.passed_over())};
+  return {kernel.name, text(&kernel == forced_kernel() ? "LATENTKV_CUDA_KERNEL forces it, and " : "", "on ",
+                            device.name, ", a request's ", query_rows(job.problem), " query rows or so go in ",
+                            kernel.describe(plan.main.problem, schedule, device), first, table.passed_over())};
 }
 
 size_t decode_workspace_size(const DecodeJob& job, const DeviceInfo& device) {

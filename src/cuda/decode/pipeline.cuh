@@ -1,7 +1,9 @@
 // Pipelines: rings of stages in shared memory, which producer warps fill and consumer warps drain.
 #pragma once
 
+#include "cuda/decode/tensor_maps.hpp"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/warp.cuh"
 
@@ -36,6 +38,11 @@ __device__ __forceinline__ void signal(uint64_t& barrier) { ptx::mbarrier_arrive
 
 __device__ __forceinline__ void expect_warps(uint64_t& barrier, int warps) {
   ptx::mbarrier_init(ptx::shared_address(&barrier), 32 * warps);
+}
+
+__device__ __forceinline__ void prefetch_tensor_maps(const TensorMaps& maps) {
+  if (maps.usable) ptx::prefetch_tensor_map(&maps.latent);
+  if (maps.usable && !maps.joined) ptx::prefetch_tensor_map(&maps.rope);
 }
 
 template <int Words>

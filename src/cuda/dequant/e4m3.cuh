@@ -21,6 +21,7 @@ struct E4m3Codes {
     }
   }
 
+  // Values 2 i and 2 i + 1 of two tokens' octets, for the output product, which sums over tokens.
   __device__ static uint2 pairs_across_tokens(const uint32_t* first, const uint32_t* second, int i) {
     return ptx::f16x4_from_e4m3x4(ptx::prmt(first[i / 2], second[i / 2], i % 2 == 0 ? 0x5140 : 0x7362));
   }

@@ -2,8 +2,7 @@
 // and every conversion is exact.
 //
 // An octet is eight neighbouring values of a row, kBits / 4 words as stored. The score product sums along a row, so it
-// takes an octet as four pairs of values. The output product sums over tokens, so it takes one value of two tokens as a
-// pair.
+// takes an octet as four pairs of values.
 #pragma once
 
 #include <cstdint>
@@ -37,11 +36,6 @@ struct HalfCodes {
   __device__ static void pairs_along_row(const uint32_t* octet, uint32_t (&pairs)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs[i] = octet[i];
-  }
-
-  // Values 2 i and 2 i + 1 of two tokens' octets.
-  __device__ static uint2 pairs_across_tokens(const uint32_t* first, const uint32_t* second, int i) {
-    return {ptx::prmt(first[i], second[i], 0x5410), ptx::prmt(first[i], second[i], 0x7632)};
   }
 };
 

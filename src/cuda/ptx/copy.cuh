@@ -10,12 +10,25 @@ namespace lkv::ptx {
 
 // ---- One thread's copies
 
-// 16 bytes, or as many zeros if `copy` is 0. Both addresses are multiples of 16.
+// 16 bytes, or as many zeros if `copy` is 0. Both addresses are multiples of 16, and each has its offset added.
+template <int ToOffset = 0, int FromOffset = ToOffset>
 __device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from, uint32_t copy) {
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
-               "l"(from), "r"(copy)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0 + %3], [%1 + %4], 16, p; }" ::"r"(to),
+      "l"(from), "r"(copy), "n"(ToOffset), "n"(FromOffset)
+      : "memory");
 }
+
+// That for each of so many 128-byte lines, which land Stride apart. Left to the compiler, the offsets would each take
+// registers and additions.
+template <int Lines, int Stride = 128>
+__device__ __forceinline__ void copy_lines_or_zeros(uint32_t to, const void* from, uint32_t copy) {
+  if constexpr (Lines > 0) {
+    copy_lines_or_zeros<Lines - 1, Stride>(to, from, copy);
+    copy_async_or_zero<Stride*(Lines - 1), 128 * (Lines - 1)>(to, from, copy);
+  }
+}
+
 __device__ __forceinline__ void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups but the last `Pending`.
@@ -27,6 +40,11 @@ __device__ __forceinline__ void copy_async_wait() {
 // Makes one of the barrier's expected arrivals once this thread's copies so far have landed.
 __device__ __forceinline__ void copy_async_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// The barrier's current phase also waits until this thread's copies so far have landed.
+__device__ __forceinline__ void copy_async_track(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // ---- TMA copies, from sm_90. Each reports its bytes to an mbarrier.

@@ -10,6 +10,11 @@ __device__ __forceinline__ void copy_async_word(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// The same, of which only the first `bytes` are read. The others become zeros.
+__device__ __forceinline__ void copy_async_word(uint32_t to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 // 16 bytes that other blocks of the SM read too, so they go through L1.
 __device__ __forceinline__ void copy_async_cached(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");

@@ -55,8 +55,10 @@ void count_arrival(Mbarrier& barrier, Site at) {
 // Copies land at the last moment: when nothing else keeps the phase from ending.
 bool try_landing(Mbarrier& barrier, Site at) {
   if (barrier.pending > barrier.copiers.size() || (barrier.chunks.empty() && barrier.copiers.empty())) return false;
-  for (const Chunk& chunk : barrier.chunks) land(chunk);
-  barrier.bytes -= 16 * std::ssize(barrier.chunks);
+  for (const Chunk& chunk : barrier.chunks) {
+    land(chunk);
+    barrier.bytes -= chunk.size;
+  }
   barrier.chunks.clear();
   try_phase(barrier);
   for (const auto& [thread, end] : barrier.copiers) {
@@ -110,6 +112,23 @@ void release_waiters() {
     if (((warp.meeting >> i) & 1) != 0) try_meeting(*warp.lanes[i]);
   }
   try_barrier(block.barriers[0], block);
+}
+
+void cluster_arrive(Site at) {
+  require_capability(90, at);
+  meet(kWholeWarp, nullptr, nullptr, at);
+  Cluster& cluster = *running->block->cluster;
+  if (running->cluster_arrivals++ != running->cluster_waits)
+    fault(at, "a thread arrives at its cluster's barrier twice");
+  if (++cluster.arrived < cluster.blocks.size() * running->block->threads.size()) return;
+  cluster.arrived = 0;
+  ++cluster.generation;
+}
+
+void cluster_wait(Site at) {
+  const Cluster& cluster = *running->block->cluster;
+  if (cluster.generation == running->cluster_waits) sleep_on(cluster.generation, "its cluster", at);
+  ++running->cluster_waits;
 }
 
 Mbarrier& mbarrier_at(uint32_t address, Site at) {

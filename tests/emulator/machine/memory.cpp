@@ -1,5 +1,6 @@
 // Checked addresses, and copies.
 #include <cstring>
+#include <utility>
 
 #include "state.hpp"
 
@@ -71,9 +72,27 @@ void copy_async_arrive(uint32_t barrier, Site at) {
   ++state.events;
 }
 
+void copy_async_track(uint32_t barrier, Site at) {
+  ++mbarrier_at(barrier, at).pending;
+  copy_async_arrive(barrier, at);
+}
+
 void send(Mbarrier& barrier, uint32_t to, const void* from, Site at) {
   barrier.chunks.push_back(start_chunk(to, from, 16, 16, at));
   ++barrier.events;
+}
+
+void send_to_block(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at) {
+  const std::vector<Block*>& blocks = running->block->cluster->blocks;
+  const uint32_t rank = to / kBlockAddresses;
+  if (blocks.size() == 1) fault(at, "st.async needs a cluster of at least two blocks");
+  if (rank != barrier / kBlockAddresses) fault(at, "a store and its mbarrier are in different blocks");
+  if (rank >= blocks.size() || blocks[rank] == nullptr) fault(at, text("the cluster has no running block ", rank));
+  Block* own = std::exchange(running->block, blocks[rank]);  // whose addresses these are
+  Mbarrier& state = mbarrier_at(barrier % kBlockAddresses, at);
+  state.chunks.push_back(start_chunk(to % kBlockAddresses, from, bytes, bytes, at));
+  ++state.events;
+  running->block = own;
 }
 
 void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at) {

@@ -29,6 +29,7 @@ size_t shared_limit() {
 
 struct KernelLimits {
   size_t shared_bytes = 48 << 10;
+  uint32_t cluster_blocks = 8;
 };
 
 std::mutex limits_mutex;
@@ -42,6 +43,7 @@ lkv::emulator::Grid grid_of(const cudaLaunchConfig_t& config) {
   lkv::emulator::Grid grid{config.gridDim, config.blockDim, config.dynamicSmemBytes};
   for (unsigned i = 0; i < config.numAttrs; ++i) {
     const auto& [id, value] = config.attrs[i];
+    if (id == cudaLaunchAttributeClusterDimension) grid.cluster_blocks = value.clusterDim.x;
     if (id == cudaLaunchAttributeCooperative) grid.cooperative = value.cooperative != 0;
     if (id == cudaLaunchAttributeProgrammaticStreamSerialization)
       grid.dependent = value.programmaticStreamSerializationAllowed != 0;
@@ -58,6 +60,8 @@ std::string objection_to(const lkv::emulator::Grid& grid, const void* kernel) {
     return text("a grid of ", x, " x ", y, " x ", z);
   if (threads == 0 || threads > 1024) return text("a block of ", threads, " threads");
   if (grid.shared_bytes > limits.shared_bytes) return text(grid.shared_bytes, " bytes of shared memory");
+  if (grid.cluster_blocks > limits.cluster_blocks || x % grid.cluster_blocks != 0)
+    return text("clusters of ", grid.cluster_blocks, " in a grid of ", x);
   if (capability() < 90 && grid.dependent) return "an attribute that needs sm_90";
   return {};
 }
@@ -87,6 +91,20 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
       return refuse(cudaErrorInvalidValue, text(value, " bytes of shared memory"));
     limits_of(kernel).shared_bytes = value;
   }
+  if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed)
+    limits_of(kernel).cluster_blocks = value != 0 ? 16 : 8;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, const void* kernel,
+                                                 const cudaLaunchConfig_t* /*config*/) {
+  const std::scoped_lock lock(limits_mutex);
+  *blocks = static_cast<int>(limits_of(kernel).cluster_blocks);
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* /*kernel*/, const cudaLaunchConfig_t* config) {
+  *clusters = sm_count() / static_cast<int>(grid_of(*config).cluster_blocks);
   return cudaSuccess;
 }
 

@@ -48,7 +48,7 @@ void check_finished(const Block& block) {
   const Site at = running->site;
   if (!block.may_touch_global) fault(at, "a block of a dependent launch never waited for the previous kernel");
   for (const auto& [address, barrier] : block.mbarriers) {
-    if (!barrier.chunks.empty()) fault(at, "the block exits with a bulk copy that nothing waited for");
+    if (!barrier.chunks.empty()) fault(at, "the block exits with a copy that nothing waited for");
   }
   for (size_t w = 0; w < block.warps.size(); ++w) {
     if (!block.warps[w].products.empty()) fault(block.warps[w].products[0].site, "nothing waited for this wgmma");
@@ -67,7 +67,7 @@ class Scheduler {
 
   Scheduler(const Grid& grid, const std::function<void()>& kernel, uint32_t seed)
       : grid_(grid), kernel_(kernel), random_(seed) {
-    waiting_.resize(uint64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z);
+    waiting_.resize(uint64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z / grid.cluster_blocks);
     std::iota(waiting_.begin(), waiting_.end(), 0);
     std::shuffle(waiting_.begin(), waiting_.end(), random_);
     // Other kernels may hold any number of SMs, so only a cooperative launch can count on more than one block.
@@ -99,7 +99,10 @@ class Scheduler {
     Thread& self = *running;
     self.exited = true;
     release_waiters();
-    if (self.block->live == 0) check_finished(*self.block);
+    if (self.block->live == 0) {
+      check_finished(*self.block);
+      std::ranges::replace(self.block->cluster->blocks, self.block, nullptr);
+    }
     active->note_progress();
     self.fiber.suspend();
   }
@@ -108,8 +111,14 @@ class Scheduler {
     const size_t finished = std::erase_if(resident_, [](const auto& block) { return block->live == 0; });
     if (finished == 0 && !resident_.empty()) return;
     for (; resident_.size() < room_ && !waiting_.empty(); waiting_.pop_back()) {
-      Block& block = *resident_.emplace_back(std::make_unique<Block>(unravel(waiting_.back(), grid_.blocks), grid_));
-      for (Thread& thread : block.threads) thread.fiber.start(thread_main);
+      const auto cluster = std::make_shared<Cluster>();
+      for (uint32_t rank = 0; rank < grid_.cluster_blocks; ++rank) {
+        const uint3 index = unravel(waiting_.back() * grid_.cluster_blocks + rank, grid_.blocks);
+        Block& block = *resident_.emplace_back(std::make_unique<Block>(index, grid_));
+        block.cluster = cluster;
+        cluster->blocks.push_back(&block);
+        for (Thread& thread : block.threads) thread.fiber.start(thread_main);
+      }
     }
     warps_.clear();
     for (const auto& block : resident_) {
@@ -150,7 +159,7 @@ class Scheduler {
         if (!thread->exited) ++states[name_of(*warp)][state_of(*thread)];
       }
     }
-    std::string report = text("deadlock, with ", waiting_.size(), " blocks not yet resident");
+    std::string report = text("deadlock, with ", waiting_.size() * grid_.cluster_blocks, " blocks not yet resident");
     for (const auto& [warp, counts] : states) {
       for (const auto& [state, lanes] : counts) report += text("\n  ", warp, " (", lanes, " lanes) ", state);
     }
@@ -160,7 +169,7 @@ class Scheduler {
   const Grid& grid_;
   const std::function<void()>& kernel_;
   std::mt19937 random_;
-  std::vector<uint64_t> waiting_;
+  std::vector<uint64_t> waiting_;  // clusters
   std::vector<std::unique_ptr<Block>> resident_;
   std::vector<Warp*> warps_;
   size_t room_;

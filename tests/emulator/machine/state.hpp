@@ -45,6 +45,8 @@ struct Thread {
   void* operands = nullptr;
   uint32_t meetings = 0;
   uint32_t votes = 0;
+  uint32_t cluster_arrivals = 0;
+  uint32_t cluster_waits = 0;
 
   // Its cp.async copies are numbered from 0. `copies` holds those from `landed` on.
   std::vector<Chunk> copies;
@@ -88,6 +90,12 @@ struct Mbarrier {
   std::vector<std::pair<Thread*, size_t>> copiers;  // each arrives once its copies up to this number have landed
 };
 
+struct Cluster {
+  std::vector<Block*> blocks;  // null once a block has exited
+  size_t arrived = 0;
+  uint32_t generation = 0;
+};
+
 struct Block {
   Block(uint3 grid_index, const Grid& grid);
 
@@ -96,6 +104,7 @@ struct Block {
   std::vector<Warp> warps;
   uint32_t live;
   bool may_touch_global;
+  std::shared_ptr<Cluster> cluster;
 
   GuardedMemory memory;
   uint8_t* shared;

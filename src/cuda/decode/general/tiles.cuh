@@ -18,7 +18,6 @@ constexpr int kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kWarpTokens = kTileTokens / kTeamWarps;
 
 constexpr int kSlabSteps = 4;  // a step is the K of one matrix instruction: 16 columns, or 16 tokens
-constexpr int kLineBytes = 2 * kSlabColumns;
 
 // Team t uses kTeamBarrier + t.
 enum NamedBarrier : uint8_t { kConsumerBarrier = 1, kWrittenBarrier, kCombineBarrier, kTeamBarrier };

@@ -47,7 +47,7 @@ __device__ __forceinline__ void run_team(const Arguments& arguments, const Stage
       TileRows<StagedRow> tile;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        tile.rows[side] = StagedRow(stage, layouts.of[cache], first_row + 8 * side);
+        tile.rows[side] = staged_row(stage, layouts.of[cache], first_row + 8 * side);
         tile.biases[side] = ptx::load_shared<float>(ptx::shared_address(&stage.biases[first_row + 8 * side]));
       }
       team.add_tile(arguments.calls[cache].problem.cache.format, tile, uniform(label.token),

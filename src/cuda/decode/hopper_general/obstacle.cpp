@@ -3,11 +3,6 @@
 namespace lkv::cuda::general {
 namespace {
 
-bool is_aligned(const Plane& plane, const CacheView& cache, int64_t bytes) {
-  const int64_t strides = (cache.pages > 1 ? plane.page_stride : 0) | (cache.page_size > 1 ? plane.row_stride : 0);
-  return (reinterpret_cast<intptr_t>(plane.base) | strides) % bytes == 0;
-}
-
 const char* obstacle(const CacheView& cache) {
   const FormatRow& format = format_row(cache.format);
   if (!is_staged(format)) return "it doesn't read this format";
@@ -16,8 +11,8 @@ const char* obstacle(const CacheView& cache) {
   if (cache.rope_dim > 0 && !StageLayout::follows(cache.rope, cache.latent, layout.rope_offset)) {
     return "it takes no rope part in a tensor of its own";
   }
-  const bool has_whole_words = layout.scale_stride % 4 == 0 && is_aligned(cache.scales, cache, 4);
-  return is_aligned(cache.latent, cache, 16) && has_whole_words
+  const bool has_whole_words = layout.scale_stride % 4 == 0 && cache.is_aligned(cache.scales, 4);
+  return cache.is_aligned(cache.latent, 16) && has_whole_words
              ? nullptr
              : "it copies only rows that are aligned to 16 bytes, and scales that are aligned to 4";
 }

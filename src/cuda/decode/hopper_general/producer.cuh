@@ -53,7 +53,7 @@ class Producer {
       const GlobalRow row = place.live ? GlobalRow(call.problem.cache, place.page, place.offset) : GlobalRow();
       lookup = Lookup(call, job, token + kStep + first_row_ + lane_index());
       const StageLayout& layout = layouts_.of[cache];
-      const StagedRow first(shared_.stages[team_], layout, first_row_);
+      const StagedRow first = staged_row(shared_.stages[team_], layout, first_row_);
       wait(shared_.empty[team_], ++uses_ % 2);
       copy_rows(first.latent, layout.row_bytes, bits_as<uint64_t>(row.latent));
       copy_scales(first.scales + lane_index() * layout.scale_stride, layout.scale_words, row.scales);

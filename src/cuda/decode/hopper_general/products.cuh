@@ -69,8 +69,6 @@ class WgmmaProducts {
   }
 
  private:
-  static constexpr int kAtomBytes = 8 * kLineBytes;
-
   // Both words are hidden from ptxas. If it knew one, it would take five instructions for each step, in place of one.
   __device__ static ptx::Descriptor descriptor_of(const void* tile, int leading, int stride, ptx::Swizzle swizzle) {
     const uint64_t known = ptx::descriptor(ptx::shared_address(tile), leading, stride, swizzle).base;

@@ -3,6 +3,7 @@
 
 #include "cuda/decode/general/tiles.cuh"
 #include "cuda/decode/hopper_general/stage.hpp"
+#include "cuda/decode/staged_row.cuh"
 
 namespace lkv::cuda::general {
 
@@ -39,29 +40,10 @@ struct HopperShared : Shared {
 };
 static_assert(sizeof(HopperShared) <= 227 * 1024, "a block on Hopper can have 227 KB of shared memory");
 
-// A row's three parts in a stage, for a RowReader.
-struct StagedRow {
-  using Address = uint32_t;
-  static constexpr bool kMayBeUnaligned = false;
-
-  Address latent;
-  Address rope;
-  Address scales;
-
-  StagedRow() = default;
-  __device__ StagedRow(const Stage& stage, const StageLayout& layout, int token)
-      : latent(ptx::shared_address(stage.bytes) + token * layout.row_bytes),
-        rope(latent + layout.rope_offset),
-        scales(ptx::shared_address(stage.bytes) + layout.scale_offset + token * layout.scale_stride) {}
-
-  // Only rows of e2m1 codes may lack a rope part, and all of those codes are finite.
-  [[nodiscard]] __device__ Address padding() const { return latent; }
-
-  __device__ static uint32_t load_byte(Address from) { return ptx::load_shared<uint8_t>(from); }
-  template <int Words>
-  __device__ static void load_words(uint32_t* to, Address from) {
-    cuda::load_words(*reinterpret_cast<uint32_t (*)[Words]>(to), from);
-  }
-};
+__device__ __forceinline__ StagedRow staged_row(const Stage& stage, const StageLayout& layout, int token) {
+  const uint32_t latent = ptx::shared_address(stage.bytes) + token * layout.row_bytes;
+  return {latent, latent + layout.rope_offset,
+          ptx::shared_address(stage.bytes) + layout.scale_offset + token * layout.scale_stride};
+}
 
 }  // namespace lkv::cuda::general

@@ -11,7 +11,7 @@
 namespace lkv::cuda::narrow {
 
 template <class T>
-__device__ __forceinline__ void prepare(typename T::Shared& shared) {
+__device__ __forceinline__ void prepare(typename T::Shared& shared, const typename T::Maps& maps) {
   for (int i = 0; i < T::kStages; ++i) {
     expect_warps(shared.first_issued[i], 1);
     expect_warps(shared.stage_full[i], 1);
@@ -24,6 +24,7 @@ __device__ __forceinline__ void prepare(typename T::Shared& shared) {
   expect_warps(shared.query_sync, T::kScoreGroups * kGroupWarps);
   shared.work.prepare(kConsumerWarps + kProducers, kHalfWarps);
   ptx::async_proxy_fence();
+  if constexpr (T::kSwizzled) prefetch_tensor_maps(maps);
 }
 
 template <int From, int To>
@@ -54,10 +55,11 @@ __device__ __forceinline__ void run_combine_tasks(const Call& call, CombineQueue
 // before pdl_wait(), where it costs no time.
 template <class T, Calls For>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
-                                                         const __grid_constant__ RowCopy copy) {
+                                                         const __grid_constant__ RowCopy copy,
+                                                         const __grid_constant__ typename T::Maps maps) {
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
-  const auto run_prologue = [&] { prologue<For>(call, shared.work, warp, [&] { prepare<T>(shared); }, copy); };
+  const auto run_prologue = [&] { prologue<For>(call, shared.work, warp, [&] { prepare<T>(shared, maps); }, copy); };
 
   if (warp >= kConsumerWarps) {
     change_registers<kLaunchRegisters, kProducerRegisters>();
@@ -65,7 +67,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
     run_prologue();
     ptx::pdl_wait();
     if (producer < kProducers) {
-      Producer<T>(call, copy, shared, producer).run();
+      run_producer<T>(call, copy, maps, shared, producer);
     } else {
       run_tile_scheduler(call, call.schedule, shared.work);
       gpu::fill_idle_rows<Warp>(call, call.schedule);
@@ -91,7 +93,9 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
 template <class T, Calls For = Calls::kAny>
 void launch_with(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(typename T::Shared)};
-  cuda::launch<decode<T, For>>(shape, device, stream, call, row_copy<T>(call.problem));
+  typename T::Maps maps;
+  if constexpr (T::kSwizzled) maps = tensor_maps_of(call.problem);
+  cuda::launch<decode<T, For>>(shape, device, stream, call, row_copy<T>(call.problem, maps), maps);
 }
 
 // The kernel table has already refused the shapes that have no instantiation here.

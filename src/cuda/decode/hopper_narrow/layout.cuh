@@ -89,9 +89,9 @@ struct Traits : FormatTraits<Id> {
   // only if the token that set the row max is mostly zeros, which is rare. So with e8m0 scales, where the kernel has no
   // instruction to spare, the checks for underflow only start once such a token may have set it.
   static constexpr bool kChecksOnDemand = Cache::kMxScales;
-  // Rows of 16-bit codes all start in the same bank. To avoid conflicts, some lanes load two vectors in the opposite
-  // order, and swap them back in registers.
-  static constexpr bool kStaggers = Latent::kBits == 16;
+  // 16-bit rows are operands as they are. They lie in the 128-byte swizzle, and both products take them by ldmatrix.
+  static constexpr bool kSwizzled = !kQuantized;
+  using Maps = std::conditional_t<kSwizzled, TensorMaps, NoMaps>;
 
   static constexpr int kValueRegisters = kRows > 16 ? 112 : kExpands && kScoreGroups == 2 ? 88 : 96;
   static constexpr int kScoreRegisters =
@@ -138,7 +138,8 @@ struct Traits : FormatTraits<Id> {
   // A pipeline stage is a tile's place in the ring of rows, and its metadata. Where the value warps read the rows
   // themselves, each stage has a handoff, and both are released together. With kExpands, there is a handoff for each
   // score warpgroup to write, and one more for the value warps to read.
-  static constexpr int kFreeBytes = kSharedBytes - ceil_div<int>(sizeof(Fixed), 128) * 128;
+  static constexpr int kRingAlignment = kSwizzled ? kAtomBytes : kLineBytes;
+  static constexpr int kFreeBytes = kSharedBytes - ceil_div<int>(sizeof(Fixed), kRingAlignment) * kRingAlignment;
   static constexpr int kStageBytes = kTileTokens * kRowBytes + sizeof(Metadata);
   static constexpr int kWholeStages =
       min<int>(kExpands ? (kFreeBytes - (kScoreGroups + 1) * sizeof(Handoff)) / kStageBytes
@@ -155,7 +156,7 @@ struct Traits : FormatTraits<Id> {
 
   struct Shared : Fixed {
     // Rows are not padded: a TMA copy that shifts them within a 128-byte line loses an eighth of its speed.
-    alignas(128) uint8_t rows[kRingRows * kRowBytes];
+    alignas(kRingAlignment) uint8_t rows[kRingRows * kRowBytes];
     Metadata metadata[kStages];
     Handoff handoffs[kHandoffs];
   };

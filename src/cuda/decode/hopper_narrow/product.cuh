@@ -7,22 +7,24 @@
 
 namespace lkv::cuda::narrow {
 
+// A score warp's part of a tile.
 template <class T>
-class ScoreProduct {
+struct WarpTokens {
+  const typename T::Metadata& metadata;
+  int row;  // of the first, in the ring
+};
+
+template <class T>
+class CodesProduct {
  public:
   // Columns that have different scale factors need accumulators of their own. The rope part's are the last.
   static constexpr int kLatentParts = T::kFloatScales ? T::kLatent / kDsBlock : 1;
   static constexpr int kParts = kLatentParts + (T::kBlockScales ? 1 : 0);
   using Sums = float[kParts][T::kSums];
-
-  // A warp's part of a tile.
-  struct Tokens {
-    const typename T::Metadata& metadata;
-    int row;  // of the first, in the ring
-  };
+  using Tokens = WarpTokens<T>;
 
   // `token` is the first of the thread's two in a tile.
-  __device__ ScoreProduct(const Call& call, const RowCopy& copy, const typename T::Shared& shared, int token)
+  __device__ CodesProduct(const Call& call, const RowCopy& copy, const typename T::Shared& shared, int token)
       : call_(call), query_(QuerySlabs<T>::descriptor(shared)) {
     const auto rows = latent_rows(shared, copy);
     const int row = token % kWarpTokens;
@@ -36,7 +38,7 @@ class ScoreProduct {
         PinnedPlace<ExpandedBytes>::of({}, 0, 0, ExpandedBytes::slot(token / kWarpTokens, quad_index(), quad_lane()));
   }
 
-  // Returns while the last wgmma are still in flight. Call wait_for_sums() before reading `sums`.
+  // Returns while the last wgmma are still in flight.
   __device__ void start(const Tokens& tokens, typename T::Handoff& handoff, Sums& sums) const {
     Vector vectors[kVectors];
     Vector rope[kRopeVectors];
@@ -55,7 +57,7 @@ class ScoreProduct {
       Operand a[kBatchOctets];
 #pragma unroll
       for (int octet = first; octet < end; ++octet) {
-        widen<Latent>(unstaggered(vectors, octet / kLoadOctets), octet % kLoadOctets, bytes, a[octet - first]);
+        widen<Latent>(vectors[octet / kLoadOctets], octet % kLoadOctets, bytes, a[octet - first]);
         if constexpr (T::kExpands) {
           if (octet % 4 == 3) store_expanded(bytes, octet / 4, handoff);
         }
@@ -74,11 +76,6 @@ class ScoreProduct {
     start_rope(rope, sums[kParts - 1]);
   }
 
-  __device__ static void wait_for_sums(Sums& sums) {
-    ptx::wgmma_wait<0>();
-    ptx::pin(sums);
-  }
-
   // This lane's codes of its token `t`.
   [[nodiscard]] __device__ SharedTile<LaneCodes> codes(const Tokens& tokens, int t) const {
     return SharedTile<LaneCodes>(latent_.at(EvenRow{tokens.row + 8 * t}));
@@ -94,7 +91,7 @@ class ScoreProduct {
   static constexpr int kRopeVectors = 2 / kRopeOctetsALoad<Rope>;
   static constexpr int kPartSteps = 2 * T::kOctets / kLatentParts;
   // The octets of one group of wgmma. Their operands stay in registers until it completes, which limits their number.
-  static constexpr int kBatchOctets = (T::kRows > 16 && T::kQuantized) || T::kFloatScales ? 1 : kIsE2m1<Rope> ? 4 : 2;
+  static constexpr int kBatchOctets = T::kRows > 16 || T::kFloatScales ? 1 : kIsE2m1<Rope> ? 4 : 2;
   static constexpr int kRopeBatch = min(kBatchOctets, 2);
 
   // One load for each of the thread's tokens.
@@ -103,7 +100,6 @@ class ScoreProduct {
     uint32_t drops[2];
   };
 
-  __device__ static bool swaps() { return T::kStaggers && quad_index() % 2 != 0; }
   __device__ static int rope_column(int octet) { return column_of(octet, quad_lane(), kRopeOctetsALoad<Rope>); }
 
   [[nodiscard]] __device__ ptx::Descriptor query_step(int step) const { return QuerySlabs<T>::at_step(query_, step); }
@@ -114,7 +110,7 @@ class ScoreProduct {
       if constexpr (T::kMxScales) {
         vector.drops[t] = ptx::load_shared<uint8_t>(drops_.after(&tokens.metadata.drops[8 * t][index]));
       }
-      load_words(vector.words[t], codes(tokens, t).at(index, swaps()));
+      load_words(vector.words[t], codes(tokens, t).at(index));
     }
   }
 
@@ -136,15 +132,6 @@ class ScoreProduct {
         if (rope_column(i / 2) < call_.problem.cache.rope_dim) load_words(vector.words[t], from);
       }
     }
-  }
-
-  __device__ static Vector unstaggered(const Vector (&vectors)[kVectors], int index) {
-    Vector vector = vectors[index];
-#pragma unroll
-    for (int w = 0; w < 8 && T::kStaggers; ++w) {
-      if (swaps()) vector.words[w / 4][w % 4] = vectors[index ^ 1].words[w / 4][w % 4];
-    }
-    return vector;
   }
 
   template <class Codes>
@@ -203,5 +190,51 @@ class ScoreProduct {
   PinnedPlace<RopeDrops> rope_drops_;
   PinnedPlace<ExpandedBytes> bytes_;
 };
+
+// The same over swizzled rows, which need no widening.
+template <class T>
+class SwizzledProduct {
+ public:
+  static constexpr int kParts = 1;
+  using Sums = float[kParts][T::kSums];
+
+  __device__ SwizzledProduct(const Call& call, const RowCopy& /*copy*/, const typename T::Shared& shared, int /*token*/)
+      : call_(call),
+        query_(QuerySlabs<T>::descriptor(shared)),
+        rows_(pinned(ptx::shared_address(shared.rows) + Rows::offset(lane_index() % 16, 0, lane_index() / 16))) {}
+
+  __device__ void start(const WarpTokens<T>& tokens, typename T::Handoff& /*handoff*/, Sums& sums) const {
+    uint32_t operands[Rows::kLines][4][4] = {};
+    const auto fetch = [&](int line) {
+      if (line == Rows::kLines - 1 && call_.problem.cache.rope_dim == 0) return;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) ptx::ldmatrix(operands[line][i], Rows::at_step(rows_.at(tokens.row), 4 * line + i));
+    };
+    fetch(0);
+#pragma unroll
+    for (int line = 0; line < Rows::kLines; ++line) {
+      ptx::pin(operands[line]);
+      if (line + 1 < Rows::kLines) fetch(line + 1);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 4 * line; step < 4 * line + 4; ++step) {
+        ptx::wgmma<T::Latent::kOperand>(sums[0], operands[line][step % 4], QuerySlabs<T>::at_step(query_, step),
+                                        step > 0);
+      }
+      ptx::wgmma_commit();
+      if (line + 1 < Rows::kLines) ptx::wgmma_wait<1>();
+    }
+  }
+
+ private:
+  using Rows = SwizzledRows<T>;
+
+  const Call& call_;
+  ptx::Descriptor query_;
+  SharedTile<Rows> rows_;  // from the lane's own place
+};
+
+template <class T>
+using ScoreProduct = std::conditional_t<T::kSwizzled, SwizzledProduct<T>, CodesProduct<T>>;
 
 }  // namespace lkv::cuda::narrow

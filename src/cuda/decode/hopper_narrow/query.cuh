@@ -46,14 +46,18 @@ __device__ __forceinline__ float count_subnormals(const float (&values)[Octets][
   return fmaxf(sum_over_lanes(subnormals, 1, lanes), 1);
 }
 
-template <class Codes>
+template <class Codes, bool InOrder>
 __device__ __forceinline__ void store_octet(uint32_t to, const float (&values)[8]) {
   uint32_t pairs[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     pairs[i] = pair_from_floats<Codes::kOperand>(values[Codes::value_in(i, 0)], values[Codes::value_in(i, 1)]);
   }
-  ptx::stmatrix(to, pairs);
+  if constexpr (InOrder) {
+    ptx::store_shared(to, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+  } else {
+    ptx::stmatrix(to, pairs);
+  }
 }
 
 // All score warps synchronize twice for each query: before it overwrites the previous one, and once it is written. A
@@ -69,7 +73,7 @@ __device__ __forceinline__ void sync_score_warps(Shared& shared, QueryPhase phas
 // The first two score warpgroups call this. Four quads share a row, 16 rows at a time.
 //
 // The order of a sum is free, so the query is stored in the order in which lanes load the cache: pair p of lane c's
-// octet o meets word c of the 16-byte chunk 4 o + p.
+// octet o meets word c of the 16-byte chunk 4 o + p. Swizzled rows are read in the order of their columns.
 template <class T>
 __device__ __forceinline__ void write_query(const Call& call, const WorkItem& item, typename T::Shared& shared) {
   using Latent = typename T::Latent;
@@ -127,13 +131,15 @@ __device__ __forceinline__ void write_query(const Call& call, const WorkItem& it
       if (T::kQuantized) shared.query_errors[place_of_row(row)] = error;
       shared.seen[place_of_row(row)] = seen;
     }
-    // This lane gives the address of pair lane / 8 of quad lane % 8.
-    const int to_quad = lane % 4;
-    const auto to =
-        SharedTile<QuerySlabs<T>>(shared.query).from(0, row / 2 * 2 + lane % 8 / 4, to_quad % 2 * 64 + lane / 8 * 16);
+    // To stmatrix, this lane gives the address of pair lane / 8 of quad lane % 8.
+    const int to_quad = T::kSwizzled ? quad : lane % 4;
+    const SharedTile<QuerySlabs<T>> slabs(shared.query);
+    const auto to = T::kSwizzled ? slabs.from(0, row, lane % 8 * 16)
+                                 : slabs.from(0, row / 2 * 2 + lane % 8 / 4, to_quad % 2 * 64 + lane / 8 * 16);
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) store_octet<Latent>(to.at(2 * i + to_quad / 2), values[i]);
-    store_octet<Rope>(to.at(T::kLatent / 64 + to_quad / 2 % T::kRopeTerms), rope);
+    for (int i = 0; i < kOctets; ++i) store_octet<Latent, T::kSwizzled>(to.at(2 * i + to_quad / 2), values[i]);
+    if (!T::kSwizzled || quad < 2)
+      store_octet<Rope, T::kSwizzled>(to.at(T::kLatent / 64 + to_quad / 2 % T::kRopeTerms), rope);
   }
   ptx::async_proxy_fence();
 }

@@ -1,8 +1,9 @@
-// How TMA bulk copies bring rows from the cache into the ring in shared memory, and where the rows lie there. The host
+// How copies bring rows from the cache into the ring in shared memory, and where the rows lie there. The host
 // works that out for each call.
 #pragma once
 
 #include "core/schedule/schedule.hpp"
+#include "cuda/decode/tensor_maps.hpp"
 
 namespace lkv::cuda::narrow {
 
@@ -31,14 +32,31 @@ struct RowCopy {
 // Assigns rows to quads (groups of four lanes) so as to avoid bank conflicts. In the score product, two neighbouring
 // quads load together, so their rows should start 64 bytes apart in the banks. In the value product, the rows of every
 // second quad are loaded together, and should start 32 bytes apart.
-inline uint32_t quad_rows(int32_t row_stride, bool staggers) {
+inline uint32_t quad_rows(int32_t row_stride) {
   if (row_stride % 32 != 0) return 0x37156240;
-  return row_stride % 64 != 0 || staggers ? 0x53427160 : 0x67542310;
+  return row_stride % 64 != 0 ? 0x53427160 : 0x67542310;
 }
 
-// T is the kernel's Traits.
+// For swizzled rows, whose runs are the boxes of the tensor maps. T is the kernel's Traits.
 template <class T>
-RowCopy row_copy(const Problem& problem) {
+RowCopy row_copy(const Problem& problem, const TensorMaps& maps) {
+  RowCopy copy;
+  copy.runs = maps.usable;
+  copy.whole_tiles = copy.runs && problem.cache.page_size % kTileTokens == 0;
+  copy.row_bytes = problem.cache.rope_dim > 0 ? T::kRowBytes : T::kLatentBytes;
+  // Having a third tile in flight pays where rows are copied one by one, or where a tile is slow to multiply. Otherwise
+  // its copies only delay those of the first two.
+  copy.ring_rows = T::kWraps && copy.runs && T::kRows == 16 ? 2 * kTileTokens : T::kRingRows;
+  copy.quad_rows = 0x76543210;
+  return copy;
+}
+
+struct NoMaps {};
+
+// For rows of codes.
+template <class T>
+RowCopy row_copy(const Problem& problem, NoMaps /*maps*/) {
+  static_assert(!T::kWraps, "a run must not wrap around the ring");
   const CacheView& cache = problem.cache;
   const int32_t rope_bytes = cache.rope_dim * T::Rope::kBits / 8;
   RowCopy copy;
@@ -58,17 +76,15 @@ RowCopy row_copy(const Problem& problem) {
   copy.whole_tiles = copy.runs && cache.page_size % kTileTokens == 0 && cache.pages > 0;
   if constexpr (T::kMxScales) copy.whole_tiles &= T::Scales::pairs_are_aligned(cache);
 
-  // Having a third tile in flight pays where rows are copied one by one, or where a tile is slow to multiply. Otherwise
-  // its copies only delay those of the first two.
-  copy.ring_rows = T::kWraps && copy.runs && T::kRows == 16 ? 2 * kTileTokens : T::kRingRows;
-  copy.run_tokens = copy.ring_rows % kTileTokens == 0 ? kTileTokens : kWarpTokens;
+  copy.ring_rows = T::kRingRows;
+  copy.run_tokens = kTileTokens;
   // fp8 rows without a rope part would all start in the same bank. Those conflicts cost more than the slower TMA copies
   // that padding causes.
   if (T::Latent::kBits == 8 && copy.row_bytes % 128 == 0) {
     copy.latent_stride += 16;
     copy.run_tokens = 2;
   }
-  copy.quad_rows = quad_rows(copy.latent_stride, T::kStaggers);
+  copy.quad_rows = quad_rows(copy.latent_stride);
   return copy;
 }
 

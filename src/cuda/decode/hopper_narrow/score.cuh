@@ -27,7 +27,6 @@ class ScoreConsumer {
       const WorkItem& item = queued.item;
       if (uniform(queued.new_rows) != 0) stage_query<T>(call_, item, shared_, group_);
       find_limits();
-      if (queued.is_rehearsal) inverse_safe_factor_ = 0;  // stale bytes must not send it down the slow path
       Softmax<T> softmax(shared_, group_, warp_);
       const int first = uniform(item.first_tile);
       const int end = uniform(item.end_tile);
@@ -42,7 +41,7 @@ class ScoreConsumer {
   using Handoff = typename T::Handoff;
   using Scales = typename T::Scales;
   using Product = ScoreProduct<T>;
-  using Tokens = typename Product::Tokens;
+  using Tokens = WarpTokens<T>;
 
   // The factors of the thread's sums, for each part of its two tokens, and a bound on the latent and rope scales that
   // tells whether fp16 operands are exact enough.
@@ -66,7 +65,8 @@ class ScoreConsumer {
     const PipelineState<T::kHandoffs> before = places_before(handoff_, 1);
     wait(shared_.handoff_full[before.index], before.phase);
     const typename Softmax<T>::Previous previous(shared_.handoffs[before.index], warp_);
-    Product::wait_for_sums(sums);
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
     add_parts(sums, scaling, scores.sums);
 
     const bool inexact = T::kQuantized && scaling.largest_factor * inverse_safe_factor_ > 1;

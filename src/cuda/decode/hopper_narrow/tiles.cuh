@@ -26,9 +26,6 @@ class PinnedPlace {
   // The same, counted from an element of the array that holds the tile.
   [[nodiscard]] __device__ uint32_t after(const void* element) const { return ptx::shared_address(element) + offset_; }
 
-  // The other eight bytes of the same aligned 16.
-  [[nodiscard]] __device__ PinnedPlace other_half() const { return PinnedPlace(offset_ ^ 8); }
-
  private:
   __device__ explicit PinnedPlace(uint32_t offset) : offset_(offset) {}
 
@@ -74,14 +71,29 @@ __device__ __forceinline__ SharedTile<RopeRows> rope_rows(const Shared& shared, 
   return SharedTile<RopeRows>(ptx::shared_address(shared.rows) + copy.rope_offset, {&copy});
 }
 
+// (row, line, 16-byte chunk) of a ring of swizzled rows, whose last line is the rope part. A view can start at any
+// group.
+template <class T>
+struct SwizzledRows {
+  static constexpr int kLines = T::kRowBytes / kLineBytes;
+
+  __device__ static constexpr uint32_t offset() { return 0; }
+  __device__ static constexpr uint32_t offset(int first_of_group) { return first_of_group * T::kRowBytes; }
+  __device__ static constexpr uint32_t offset(uint32_t row, int line, uint32_t chunk) {
+    return row / kGroupRows * kLines * kAtomBytes + line * kAtomBytes + row % kGroupRows * kLineBytes +
+           16 * (chunk ^ row % kGroupRows);
+  }
+
+  // From a lane's address for an ldmatrix of 16 rows and a line's first 16 columns, that for any later 16.
+  __device__ static uint32_t at_step(uint32_t first, int step) {
+    return (first ^ step % 4 * 32) + step / 4 * kAtomBytes;
+  }
+};
+
 // (vector) of the codes that one lane of a score warp loads from one row. A quad's lanes take 16 bytes each in turn.
 struct LaneCodes {
   __device__ static constexpr int first_byte(int quad_lane) { return 16 * quad_lane; }
-
-  // A lane that swaps (see Traits::kStaggers) takes each two vectors in the opposite order.
-  __device__ static constexpr uint32_t offset(int vector, bool swaps = false) {
-    return 64 * vector + (swaps ? 64 - vector % 2 * 128 : 0);
-  }
+  __device__ static constexpr uint32_t offset(int vector) { return 64 * vector; }
 };
 
 // A row with float block scales has its e4m3 codes, and then a scale for each block. These find either in the row that

@@ -21,9 +21,11 @@ class ValueConsumer {
     for (int i = 0; i < 2; ++i) {
       if constexpr (T::kExpands) {
         codes_[i] = CodesPlace::of({}, warp / 2, lane / 8, ExpandedBytes::slot(0, lane % 8, warp % 2 * 2 + i));
+      } else if constexpr (T::kSwizzled) {
+        codes_[i] = CodesPlace::of({}, lane % 16, warp, lane / 16);
       } else {
         const int row = token_of_quad(copy, 2 * quad_lane() + i);
-        codes_[i] = CodesPlace::of({&copy}, row, packet * Latent::kBits + (swaps() ? 8 : 0));
+        codes_[i] = CodesPlace::of({&copy}, row, packet * Latent::kBits);
       }
     }
     if (T::kTensorScale && kFetchesAhead) scale_ = call.problem.cache.tensor_scale.get();
@@ -45,7 +47,8 @@ class ValueConsumer {
   using Latent = typename T::Latent;
   using Handoff = typename T::Handoff;
   using Fragments = decltype(Handoff::weights);
-  using CodesPlace = PinnedPlace<std::conditional_t<T::kExpands, ExpandedBytes, LatentRows>>;
+  using CodesPlace = PinnedPlace<
+      std::conditional_t<T::kExpands, ExpandedBytes, std::conditional_t<T::kSwizzled, SwizzledRows<T>, LatentRows>>>;
   static constexpr int kRowBlocks = T::kRows / 16;
   static constexpr bool kFetchesAhead = T::kRows == 16;  // 32 rows leave no registers for prefetching
   static constexpr int kOwnRows = T::kRows / 8;          // a thread has row quad_index(), and every eighth after it
@@ -68,12 +71,11 @@ class ValueConsumer {
   // The operands of one step of 16 tokens. A lane has eight columns of four tokens.
   struct Fetched {
     uint32_t weights[kRowBlocks][4];
-    uint32_t words[4][T::kStaggers ? 2 : 1][2];
-    uint32_t bytes[2][4];  // instead, where the score warps expanded the codes
+    uint32_t words[4][2];
+    uint32_t bytes[2][4];     // instead, where the score warps expanded the codes
+    uint32_t operands[4][4];  // instead, from swizzled rows: four times 16 columns
     uint32_t ratios[2];
   };
-
-  __device__ static bool swaps() { return T::kStaggers && lane_index() % 2 != 0; }
 
   __device__ static int tracked_row(int lane) { return lane % kOwnRows * 8 + lane / 4; }
 
@@ -209,13 +211,17 @@ class ValueConsumer {
       for (int i = 0; i < 2; ++i) {
         ptx::ldmatrix_transposed(fetched.bytes[i], codes_[i].after(&handoff.bytes[0][0][0][ExpandedBytes::slot(step)]));
       }
+    } else if constexpr (T::kSwizzled) {
+      const uint32_t first =
+          codes_[0].in(SharedTile<SwizzledRows<T>>(shared_.rows).from(stage_.row(kWarpTokens * step)));
+#pragma unroll
+      for (int m = 0; m < 4; ++m) ptx::ldmatrix_transposed(fetched.operands[m], SwizzledRows<T>::at_step(first, m));
     } else {
       const auto rows = latent_rows(shared_, copy_);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const SharedTile<LatentRows> row = rows.from(EvenRow{stage_.row(kWarpTokens * step) + i / 2 * 8});
-        load_words(fetched.words[i][0], codes_[i % 2].in(row));
-        if constexpr (T::kStaggers) load_words(fetched.words[i][1], codes_[i % 2].other_half().in(row));
+        load_words(fetched.words[i], codes_[i % 2].in(row));
       }
     }
 #pragma unroll
@@ -236,14 +242,10 @@ class ValueConsumer {
     if constexpr (T::kExpands) {
       const uint32_t bytes = fetched.bytes[m / 2][m % 2 * 2 + late];
       return {Latent::even_bytes(bytes), Latent::odd_bytes(bytes)};
+    } else if constexpr (T::kSwizzled) {
+      return {fetched.operands[m][late], fetched.operands[m][2 + late]};
     } else {
-      uint32_t octets[2][Latent::kBits / 4];
-#pragma unroll
-      for (int i = 0; i < Latent::kBits / 2; ++i) {
-        const auto& loads = fetched.words[2 * late + i % 2];
-        octets[i % 2][i / 2] = swaps() ? loads[i / 4 ^ int{T::kStaggers}][i / 2 % 2] : loads[i / 4][i / 2 % 2];
-      }
-      const uint2 pairs = Latent::pairs_across_tokens(octets[0], octets[1], m);
+      const uint2 pairs = Latent::pairs_across_tokens(fetched.words[2 * late], fetched.words[2 * late + 1], m);
       if (!T::kFloatScales) return pairs;
       return {ptx::mul_f16x2(pairs.x, fetched.ratios[late]), ptx::mul_f16x2(pairs.y, fetched.ratios[late])};
     }
@@ -270,6 +272,24 @@ class ValueConsumer {
     }
   }
 
+  // With swizzled rows, a product is one packet, of which each lane of a quad has two columns. The quad transposes four
+  // products, so that each lane has a whole one.
+  __device__ static void gather_packet(const float (&sums)[8][4], int r, int which, int lane, Columns& packet) {
+#pragma unroll
+    for (int i = 0; i < kPacketColumns; ++i) packet[i] = sums[4 * which + i / 2][r % 2 * 2 + i % 2];
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+      const bool is_upper = (lane & bit) != 0;
+#pragma unroll
+      for (int i = 0; i < kPacketColumns; ++i) {
+        if ((i & 2 * bit) != 0) continue;
+        const float received = Warp::shuffle_xor(is_upper ? packet[i] : packet[i + 2 * bit], bit);
+        packet[i] = is_upper ? received : packet[i];
+        packet[i + 2 * bit] = is_upper ? packet[i + 2 * bit] : received;
+      }
+    }
+  }
+
   // Calls write(r, the packet's number in its row, packet) for each packet of the thread's rows r.
   template <class Write>
   __device__ void for_each_packet(const Output& output, int lane, Write write) const {
@@ -284,7 +304,11 @@ class ValueConsumer {
         packet[i] =
             T::kExpands ? sums[4 * which + i / 4 * 2 + i % 2][r % 2 * 2 + i / 2 % 2] : sums[i][r % 2 * 2 + which];
       }
-      write(r, 8 * warp_ + (T::kExpands ? 4 * which + (lane & 3) : 2 * (lane & 2) + 2 * which + (lane & 1)), packet);
+      if constexpr (T::kSwizzled) gather_packet(sums, r, which, lane, packet);
+      write(
+          r,
+          8 * warp_ + (T::kExpands || T::kSwizzled ? 4 * which + (lane & 3) : 2 * (lane & 2) + 2 * which + (lane & 1)),
+          packet);
       if (kRowBlocks > 1 && which == 1) __syncwarp();  // bounds how many packets the compiler keeps in registers
     }
   }

@@ -20,8 +20,7 @@ __device__ __forceinline__ void prepare(Shared& shared, const TensorMaps& tensor
   for (uint64_t& barrier : shared.landed) expect_warps(barrier, 1);
   shared.work.prepare(kWarps, kWarps);
   ptx::async_proxy_fence();
-  if (tensor_maps.usable) ptx::prefetch_tensor_map(&tensor_maps.latent);
-  if (tensor_maps.usable && !tensor_maps.joined) ptx::prefetch_tensor_map(&tensor_maps.rope);
+  prefetch_tensor_maps(tensor_maps);
 }
 
 // All that follows the prologue.

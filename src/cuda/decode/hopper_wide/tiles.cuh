@@ -20,7 +20,6 @@
 namespace lkv::cuda::wide {
 
 constexpr int kOctetBytes = 16;
-constexpr int kAtomBytes = kGroupRows * kLineBytes;
 constexpr int kGroups = kRows / kGroupRows;
 constexpr int kStepColumns = 16;  // the K of one wgmma, and the width of one ldmatrix or stmatrix
 constexpr int kStepBytes = 2 * kStepColumns;

@@ -1,9 +1,8 @@
 // The Hopper kernel for many query rows, as the host sees it.
 #pragma once
 
-#include <cuda.h>
-
 #include "cuda/decode/kernel_inputs.hpp"
+#include "cuda/decode/tensor_maps.hpp"
 
 namespace lkv::cuda::wide {
 
@@ -15,21 +14,9 @@ constexpr int kLatent = 512;
 constexpr int kSlabColumns = 64;
 constexpr int kRopeSlab = kLatent / kSlabColumns;
 constexpr int kSlabs = kRopeSlab + 1;
-constexpr int kGroupRows = 8;
-constexpr int kLineBytes = 128;  // rows are copied in lines, each to its place in the 128-byte swizzle
 
 // Why the kernel can't take this call, or null.
 const char* obstacle(const Problem& problem);
-
-// The cache's TMA tensor maps. A box is one group of rows.
-struct TensorMaps {
-  CUtensorMap latent;
-  CUtensorMap rope;
-  bool usable = false;  // no group of a request's tokens straddles two pages that lie apart
-  bool joined = false;  // the first map's box takes the rope part too, which only 16-bit values allow
-};
-
-TensorMaps tensor_maps_of(const Problem& problem);
 
 // Each format is instantiated in a file of its own, so that they compile in parallel.
 template <Format Id>

@@ -28,8 +28,9 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  bool dependent = false;    // may start before the previous kernel ends
-  bool cooperative = false;  // all blocks are resident at once
+  bool dependent = false;       // may start before the previous kernel ends
+  bool cooperative = false;     // all blocks are resident at once
+  uint32_t cluster_blocks = 1;  // neighbours along x
 };
 
 // Runs every thread to its end. Returns what went wrong, or nothing.
@@ -91,12 +92,21 @@ void mbarrier_arrive(uint32_t address, Site at);
 bool mbarrier_test(uint32_t address, uint32_t parity, Site at);
 void mbarrier_wait(uint32_t address, uint32_t parity, Site at);
 
+// ---- Clusters
+
+constexpr uint32_t kBlockAddresses = 1 << 24;  // from one block's shared memory to that of the next in its cluster
+
+void cluster_arrive(Site at);
+void cluster_wait(Site at);
+void send_to_block(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at);
+
 // ---- Copies. Each poisons its destination when it starts, and lands only when it is waited for.
 
 void copy_async(uint32_t to, const void* from, bool zeros, Site at);
 void copy_async_commit();
 void copy_async_wait(size_t pending);
 void copy_async_arrive(uint32_t barrier, Site at);
+void copy_async_track(uint32_t barrier, Site at);
 void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at);
 void tma_tensor_copy(uint32_t to, const CUtensorMap* opaque, const int32_t* corner, int rank, uint32_t barrier,
                      Site at);

@@ -5,8 +5,14 @@
 
 namespace lkv::ptx {
 
-inline void copy_async_or_zero(uint32_t to, const void* from, uint32_t copy, emulator::Site at = {}) {
-  emulator::copy_async(to, from, copy == 0, at);
+template <int ToOffset = 0, int FromOffset = ToOffset>
+void copy_async_or_zero(uint32_t to, const void* from, uint32_t copy, emulator::Site at = {}) {
+  emulator::copy_async(to + ToOffset, static_cast<const uint8_t*>(from) + FromOffset, copy == 0, at);
+}
+template <int Lines, int Stride = 128>
+void copy_lines_or_zeros(uint32_t to, const void* from, uint32_t copy, emulator::Site at = {}) {
+  for (int i = 0; i < Lines; ++i)
+    copy_async_or_zero(to + Stride * i, static_cast<const uint8_t*>(from) + 128 * i, copy, at);
 }
 inline void copy_async_commit() { emulator::copy_async_commit(); }
 template <int Pending>
@@ -14,6 +20,7 @@ void copy_async_wait() {
   emulator::copy_async_wait(Pending);
 }
 inline void copy_async_arrive(uint32_t barrier, emulator::Site at = {}) { emulator::copy_async_arrive(barrier, at); }
+inline void copy_async_track(uint32_t barrier, emulator::Site at = {}) { emulator::copy_async_track(barrier, at); }
 
 inline uint64_t evict_first_policy() { return 0; }
 inline uint64_t evict_normal_policy() { return 0; }

@@ -78,6 +78,16 @@ void stmatrix_transposed(uint32_t to, const uint32_t (&r)[Count], emulator::Site
   host::stmatrix<true>(to, r, at);
 }
 
+inline uint32_t transposed(uint32_t matrix, emulator::Site at = {}) {
+  emulator::with_whole_warp(matrix, at, [](const auto& lanes, emulator::Site /*site*/) {
+    host::Matrix whole;
+    for (int lane = 0; lane < emulator::kLanes; ++lane) whole[lane] = *lanes[lane];
+    whole = host::transposed(whole);
+    for (int lane = 0; lane < emulator::kLanes; ++lane) *lanes[lane] = whole[lane];
+  });
+  return matrix;
+}
+
 template <Element Type>
 void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], emulator::Site at = {}) {
   emulator::mma(Type, d, a, b, at);

@@ -8,9 +8,11 @@
 namespace lkv::ptx {
 
 // Unlike the others, this one lands at once.
-inline void copy_async_word(uint32_t to, const void* from, emulator::Site at = {}) {
+inline void copy_async_word(uint32_t to, const void* from, uint32_t bytes = 4, emulator::Site at = {}) {
   emulator::check_global(from, 4, at);
-  std::memcpy(emulator::shared_at(to, 4, 4, at), from, 4);
+  uint8_t* word = emulator::shared_at(to, 4, 4, at);
+  std::memset(word, 0, 4);
+  if (bytes > 0) std::memcpy(word, from, bytes);
 }
 
 inline void copy_async_cached(uint32_t to, const void* from, emulator::Site at = {}) {
