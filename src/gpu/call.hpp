@@ -36,6 +36,12 @@ inline const int32_t* row_lengths_of(const Problem& problem) {
   return are_all_it_takes && !lengths.wide ? static_cast<const int32_t*>(lengths.data) : nullptr;
 }
 
+inline int32_t entry_tokens_of(const Problem& problem) { return problem.sparse ? 1 : problem.cache.page_size; }
+
+inline int32_t row_tokens_of(const Problem& problem) {
+  return static_cast<int32_t>(min(min(problem.map.entries, kMaxLength) * entry_tokens_of(problem), kMaxLength));
+}
+
 inline const uint8_t* scales_end_of(const CacheView& cache) {
   const int64_t bytes = format_row(cache.format).tensor_scale_bytes(cache.latent_dim, cache.rope_dim);
   return bytes > 0 && cache.pages > 0 ? cache.scales.row(cache.pages - 1, cache.page_size - 1) + bytes : nullptr;
@@ -52,10 +58,9 @@ inline int32_t job_fillers(const Problem& problem, const Schedule& schedule) {
 // `spare_groups` may be left idle.
 inline Call describe_call(const Problem& problem, const Schedule& schedule, int32_t spare_groups, void* workspace) {
   const CacheView& cache = problem.cache;
-  const PageMap& map = problem.map;
-  const int32_t entry_tokens = problem.sparse ? 1 : cache.page_size;
+  const int32_t entry_tokens = entry_tokens_of(problem);
   return {.row_lengths = row_lengths_of(problem),
-          .row_tokens = static_cast<int32_t>(min(min(map.entries, kMaxLength) * entry_tokens, kMaxLength)),
+          .row_tokens = row_tokens_of(problem),
           .plain = is_plain(problem, schedule),
           .has_lengths = !problem.sparse || static_cast<bool>(problem.visible),
           .schedule = schedule,

@@ -9,6 +9,11 @@
 
 namespace lkv::ptx {
 
+__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
 #define LKV_LDMATRIX(TRANS)                                                                                            \
   static_assert(Count == 1 || Count == 2 || Count == 4);                                                               \
   if constexpr (Count == 1) {                                                                                          \
@@ -53,14 +58,11 @@ __device__ __forceinline__ void stmatrix(uint32_t to, const uint32_t (&r)[Count]
   LKV_STMATRIX("")
 }
 template <int Count>
-__device__ __forceinline__ void stmatrix_transposed(uint32_t to, const uint32_t (&r)[Count]){LKV_STMATRIX(".trans")}
+__device__ __forceinline__ void stmatrix_transposed(uint32_t to, const uint32_t (&r)[Count]) {
+  LKV_STMATRIX(".trans")
+}
 #undef LKV_LDMATRIX
 #undef LKV_STMATRIX
-
-__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
-  return matrix;
-}
 
 // d[16 x 8] += a[16 x 16] b[16 x 8]. With g = lane / 4 and c = lane % 4:
 //   a[i] is row g + 8 (i % 2), k = 8 (i / 2) + 2 c and the next;  b[i] is column g, k = 8 i + 2 c and the next;

@@ -79,16 +79,11 @@ const Residency& residency(const DeviceInfo& device) {
 
 int64_t jobs_of(const Problem& problem) { return problem.sparse ? problem.q_tokens : problem.batch; }
 
-int32_t capacity_of(const Problem& problem) {
-  const int64_t entry_tokens = problem.sparse ? 1 : problem.cache.page_size;
-  return static_cast<int32_t>(min(min(problem.map.entries, kMaxLength) * entry_tokens, kMaxLength));
-}
-
 Division divide_by_rows(const Problem& problem, const DeviceInfo& device, int32_t rows, int32_t blocks) {
   const auto jobs = static_cast<int32_t>(jobs_of(problem));
   const int32_t row_blocks = max(ceil_div(static_cast<int32_t>(gpu::query_rows(problem)), rows), 1);
   while (blocks > 1 && residency(device)[blocks] < int64_t{jobs} * row_blocks) --blocks;
-  const int32_t steps = max(ceil_div(capacity_of(problem), kStepTokens), 1);
+  const int32_t steps = max(ceil_div(gpu::row_tokens_of(problem), kStepTokens), 1);
   const int32_t team_steps = ceil_div(steps, kTeams * blocks);
   // Blocks that would spare no team a step only lengthen the merge.
   return {rows, row_blocks, jobs, ceil_div(steps, kTeams * team_steps), team_steps};
@@ -114,12 +109,12 @@ Source source_of(const Problem& problem) {
     return ShortPlane{plane.base, cache.pages > 1 ? static_cast<uint32_t>(plane.page_stride) : 0,
                       cache.page_size > 1 ? static_cast<uint32_t>(plane.row_stride) : 0};
   };
-  const int32_t entry_tokens = problem.sparse ? 1 : cache.page_size;
+  const int32_t entry_tokens = gpu::entry_tokens_of(problem);
   const int32_t page_entries = problem.sparse ? cache.page_size : 1;
   return {.table = rows_of(problem.map.table, problem.map.table_stride, problem.map.token_stride),
           .lengths =
               problem.sparse ? rows_of(problem.visible, problem.visible_stride, 1) : rows_of(problem.map.lengths, 1, 0),
-          .capacity = capacity_of(problem),
+          .capacity = gpu::row_tokens_of(problem),
           .entry_tokens = entry_tokens,
           .by_entry_tokens = Divider(entry_tokens),
           .page_entries = page_entries,
