@@ -26,6 +26,7 @@ FAULTS = {
     "length_past_the_table": (dict(spare_entries=0), "seq_lens", 1, 21 * 16 + 1, [1]),
     "huge_length": ({}, "seq_lens", 0, INT32_MAX, [0]),
     "length_past_32_bits": (dict(index_bits=64), "seq_lens", 1, 2**32 + 5, [1]),
+    "length_of_only_high_bits": (dict(index_bits=64), "seq_lens", 1, 2**32, [1]),
     "negative_length": ({}, "seq_lens", 2, -1, [2]),
     "bad_kv_index": (dict(addressing="indices"), "kv_indices", 6, -2, [1]),
     "length_past_its_pages": (dict(addressing="indices", spare_entries=0), "seq_lens", 0, 49, [0]),
@@ -51,6 +52,18 @@ def assert_refused(case, name):
     assert (case.out.buffer == 0xFF).all(), "the refused call wrote its output"
 
 
+def assert_only_spoils(case, spoiled):
+    # Ones, so that a row left unwritten passes neither for NaN nor for empty.
+    case.out.tensor.fill_(1)
+    case.lse.tensor.fill_(1)
+    case.launch()
+    out, lse = case.result()
+    rows = torch.isin(torch.from_numpy(case.owners), torch.tensor(spoiled)).to(case.device)
+    assert out[rows].isnan().all(), f"{out[rows].isnan().sum()} of {out[rows].numel()} spoiled values are NaN"
+    assert lse[rows].isnan().all()
+    case.check(out, lse, ignore=spoiled)
+
+
 @kernels
 @pytest.mark.parametrize("fault", FAULTS)
 def test_bad_value(device, fault, changes):
@@ -61,17 +74,20 @@ def test_bad_value(device, fault, changes):
     tensor[place] = case.pool.pages if value is PAST_THE_CACHE else value
     assert_refused(case, name)
     if runs_gpu_code(device):
-        # Zeros, so that a row left unwritten doesn't pass for NaN.
-        case.out.tensor.zero_()
-        case.lse.tensor.zero_()
-        case.launch()
-        out, lse = case.result()
-        rows = torch.isin(torch.from_numpy(case.owners), torch.tensor(spoiled)).to(device)
-        assert out[rows].isnan().all(), f"{out[rows].isnan().sum()} of {out[rows].numel()} spoiled values are NaN"
-        assert lse[rows].isnan().all()
-        case.check(out, lse, ignore=spoiled)
+        assert_only_spoils(case, spoiled)
     tensor.copy_(good)
     case.verify()
+
+
+@pytest.mark.parametrize("index_bits", [32, 64])
+def test_bad_lengths_among_many_empty_requests(device, index_bits):
+    """A block then writes rows of zeros and rows of NaN in turn."""
+    case = Case(Spec(lengths=((0,) * 149 + (70,)) * 4, heads=3, index_bits=index_bits), device)
+    spoiled = [request for request in range(0, 600, 7) if request % 150 != 149]
+    case.arguments["seq_lens"][spoiled] = -1
+    assert_refused(case, "seq_lens")
+    if runs_gpu_code(device):
+        assert_only_spoils(case, spoiled)
 
 
 @kernels

@@ -34,6 +34,11 @@ def test_quantized_caches(device, format, changes):
     verify(Spec(format, **{"heads": 64} | changes), device)
 
 
+@named(CALLS | {"peaked": dict(inputs="peaked"), "causal": dict(q_len=3, lengths=(2, 130))})
+def test_an_fp16_query_over_fp8(device, changes):
+    verify(Spec("fp8", q_type="fp16", **{"heads": 64} | changes), device)
+
+
 @pytest.mark.parametrize("format", ["bf16", "fp8"])
 @pytest.mark.parametrize("splits", [2, 7, 18])
 def test_each_depth_of_the_combine(device, format, splits):
@@ -61,4 +66,25 @@ def test_fp16_weights_of_both_sizes_in_one_row(device, gap):
     rows = rows.abs() * 2.0**13
     rows[:, -1], rows[3], q[:] = torch.linspace(-1, 1, 300), 0, 0
     rows[3, -1], q[..., -1] = gap, 1
+    Case(spec, device, rows, q).verify()
+
+
+@pytest.mark.parametrize(("gap", "spread"), [(20, 1), (36, 0), (39.5, 1), (42.75, 0), (43.125, 0)])
+def test_light_tokens_with_the_largest_values_make_an_fp16_result(device, gap, spread):
+    """Their weights lie around 2^-28 and 2^-57, where the kernel passes to another range of fp16, and beyond."""
+    size = 2.0**40 if gap > 30 else 2.0**20
+    spec = Spec("fp8", (256,), heads=64, sm_scale=1 / size, q_type="fp16", batch_invariant=True)  # so, not split
+    rows, q = torch.full((256, 576), size), torch.zeros(1, 64, 576)
+    rows[:, -2], rows[3] = torch.linspace(-size, size, 256), 0
+    rows[:, -1], rows[3, -1], q[..., -1], q[..., -2] = 0, size, gap, spread
+    Case(spec, device, rows, q).verify()
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp16", "fp8"])
+def test_a_later_token_that_is_a_little_heavier(device, format):
+    """Each head has another gap, on both sides of the one at which its row max moves."""
+    spec = Spec(format, (1024,), heads=64, sm_scale=1.0, batch_invariant=True)
+    rows, q = inputs.draw_inputs(spec, device)
+    rows[:, -2:], q[:] = 0, 0
+    rows[[5, 100], -1], rows[100, -2], q[..., -1], q[..., -2] = 4, 1, 4, torch.linspace(0, 1.5, 64)
     Case(spec, device, rows, q).verify()

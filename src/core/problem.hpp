@@ -71,6 +71,9 @@ struct Problem {
   bool may_be_ragged = false;     // under qo_indptr, unless max_q_len says that all requests have as many query tokens
   int32_t window = 0;             // 0: none
 
+  // A job is what has one list of tokens: a request or, in a sparse call, a query token.
+  [[nodiscard]] LKV_SHARED int32_t jobs() const { return sparse ? q_tokens : batch; }
+
   // Dense calls only. A caller that knows lengths and indptr to be int32 saves instructions by saying so.
   template <bool MayBeWide = true>
   [[nodiscard]] LKV_SHARED TokenSpan tokens_of(int32_t request) const {
@@ -91,10 +94,14 @@ struct Problem {
 
   [[nodiscard]] LKV_SHARED QuerySpan queries_of(int32_t request) const {
     if (!qo_indptr) return {0, q_len, true};
-    const int64_t first = qo_indptr[request];
-    const int64_t last = qo_indptr[request + 1];
-    const auto begin = static_cast<int32_t>(clamp<int64_t>(first, 0, q_tokens));
-    const auto end = static_cast<int32_t>(clamp<int64_t>(last, begin, q_tokens));
+    return queries_between(qo_indptr[request], qo_indptr[request + 1]);
+  }
+
+  // From two neighbouring entries of qo_indptr.
+  template <class Entry>
+  [[nodiscard]] LKV_SHARED QuerySpan queries_between(Entry first, Entry last) const {
+    const auto begin = static_cast<int32_t>(clamp<Entry>(first, 0, q_tokens));
+    const auto end = static_cast<int32_t>(clamp<Entry>(last, begin, q_tokens));
     return {begin, end - begin, begin == first && end == last};
   }
 

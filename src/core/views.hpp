@@ -51,7 +51,10 @@ struct Factor {
   float value = 1;
 
   [[nodiscard]] LKV_SHARED float stored() const { return address != nullptr ? *address : value; }
-  [[nodiscard]] LKV_SHARED float get() const { return address == nullptr ? value : checked(*address); }
+  [[nodiscard]] LKV_SHARED float get() const {
+    if (address == nullptr) return value;
+    return *address == 0 ? __builtin_nanf("") : *address;
+  }
   LKV_SHARED static float checked(float stored) { return stored == 0 ? __builtin_nanf("") : stored; }
 };
 

@@ -14,6 +14,7 @@ namespace lkv::gpu {
 struct Call {
   const int32_t* row_lengths = nullptr;  // one for each job, where a plain call has them so
   int32_t row_tokens = 0;                // that a row of the table has room for
+  bool has_wide_lengths = false;         // they are int64
   bool plain = false;                    // see is_plain
   bool has_lengths = true;  // or else the schedule follows from the shapes, and need not wait for any input
   bool rehearses = false;   // see cuda::queue_rehearsal
@@ -29,11 +30,11 @@ struct Call {
   const uint8_t* scales_end = nullptr;  // just past the last block scale
 };
 
-inline const int32_t* row_lengths_of(const Problem& problem) {
-  const Indices& lengths = problem.sparse ? problem.visible : problem.map.lengths;
+inline Indices row_lengths_of(const Problem& problem) {
   const bool are_all_it_takes = problem.sparse ? problem.batch == 1 || problem.visible_stride == problem.q_len
                                                : !problem.map.indptr && !problem.visible;
-  return are_all_it_takes && !lengths.wide ? static_cast<const int32_t*>(lengths.data) : nullptr;
+  if (!are_all_it_takes) return {};
+  return problem.sparse ? problem.visible : problem.map.lengths;
 }
 
 inline int32_t entry_tokens_of(const Problem& problem) { return problem.sparse ? 1 : problem.cache.page_size; }
@@ -59,8 +60,10 @@ inline int32_t job_fillers(const Problem& problem, const Schedule& schedule) {
 inline Call describe_call(const Problem& problem, const Schedule& schedule, int32_t spare_groups, void* workspace) {
   const CacheView& cache = problem.cache;
   const int32_t entry_tokens = entry_tokens_of(problem);
-  return {.row_lengths = row_lengths_of(problem),
+  const Indices row_lengths = row_lengths_of(problem);
+  return {.row_lengths = static_cast<const int32_t*>(row_lengths.data),
           .row_tokens = row_tokens_of(problem),
+          .has_wide_lengths = row_lengths.wide,
           .plain = is_plain(problem, schedule),
           .has_lengths = !problem.sparse || static_cast<bool>(problem.visible),
           .schedule = schedule,
@@ -71,7 +74,7 @@ inline Call describe_call(const Problem& problem, const Schedule& schedule, int3
           .entry_tokens = entry_tokens,
           .job_fillers = job_fillers(problem, schedule),
           .counters = static_cast<uint32_t*>(workspace),
-          .partials = static_cast<uint8_t*>(workspace) + kCounterBytes,
+          .partials = workspace == nullptr ? nullptr : static_cast<uint8_t*>(workspace) + kCounterBytes,
           .scales_end = scales_end_of(cache)};
 }
 

@@ -69,6 +69,20 @@ TEST(Faults, ACopyLandsOnlyWhenWaitedFor) {
             "");
 }
 
+TEST(Faults, ATmaStoreReadsItsSourceOnlyWhenWaitedFor) {
+  alignas(16) static uint32_t target[4];
+  EXPECT_EQ(run(1, 1,
+                [](uint32_t tile) {
+                  store_shared(tile, 1);
+                  tma_bulk_store(target, tile, 16, 0);
+                  store_shared(tile, 2);
+                  EXPECT_EQ(target[0], kPoisoned);
+                  finish_tma_stores();
+                  EXPECT_EQ(target[0], 2);
+                }),
+            "");
+}
+
 TEST(Faults, AWgmmaRunsOnlyWhenWaitedFor) {
   EXPECT_EQ(run(1, 128,
                 [](uint32_t tile) {

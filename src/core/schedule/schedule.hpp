@@ -21,6 +21,7 @@ namespace lkv {
 constexpr int kTileTokens = 64;
 constexpr int kMaxGroupSize = 8;
 constexpr int kMaxInvariantSplits = 32;
+constexpr int kPassesTogether = 8;  // see Schedule::cost_of_several
 
 // What a further work item costs a block, in tiles.
 constexpr int kWorkItemCost = 3;
@@ -91,7 +92,7 @@ struct Schedule {
 
   Schedule() = default;
   Schedule(const Problem& problem, int32_t rows_a_block, int32_t resident_blocks)
-      : jobs(problem.sparse ? problem.q_tokens : problem.batch), block_rows(rows_a_block), resident(resident_blocks) {
+      : jobs(problem.jobs()), block_rows(rows_a_block), resident(resident_blocks) {
     const int64_t mean_rows = int64_t{problem.heads} * min(ceil_div(problem.q_tokens, max(jobs, 1)), problem.q_len);
     const int64_t row_blocks = max<int64_t>(ceil_div<int64_t>(mean_rows, block_rows), 1);
     const int64_t passes = ceil_div<int64_t>(row_blocks, min(kMaxGroupSize, resident_blocks));
@@ -164,7 +165,9 @@ struct Schedule {
 
   // Of the pass that starts at this row. One whose rows see nothing keeps a tile, so that they are written.
   [[nodiscard]] LKV_SHARED int32_t pass_tiles(const Job& job, int32_t first_row) const {
-    if (has_equal_passes(job)) return job.tiles();
+    return has_equal_passes(job) ? job.tiles() : seen_tiles(job, first_row);
+  }
+  [[nodiscard]] LKV_SHARED int32_t seen_tiles(const Job& job, int32_t first_row) const {
     const int32_t later_tokens = max(job.queries.count - 1 - by_heads(first_row + pass_rows() - 1), 0);
     return static_cast<int32_t>(ceil_div<uint32_t>(max(job.length - later_tokens, 1), kTileTokens));
   }
@@ -176,7 +179,21 @@ struct Schedule {
     if (has_equal_passes(job)) return int64_t{pass_cost(job.tiles())} * passes(rows.end - rows.first);
     int64_t sum = 0;
     LKV_KEEP_ROLLED
-    for (int32_t row = rows.first; row < rows.end; row += pass_rows()) sum += gap + pass_tiles(job, row);
+    for (int32_t row = rows.first; row < rows.end; row += kPassesTogether * pass_rows()) {
+      sum += cost_of_several(job, {row, rows.end});
+    }
+    return sum;
+  }
+
+  // Of the first kPassesTogether unequal passes of these rows. One thread adds up all of a job's, and would spend most
+  // of its time on latencies if it took them one by one.
+  [[nodiscard]] LKV_SHARED int32_t cost_of_several(const Job& job, RowRange rows) const {
+    int32_t sum = 0;
+    for (int32_t i = 0; i < kPassesTogether; ++i) {
+      const int32_t row = rows.first + i * pass_rows();
+      const int32_t cost = gap + seen_tiles(job, row);
+      sum += row < rows.end ? cost : 0;
+    }
     return sum;
   }
 

@@ -6,6 +6,7 @@
 #include "cuda/dequant/query.cuh"
 #include "cuda/warp.cuh"
 #include "gpu/combine.cuh"
+#include "gpu/idle_rows.cuh"
 
 namespace lkv::cuda {
 

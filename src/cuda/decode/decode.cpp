@@ -47,6 +47,7 @@ struct Kernel {
   int32_t (*block_rows)(const DecodeJob& job, const DeviceInfo& device);
   bool (*is_issue_bound)(const FormatRow& format);  // rather than by memory or power, so that every SM counts
   bool can_rehearse = false;
+  bool needs_workspace = true;
   void (*launch)(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream);
   decltype(&describe_cta_groups) describe = describe_cta_groups;
 };
@@ -63,8 +64,7 @@ std::string_view forced_name() {
 // Their time then goes to loading the query and merging partial results, so smaller blocks are faster, although more of
 // them read each tile. A forced kernel keeps its large blocks, so that tests reach them.
 bool is_short(const Problem& problem, int32_t block_rows, int32_t tiles_a_block, const DeviceInfo& device) {
-  const int64_t jobs = problem.sparse ? problem.q_tokens : problem.batch;
-  const int64_t row_blocks = jobs * ceil_div<int64_t>(query_rows(problem), block_rows);
+  const int64_t row_blocks = problem.jobs() * ceil_div<int64_t>(query_rows(problem), block_rows);
   return !problem.batch_invariant && forced_name().empty() && 2 * row_blocks <= device.sm_count &&
          row_blocks * most_tiles(problem) <= int64_t{tiles_a_block} * device.sm_count;
 }
@@ -118,9 +118,10 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .needs_wgmma = true,
      .obstacle = cluster::obstacle,
      .disadvantage = cluster::disadvantage,
-     // It uses no workspace. But a size must not fall as a shape grows into its range, so it asks for the least.
+     // A workspace's size must not fall as a shape grows into this kernel's range, so it asks for the least.
      .block_rows = [](const DecodeJob&, const DeviceInfo&) { return 16; },
      .is_issue_bound = [](const FormatRow&) { return true; },
+     .needs_workspace = false,
      .launch = cluster::launch,
      .describe = [](const Problem& problem, const Schedule&,
                     const DeviceInfo& device) { return cluster::describe(problem, device); }},
@@ -295,7 +296,7 @@ void launch_decode(const DecodeJob& job, const DeviceInfo& device, void* workspa
     if (plan.short_queries) plan.short_queries->launch(device, memory, stream);
     plan.main.launch(device, memory, stream);
   };
-  if (workspace != nullptr) return launch_all(workspace);
+  if (workspace != nullptr || !plan.main.kernel.needs_workspace) return launch_all(workspace);
   with_own_workspace(plan.workspace_bytes(), device, stream, std::ref(launch_all));
 }
 

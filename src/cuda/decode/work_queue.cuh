@@ -121,6 +121,29 @@ struct Start {
 
 LKV_SHARED bool takes_plain_path(const Call& call) { return call.plain && call.schedule.jobs <= kSchedulerWarps * 32; }
 
+// A job's entry in call.row_lengths. Making one only starts the loads.
+struct RowLength {
+  uint32_t low = 0;
+  uint32_t high = 0;
+
+  RowLength() = default;
+  __device__ RowLength(const Call& call, int index) {
+    const int32_t* words = call.row_lengths + (static_cast<uint32_t>(index) << int{call.has_wide_lengths});
+    low = words[0];
+    if (call.has_wide_lengths) high = words[1];
+  }
+
+  // 0 where it is not valid.
+  [[nodiscard]] __device__ int tokens(const Call& call) const {
+    return high == 0 && low <= static_cast<uint32_t>(call.row_tokens) ? static_cast<int>(low) : 0;
+  }
+};
+
+// A quick test, since it takes a hundred instructions to find a job.
+__device__ __forceinline__ bool may_have_tokens(const Call& call, int index) {
+  return call.row_lengths == nullptr || RowLength(call, index).low != 0;
+}
+
 // Each scheduler thread has this many neighbouring jobs.
 __device__ __forceinline__ int jobs_a_thread(const Schedule& schedule) {
   return ceil_div<uint32_t>(schedule.jobs, kSchedulerWarps * 32);
@@ -137,11 +160,14 @@ __device__ __forceinline__ Start schedule_any_call(const Call& call, const auto&
   const int first = static_cast<int>(threadIdx.x) * each;
   const int end = min(first + each, schedule.jobs);
 
-  // Counting down leaves the thread's first job at hand, which is the only one in all but large batches.
+  // Counting down leaves the thread's first job with tokens at hand, which is the only one in all but large batches.
   Job job;
+  int index = first;
   int64_t cost = 0;
   LKV_KEEP_ROLLED
-  for (int index = end - 1; index >= first; --index) {
+  for (int next = end - 1; next >= first; --next) {
+    if (each > 1 && !may_have_tokens(call, next)) continue;
+    index = next;
     job = schedule.job(problem, index);
     cost += schedule.cost(problem, index, job);
   }
@@ -158,7 +184,6 @@ __device__ __forceinline__ Start schedule_any_call(const Call& call, const auto&
   int64_t origin = warp_sum(lane < warp ? other : 0) + through - cost;
   if (threadIdx.x == 0 && begin >= total_cost) publish(work, total_cost, range_cost);
   if (begin < origin || begin >= origin + cost) return {};
-  int index = first;
   LKV_KEEP_ROLLED
   for (; index + 1 < end && origin + (cost = schedule.cost(problem, index, job)) <= begin; origin += cost) {
     job = schedule.job(problem, ++index);
@@ -205,7 +230,7 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, const aut
   const Problem& problem = call.problem;
   const auto index = static_cast<int>(threadIdx.x);
   if (call.has_lengths) ptx::pdl_wait();
-  const int length = call.row_lengths != nullptr && index < schedule.jobs ? call.row_lengths[index] : 0;
+  const auto length = call.row_lengths != nullptr && index < schedule.jobs ? RowLength(call, index) : RowLength();
 
   const int warp = warp_index();
   const int lane = lane_index();
@@ -222,7 +247,7 @@ __device__ __forceinline__ Start schedule_plain_call(const Call& call, const aut
   prepared();
   if (warp >= scheduler_warps) return {};
 
-  if (static_cast<uint32_t>(length) <= static_cast<uint32_t>(call.row_tokens)) job.length += length;
+  job.length += length.tokens(call);
   if (For == Calls::kAny && !(job.queries.valid && rows > 0 && schedule.takes_job_of(rows))) job.length = 0;
   const bool has_several_passes = For == Calls::kAny && job.length > 0 && rows > schedule.pass_rows();
   int tiles = __reduce_add_sync(kAllLanes, job.tiles());
@@ -322,13 +347,19 @@ __device__ __forceinline__ void prologue(const Call& call, WorkQueue<Warps>& wor
 
 // The first job from `index` on that may have tiles. One thread would take long to pass over empty jobs by itself.
 template <int Warps>
-__device__ __forceinline__ int skip_empty_jobs(const Schedule& schedule, const WorkQueue<Warps>& work, int index) {
+__device__ __forceinline__ int skip_empty_jobs(const Call& call, const WorkQueue<Warps>& work, int index) {
+  const Schedule& schedule = call.schedule;
   if (schedule.jobs <= 32) return index;
   const int each = jobs_a_thread(schedule);
   LKV_KEEP_ROLLED
   for (int thread = index / each; thread * each < schedule.jobs; thread = (thread | 31) + 1) {
     const uint32_t busy = work.warp_tiles[thread / 32].busy_lanes >> thread % 32;
-    if (busy != 0) return max(index, (thread + __ffs(busy) - 1) * each);
+    if (busy == 0) continue;
+    const int first = (thread + __ffs(busy) - 1) * each;
+    index = max(index, first);
+    LKV_KEEP_ROLLED
+    while (index + 1 < min(first + each, schedule.jobs) && !may_have_tokens(call, index)) ++index;
+    return index;
   }
   return schedule.jobs;
 }
@@ -357,7 +388,7 @@ __device__ __forceinline__ bool start_scheduler(const Call& call, WorkQueue<Warp
 template <int Warps>
 __device__ __forceinline__ bool queue_next_item(const Call& call, const auto& schedule, WorkQueue<Warps>& work,
                                                 const PipelineState<WorkQueue<Warps>::kDepth>& cursor) {
-  work.scheduler.advance(call.problem, schedule, [&](int index) { return skip_empty_jobs(schedule, work, index); });
+  work.scheduler.advance(call.problem, schedule, [&](int index) { return skip_empty_jobs(call, work, index); });
   work.queue[cursor.index] = {work.scheduler.item, work.scheduler.slot(call.problem, call.schedule),
                               work.scheduler.item.first_tile == 0};
   signal(work.queued[cursor.index]);

@@ -59,6 +59,7 @@ struct SlabOperands {
 template <Format Id, class Row = GlobalRow>
 class RowReader {
   using Address = typename Row::Address;
+  using ScalesAddress = decltype(Row::scales);
   static constexpr bool kHasFixedWidths = format_row(Id).has_fixed_widths();
   static constexpr int kFirstRopeSlab = kLatentSlabs - format_row(Id).value_tail / kSlabColumns;
 
@@ -137,7 +138,7 @@ class RowReader {
     for (int i = 0; i < kWords; i += kTogether) Row::template load_words<kTogether>(codes.words + i, from + 4 * i);
   }
 
-  __device__ static void load_scale(Address from, SlabCodes& codes) {
+  __device__ static void load_scale(ScalesAddress from, SlabCodes& codes) {
     if constexpr (kHasFloatScales) {
       Row::template load_words<1>(&codes.scale, from);
     } else if constexpr (kHasBlockScales) {
@@ -183,7 +184,7 @@ class RowReader {
 
   Address latent_;
   Address rope_;
-  Address scales_;
+  ScalesAddress scales_;
   int upper_columns_ = kHalfSlabs * kSlabColumns;  // where the second half of the latent slabs starts
   int rope_scale_ = 0;
 };

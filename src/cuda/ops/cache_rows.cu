@@ -10,15 +10,7 @@ namespace {
 // Blocks that take one task each balance best. Past this many they loop, so no grid limit bounds a call.
 constexpr int64_t kMostGatherBlocks = 1 << 16;
 
-// Before Hopper, ptxas would spill to fit two more blocks on an SM. 0 leaves the choice to it.
-#if __CUDA_ARCH__ < 900
-constexpr int kAppendBlocksPerSm = 10;
-#else
-constexpr int kAppendBlocksPerSm = 0;
-#endif
-
-__global__ __launch_bounds__(kMaxRowThreads,
-                             kAppendBlocksPerSm) void append_rows(const __grid_constant__ gpu::AppendCall call) {
+__global__ __launch_bounds__(kMaxRowThreads) void append_rows(const __grid_constant__ gpu::AppendCall call) {
   gpu::append<Warp>(call);
 }
 

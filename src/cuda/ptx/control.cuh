@@ -19,6 +19,13 @@ __device__ __forceinline__ void pdl_wait() {
 #endif
 }
 
+// A loop, since nanosleep may take twice as long as it is asked to.
+__device__ __forceinline__ void pause(uint32_t clocks) {
+  const auto start = static_cast<uint32_t>(clock());
+  while (static_cast<uint32_t>(clock()) - start < clocks) {
+  }
+}
+
 // True in one lane of a whole warp, from sm_90. Under a test of the lane's number, a bulk copy becomes a loop.
 __device__ __forceinline__ bool elect() {
   uint32_t elected;

@@ -73,6 +73,18 @@ __device__ __forceinline__ void tma_bulk_copy(uint32_t to, const void* from, uin
       : "memory");
 }
 
+// The other way, and without an mbarrier.
+__device__ __forceinline__ void tma_bulk_store(void* to, uint32_t from, uint32_t bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to), "r"(from),
+               "r"(bytes), "l"(policy)
+               : "memory");
+}
+
+// Waits until this thread's stores so far have read their sources.
+__device__ __forceinline__ void finish_tma_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // Copies the map's box from `corner`, innermost axis first, to a multiple of 128. What lies outside the tensor arrives
 // as zeros and counts among the bytes. The map is in a __grid_constant__ parameter.
 __device__ __forceinline__ void tma_tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4],

@@ -1,5 +1,6 @@
 // Split-KV's combine, in a kernel of its own. Only a kernel's end is known to make one die's writes visible to another.
 #include "gpu/combine.cuh"
+#include "gpu/idle_rows.cuh"
 #include "hip/decode/arguments.hpp"
 #include "hip/wave.cuh"
 

@@ -14,6 +14,13 @@ Chunk start_chunk(uint32_t to, const void* from, uint32_t size, uint32_t valid, 
   return chunk;
 }
 
+void check_bulk_copy(const void* global, uint32_t bytes, Site at) {
+  require_capability(90, at);
+  check_global(global, 16, at);
+  if (bytes == 0 || bytes % 16 != 0)
+    fault(at, text("a bulk copy's size is ", bytes, ", not a positive multiple of 16"));
+}
+
 }  // namespace
 
 void pdl_wait() { running->block->may_touch_global = true; }
@@ -96,12 +103,20 @@ void send_to_block(uint32_t to, const void* from, uint32_t bytes, uint32_t barri
 }
 
 void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at) {
-  require_capability(90, at);
-  check_global(from, 16, at);
-  if (bytes == 0 || bytes % 16 != 0)
-    fault(at, text("a bulk copy's size is ", bytes, ", not a positive multiple of 16"));
+  check_bulk_copy(from, bytes, at);
   Mbarrier& state = mbarrier_at(barrier, at);
   for (uint32_t i = 0; i < bytes; i += 16) send(state, to + i, static_cast<const uint8_t*>(from) + i, at);
+}
+
+void tma_bulk_store(void* to, uint32_t from, uint32_t bytes, Site at) {
+  check_bulk_copy(to, bytes, at);
+  std::memset(to, kPoison, bytes);
+  running->stores.emplace_back(to, std::span(shared_at(from, bytes, 16, at), bytes));
+}
+
+void finish_tma_stores() {
+  for (const auto& [to, from] : running->stores) std::memcpy(to, from.data(), from.size());
+  running->stores.clear();
 }
 
 }  // namespace lkv::emulator

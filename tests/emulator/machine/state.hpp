@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/error.hpp"
@@ -52,6 +53,7 @@ struct Thread {
   std::vector<Chunk> copies;
   size_t landed = 0;
   std::vector<size_t> group_ends;
+  std::vector<std::pair<void*, std::span<const uint8_t>>> stores;  // by TMA, and not yet waited for
 };
 
 struct Product {

@@ -77,10 +77,8 @@ const Residency& residency(const DeviceInfo& device) {
   return found[device.index];
 }
 
-int64_t jobs_of(const Problem& problem) { return problem.sparse ? problem.q_tokens : problem.batch; }
-
 Division divide_by_rows(const Problem& problem, const DeviceInfo& device, int32_t rows, int32_t blocks) {
-  const auto jobs = static_cast<int32_t>(jobs_of(problem));
+  const int32_t jobs = problem.jobs();
   const int32_t row_blocks = max(ceil_div(static_cast<int32_t>(gpu::query_rows(problem)), rows), 1);
   while (blocks > 1 && residency(device)[blocks] < int64_t{jobs} * row_blocks) --blocks;
   const int32_t steps = max(ceil_div(gpu::row_tokens_of(problem), kStepTokens), 1);
@@ -138,7 +136,7 @@ const char* obstacle(const DecodeJob& job) {
   if (instance_for(job) == nullptr) return "it doesn't read this format, or this pair of them";
   if (problem.cache.latent_dim != 512) return "it takes only 512 latent values";
   if (problem.q_type == Scalar::kFp16) return "it takes no fp16 query";
-  if (jobs_of(problem) == 0 || max(jobs_of(problem), gpu::query_rows(problem)) > kMaxGridAxis) {
+  if (problem.jobs() == 0 || max<int64_t>(problem.jobs(), gpu::query_rows(problem)) > kMaxGridAxis) {
     return "it takes from 1 to 65,535 requests, and as many query rows";
   }
   const char* first = source_obstacle(problem);

@@ -56,13 +56,19 @@ __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_constant__ Ar
     loader.start_lookups();
     merger.open_inbox();
     Job job{.request = position.request};
-    job.queries = call.problem.sparse ? QuerySpan{position.token, 1} : call.problem.queries_of(position.request);
-    job.valid = loader.read_lengths() && job.queries.valid;
+    const PendingQueries queries(call.problem, position);
+    job.valid = loader.read_lengths();
     job.length = loader.length();
     loader.template load<true>(0, ptx::shared_address(shared.stages[place.team][0]));
+    job.queries = queries.span();
+    job.valid &= job.queries.valid;
     // Loads are served in order, so the query comes before the rows that are not needed yet.
     const QueryStager<T> stager(call, job, first_row, place);
     loader.load(1, ptx::shared_address(shared.stages[place.team][1]));
+    if (place.warp == 0) {
+      const bool has_padding = queries.has_padding();
+      if (lane_index() == 0) shared.queries.has_padding = has_padding;
+    }
     stager.store(job, shared);
     ptx::cluster_wait();
     __syncthreads();
@@ -74,7 +80,7 @@ __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_constant__ Ar
     if (static_cast<int>((pass + 1) * gridDim.y + blockIdx.y) * T::kRows >= uniform(shared.queries.job_rows)) break;
     __syncthreads();
   }
-  if (call.problem.qo_indptr && blockIdx.x == 0 && blockIdx.y == 0) {
+  if (blockIdx.x == 0 && blockIdx.y == 0 && shared.queries.has_padding) {
     gpu::fill_padding<Warp>(call, static_cast<int>(blockIdx.z) * Warp::count() + Warp::index(),
                             static_cast<int>(gridDim.z) * Warp::count());
   }

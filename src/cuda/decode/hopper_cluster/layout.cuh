@@ -93,6 +93,7 @@ struct Queries {
   float score_scale;   // in base 2
   float output_scale;
   int32_t job_rows;
+  bool has_padding;
 };
 
 // Each block's partial result for the strips that this block merges.

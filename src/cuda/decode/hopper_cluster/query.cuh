@@ -1,9 +1,40 @@
 // Staging a block of query rows, and all else that depends on a row's place in the call. A warp takes one row.
 #pragma once
 
-#include "cuda/decode/hopper_cluster/layout.cuh"
+#include "cuda/decode/hopper_cluster/loader.cuh"
 
 namespace lkv::cuda::cluster {
+
+// A job's query tokens. Making this only starts one load, whose lanes take the entries of qo_indptr around the job's
+// and at both ends.
+class PendingQueries {
+ public:
+  __device__ PendingQueries(const Problem& problem, JobPlace job) : problem_(problem), job_(job) {
+    if (!problem.qo_indptr) return;
+    const int lane = lane_index();
+    const int index = lane < 2 ? job.request + lane : lane % 2 * problem.batch;
+    entry_ = {static_cast<const uint8_t*>(problem.qo_indptr.data) + int64_t{index} * bytes(), bytes()};
+  }
+
+  [[nodiscard]] __device__ QuerySpan span() const {
+    if (!problem_.qo_indptr) return problem_.sparse ? QuerySpan{job_.token, 1} : QuerySpan{0, problem_.q_len};
+    return problem_.queries_between(Warp::shuffle(entry(), 0), Warp::shuffle(entry(), 1));
+  }
+
+  // Whether some of the call's query tokens belong to no job.
+  [[nodiscard]] __device__ bool has_padding() const {
+    const int lane = lane_index();
+    return problem_.qo_indptr && __any_sync(kAllLanes, lane >= 2 && entry() != lane % 2 * problem_.q_tokens);
+  }
+
+ private:
+  [[nodiscard]] __device__ uint32_t bytes() const { return problem_.qo_indptr.wide ? 8 : 4; }
+  [[nodiscard]] __device__ int32_t entry() const { return entry_.saturated(bytes()); }
+
+  const Problem& problem_;
+  JobPlace job_;
+  PendingIndex entry_;
+};
 
 template <class T>
 class QueryStager {

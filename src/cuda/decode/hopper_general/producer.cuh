@@ -3,6 +3,7 @@
 
 #include "cuda/decode/general/team.cuh"
 #include "cuda/decode/hopper_general/stages.cuh"
+#include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/thread_copy.cuh"
 
@@ -34,6 +35,9 @@ class Producer {
   }
 
  private:
+  // In clocks, for the first team's first tile. Memory would otherwise deliver both teams' together, and later.
+  static constexpr uint32_t kHeadStart = 1600;
+
   // Each team rehearses the format of one cache.
   __device__ void pass_stage_on() const {
     if (first_row_ + lane_index() == 0) shared_.labels[team_] = {team_, 0};
@@ -55,6 +59,7 @@ class Producer {
       const StageLayout& layout = layouts_.of[cache];
       const StagedRow first = staged_row(shared_.stages[team_], layout, first_row_);
       wait(shared_.empty[team_], ++uses_ % 2);
+      if (team_ > 0 && uses_ == 1) ptx::pause(kHeadStart);
       copy_rows(first.latent, layout.row_bytes, bits_as<uint64_t>(row.latent));
       copy_scales(first.scales + lane_index() * layout.scale_stride, layout.scale_words, row.scales);
       shared_.stages[team_].biases[first_row_ + lane_index()] = place.bias();

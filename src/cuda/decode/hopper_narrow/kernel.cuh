@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_narrow/producer.cuh"
+#include "cuda/decode/hopper_narrow/row_filler.cuh"
 #include "cuda/decode/hopper_narrow/score.cuh"
 #include "cuda/decode/hopper_narrow/value.cuh"
 #include "cuda/launch.hpp"
@@ -70,7 +71,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
       run_producer<T>(call, copy, maps, shared, producer);
     } else {
       run_tile_scheduler(call, call.schedule, shared.work);
-      gpu::fill_idle_rows<Warp>(call, call.schedule);
+      fill_idle_rows<T>(call, shared);
     }
     return;
   }

@@ -91,6 +91,8 @@ struct Traits : FormatTraits<Id> {
   static constexpr bool kChecksOnDemand = Cache::kMxScales;
   // 16-bit rows are operands as they are. They lie in the 128-byte swizzle, and both products take them by ldmatrix.
   static constexpr bool kSwizzled = !kQuantized;
+  // See row_filler.cuh. Beside expanded bytes, its row would take the room of a stage.
+  static constexpr bool kFillsByTma = !kExpands;
   using Maps = std::conditional_t<kSwizzled, TensorMaps, NoMaps>;
 
   static constexpr int kValueRegisters = kRows > 16 ? 112 : kExpands && kScoreGroups == 2 ? 88 : 96;
@@ -133,6 +135,7 @@ struct Traits : FormatTraits<Id> {
     uint64_t handoff_full[kMaxStages];
     uint64_t handoff_empty[kMaxStages];
     uint64_t query_sync;
+    uint4 idle_row[kFillsByTma ? kLatent / kPacketColumns : 1];
   };
 
   // A pipeline stage is a tile's place in the ring of rows, and its metadata. Where the value warps read the rows

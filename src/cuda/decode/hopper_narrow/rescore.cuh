@@ -1,8 +1,10 @@
-// The score product again with bf16 operands, for a tile whose range is beyond those in fp16. It reads the rows and the
-// query from global memory.
+// The score product again with bf16 operands, for a tile whose range is beyond those in fp16. It reads the codes from
+// their stage, and the query and any e8m0 scales from global memory.
 #pragma once
 
 #include "cuda/decode/common.cuh"
+#include "cuda/decode/hopper_narrow/tiles.cuh"
+#include "cuda/decode/staged_row.cuh"
 #include "cuda/dequant/row_reader.cuh"
 #include "cuda/ptx/matrix.cuh"
 
@@ -22,36 +24,53 @@ __device__ __forceinline__ void add_octet_product(float (&sums)[4], const Pairs&
   }
 }
 
+// The job's token that lies in this row of the ring.
+template <class T>
+__device__ __forceinline__ auto ring_row(const Call& call, const RowCopy& copy, const typename T::Shared& shared,
+                                         const Job& job, int token, int row) {
+  const uint32_t latent = latent_rows(shared, copy).at(row);
+  const uint32_t rope = rope_rows(shared, copy).at(row);
+  if constexpr (T::kMxScales) {
+    const TokenPlace place = locate(call, job, token);
+    return StagedCodes<const uint8_t*>{
+        latent, rope, place.live ? call.problem.cache.scales.row(place.page, place.offset) : zero_row()};
+  } else {
+    return StagedRow{latent, rope, latent + T::kLatent};
+  }
+}
+
 // A whole warp gives the scores, in base 2, of Blocks times eight query rows from `first_row` on. Each thread passes
-// the first of its two tokens, which are 8 apart. The scores start as zeros, and lie as mma's sums do.
-template <Format Id, int Blocks>
-__device__ __forceinline__ void rescore(const Call& call, const WorkItem& item, int token, int first_row,
+// the rows of its two tokens. The scores start as zeros, and lie as mma's sums do.
+template <class T, class Row, int Blocks>
+__device__ __forceinline__ void rescore(const Call& call, const WorkItem& item, const Row (&rows)[2], int first_row,
                                         float (&scores)[Blocks][4]) {
-  using Reader = RowReader<Id>;
+  using Reader = RowReader<T::kFormat, Row>;
   const Problem& problem = call.problem;
   const CacheView& cache = problem.cache;
   const auto lane = static_cast<int>(pinned(lane_index()));
-  const TokenPlace places[2] = {locate(call, item.job, token), locate(call, item.job, token + 8)};
+  const Reader readers[2] = {{cache, rows[0], lane % 4}, {cache, rows[1], lane % 4}};
+  const uint8_t* queries[Blocks] = {};
   uint32_t nan_marks = 0;
   LKV_KEEP_ROLLED
-  for (int slab = 0; slab < kMaxSlabs; ++slab) {
-    // The addresses are worked out anew for each slab, which takes fewer registers.
-    SlabCodes codes[2];
-#pragma unroll
-    for (int t = 0; t < 2; ++t) {
-      const GlobalRow row(cache, places[t].page, pinned(places[t].offset));
-      Reader(cache, places[t].live ? row : GlobalRow(), lane % 4).fetch(slab, codes[t]);
-    }
+  for (int slab = 0; slab < kMaxSlabs; slab = slab + 1 == T::kLatent / kSlabColumns ? kLatentSlabs : slab + 1) {
     const bool is_rope = slab == kLatentSlabs;
-    const int column = (is_rope ? 0 : slab * kSlabColumns) + lane % 4 * kLaneColumns;
+    if (slab == 0 || is_rope) {
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) {
+        const QueryRow query(call, item.job, item.first_row + min(first_row + 8 * block + lane / 4, item.rows - 1));
+        queries[block] = query.in(is_rope ? problem.q_rope : problem.q_latent);
+      }
+    }
+    const int column = slab % kLatentSlabs * kSlabColumns + lane % 4 * kLaneColumns;
     uint4 octets[Blocks][2] = {};
+    SlabCodes codes[2] = {};
+    if (!is_rope || column < cache.rope_dim) {
 #pragma unroll
-    for (int block = 0; block < Blocks; ++block) {
-      const QueryRow query(call, item.job, item.first_row + min(first_row + 8 * block + lane / 4, item.rows - 1));
-      const uint8_t* row = query.in(is_rope ? problem.q_rope : problem.q_latent);
-      if (column >= (is_rope ? cache.rope_dim : cache.latent_dim)) continue;
+      for (int i = 0; i < 2 * Blocks; ++i) {
+        octets[i / 2][i % 2] = load_query_octet(queries[i / 2], column + i % 2 * 8, problem.q_type);
+      }
 #pragma unroll
-      for (int o = 0; o < 2; ++o) octets[block][o] = load_query_octet(row, column + 8 * o, problem.q_type);
+      for (int t = 0; t < 2; ++t) readers[t].fetch(slab, codes[t]);
     }
 
     const SlabOperands keys[2] = {Reader::widen(slab, codes[0], nan_marks), Reader::widen(slab, codes[1], nan_marks)};

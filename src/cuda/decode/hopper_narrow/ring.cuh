@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_narrow/tiles.cuh"
+#include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace lkv::cuda::narrow {
@@ -58,14 +59,18 @@ class RingWriter {
   }
 
  protected:
-  // Waits until the stage is free, and tells its barrier how many bytes to expect. In the first pass over the ring, the
-  // producers issue their copies in tile order, so that the consumers can start on the first tile while the others
-  // arrive. Single rows take so long to issue that this order isn't worth waiting for.
+  // In the first pass over the ring, all blocks ask for rows at once, and memory would deliver a block's tiles
+  // together. So each tile gets a head start of so many clocks, and the consumers work on it while the next arrives.
+  // Single rows take about that long to issue.
+  static constexpr uint32_t kHeadStart = min(2 * T::kRowBytes, 1000);
+
+  // Waits until the stage is free, and tells its barrier how many bytes to expect.
   __device__ void acquire_stage(int rows) const {
     if (!first_pass_) {
       wait((T::kExpands ? shared_.stage_empty : shared_.handoff_empty)[stage_.index], stage_.phase ^ 1);
-    } else if (stage_.index > 0 && copy_.runs) {
+    } else if (stage_.index > 0) {
       wait(shared_.first_issued[stage_.index - 1], 0);
+      if (copy_.runs) ptx::pause(kHeadStart);
     }
     if (lane_index() == 0) ptx::mbarrier_expect(full_barrier(), rows * copy_.row_bytes);
     __syncwarp();

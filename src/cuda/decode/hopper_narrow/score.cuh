@@ -13,6 +13,7 @@ class ScoreConsumer {
  public:
   __device__ ScoreConsumer(const Call& call, const RowCopy& copy, typename T::Shared& shared, int warp)
       : call_(call),
+        copy_(copy),
         shared_(shared),
         group_(warp / kGroupWarps),
         warp_(warp % kGroupWarps),
@@ -61,22 +62,24 @@ class ScoreConsumer {
     load_rows(scores.factors, shared_.query_factors);
     const auto summary = ptx::load_shared<TileSummary>(ptx::shared_address(&tokens.metadata.summary));
     const Scaling scaling = read_scales(tokens, summary, handoff, scores.magnitudes);
-    // The row maxima come from the previous tile, which another warpgroup has. This wait overlaps the last wgmma.
-    const PipelineState<T::kHandoffs> before = places_before(handoff_, 1);
-    wait(shared_.handoff_full[before.index], before.phase);
-    const typename Softmax<T>::Previous previous(shared_.handoffs[before.index], warp_);
+    const bool inexact = T::kQuantized && scaling.largest_factor * inverse_safe_factor_ > 1;
+    const bool masks = ((summary.live[0] & summary.live[1]) != kAllLanes) | (tile >= first_masked_tile_);
+    const bool is_usual = !__any_sync(kAllLanes, inexact | masks);
+    // This wait overlaps the last wgmma. But it must follow any scoring again, or the warpgroups would take turns at
+    // it.
+    typename Softmax<T>::Previous previous;
+    if (is_usual || !T::kQuantized) previous = wait_for_previous();
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     add_parts(sums, scaling, scores.sums);
 
-    const bool inexact = T::kQuantized && scaling.largest_factor * inverse_safe_factor_ > 1;
-    const bool masks = ((summary.live[0] & summary.live[1]) != kAllLanes) | (tile >= first_masked_tile_);
-    if (__any_sync(kAllLanes, inexact | masks)) {
+    if (!is_usual) {
       const auto token = static_cast<int>(pinned(token_));
       scores.apply_factors();
       if constexpr (T::kQuantized) {
         if (__any_sync(kAllLanes, inexact)) [[unlikely]]
-          score_again(item, tile * kTileTokens + token, handoff, scores.sums);
+          score_again(item, tile, token, handoff, scores.sums);
+        previous = wait_for_previous();
       }
       mask(summary, tile, token, scores.sums);
     }
@@ -91,6 +94,13 @@ class ScoreConsumer {
     signal(shared_.handoff_full[handoff_.index]);
     stage_.step(T::kScoreGroups);
     handoff_.step(T::kScoreGroups);
+  }
+
+  // The row maxima come from the previous tile, which another warpgroup has.
+  [[nodiscard]] __device__ typename Softmax<T>::Previous wait_for_previous() const {
+    const PipelineState<T::kHandoffs> before = places_before(handoff_, 1);
+    wait(shared_.handoff_full[before.index], before.phase);
+    return {shared_.handoffs[before.index], warp_};
   }
 
   // Both barriers are tested before either is waited for, since the latencies of two tests overlap and those of two
@@ -220,15 +230,20 @@ class ScoreConsumer {
   }
 
   // The new scores wait in the thread's part of the handoff, which is not yet in use, since registers are short.
-  __device__ void score_again(const WorkItem& item, int token, Handoff& handoff, float (&scores)[T::kSums]) const {
+  __device__ void score_again(const WorkItem& item, int tile, int token, Handoff& handoff,
+                              float (&scores)[T::kSums]) const {
     const auto place_of = [&](int row) {
       return ptx::shared_address(&(row % 16 == 0 ? handoff.weights : handoff.residuals)[warp_][row / 16][lane_index()]);
+    };
+    const auto row_of = [&](int own) {
+      return ring_row<T>(call_, copy_, shared_, item.job, tile * kTileTokens + static_cast<int>(pinned(own)),
+                         stage_.row(static_cast<int>(pinned(own))));
     };
     constexpr int kBlocks = T::kRows == 16 && T::kLatent == 512 ? 2 : 1;
     LKV_KEEP_ROLLED
     for (int row = 0; row < T::kRows; row += 8 * kBlocks) {
       float fours[kBlocks][4] = {};
-      if (row < uniform(item.rows)) rescore<T::kFormat>(call_, item, token, row, fours);
+      if (row < uniform(item.rows)) rescore<T>(call_, item, {row_of(token), row_of(token + 8)}, row, fours);
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         ptx::store_shared(place_of(row + 8 * i), float4{fours[i][0], fours[i][1], fours[i][2], fours[i][3]});
@@ -243,6 +258,7 @@ class ScoreConsumer {
   }
 
   const Call& call_;
+  const RowCopy& copy_;
   typename T::Shared& shared_;
   int group_;
   int warp_;   // within the group

@@ -44,6 +44,7 @@ class Softmax {
     Rows row_maxes;
     bool checks_underflow;
 
+    Previous() = default;
     __device__ Previous(const Handoff& handoff, int warp)
         : checks_underflow(!T::kChecksOnDemand ||
                            ptx::load_shared<Loss>(ptx::shared_address(&handoff.losses[warp])) != kUnchecked) {

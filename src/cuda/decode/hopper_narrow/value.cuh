@@ -114,6 +114,14 @@ class ValueConsumer {
         }
         signal(shared_.handoff_empty[handoff_.index]);
         multiply(fetched[kGroupWarps - 1], output);
+      } else if (T::kExpands && !is_lossy(load_losses(handoff), output)) {
+        // The score warps are waiting for this handoff, so it is released before its last product.
+#pragma unroll
+        for (int step = 0; step < kGroupWarps; ++step) {
+          fetch(handoff, handoff.weights, step, fetched[step]);
+          if (step == kGroupWarps - 1) signal(shared_.handoff_empty[handoff_.index]);
+          multiply(fetched[step], output);
+        }
       } else {
         add_step_by_step(item, handoff, output);
       }

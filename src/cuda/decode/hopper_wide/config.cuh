@@ -32,13 +32,13 @@ __device__ __forceinline__ uint32_t thread_number() {
 }
 __device__ __forceinline__ uint32_t lane() { return thread_number() % 32; }
 
-template <Format Id>
+// Quantized caches are dequantized to bf16, which has the range of every block scale. Codes without block scales fit
+// fp16 too, and become that beside an fp16 query.
+template <Format Id, Element Operand = format_row(Id).latent.codec == Codec::kFp16 ? Element::kF16 : Element::kBf16>
 struct Traits : FormatTraits<Id> {
-  using Cache = FormatTraits<Id>;
   // A code times a float32 scale may not fit a bf16. Such a tile takes an extra stage, for what the rounding loses.
-  static constexpr bool kResiduals = Cache::kFloatScales;
-  // Quantized caches are dequantized to bf16, which has the range of every block scale.
-  static constexpr Element kOperand = Cache::kQuantized ? Element::kBf16 : Cache::Latent::kOperand;
+  static constexpr bool kResiduals = FormatTraits<Id>::kFloatScales;
+  static constexpr Element kOperand = Operand;
 };
 
 }  // namespace lkv::cuda::wide

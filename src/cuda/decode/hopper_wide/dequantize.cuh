@@ -1,4 +1,4 @@
-// Dequantizing a group's codes in place, to bf16, which has the range of every block scale.
+// Dequantizing a group's codes in place, to 16-bit operands.
 #pragma once
 
 #include "cuda/decode/hopper_wide/tiles.cuh"
@@ -10,15 +10,17 @@ __device__ __forceinline__ float2 scaled(float2 x, uint32_t scale) {
   return {x.x * __uint_as_float(scale), x.y * __uint_as_float(scale)};
 }
 
-// Converting through fp16 and float keeps the NaN code a NaN. Moving the bits into place would need a separate test for
-// that code, and then takes no fewer instructions.
+// pack(two codes, as an fp16 pair) gives their operands.
 template <class Pack>
 __device__ __forceinline__ uint4 dequantize_e4m3(uint32_t first, uint32_t second, Pack pack) {
   const uint2 low = ptx::f16x4_from_e4m3x4(first);
   const uint2 high = ptx::f16x4_from_e4m3x4(second);
-  return {pack(ptx::floats_from_f16x2(low.x)), pack(ptx::floats_from_f16x2(low.y)),
-          pack(ptx::floats_from_f16x2(high.x)), pack(ptx::floats_from_f16x2(high.y))};
+  return {pack(low.x), pack(low.y), pack(high.x), pack(high.y)};
 }
+
+// Converting through fp16 and float keeps the NaN code a NaN. Moving the bits into place would need a separate test for
+// that code, and then takes no fewer instructions.
+__device__ __forceinline__ uint32_t bf16_from_f16(uint32_t pair) { return round_to_bf16(ptx::floats_from_f16x2(pair)); }
 
 // With its bits moved into a bf16's sign, two lowest exponent bits and highest fraction bit, an e2m1 code reads as
 // 2^-126 times its value. Up to this E8M0 scale, which is 2, one bf16 factor can both undo that and apply the scale.
@@ -64,9 +66,11 @@ class Dequantizer {
   __device__ Dequantizer(StageTile group, Wait wait) : group_(group), wait_(wait) {}
 
   // e4m3 codes without block scales, in the latent and the rope part.
+  template <Element Operand>
   __device__ void e4m3() const {
-    bytes<kSlabs>([](int /*block*/) { return 0U; },
-                  [](float2 codes, uint32_t /*scale*/) { return round_to_bf16(codes); });
+    bytes<kSlabs, Operand == Element::kF16>(
+        [](int /*block*/) { return 0U; },
+        [](uint32_t codes, uint32_t /*scale*/) { return Operand == Element::kF16 ? codes : bf16_from_f16(codes); });
   }
 
   // The next three take e4m3 codes with float32 block scales. Each lane passes its row's scale of block quarter().
@@ -117,12 +121,15 @@ class Dequantizer {
 
   template <class Pack>
   __device__ void blocks(uint32_t scale, Pack pack) const {
-    bytes<kRopeSlab>([&](int block) { return __shfl_sync(kAllLanes, scale, group_row() + kGroupRows * block); }, pack);
+    bytes<kRopeSlab, false>(
+        [&](int block) { return __shfl_sync(kAllLanes, scale, group_row() + kGroupRows * block); },
+        [&](uint32_t codes, uint32_t factor) { return pack(ptx::floats_from_f16x2(codes), factor); });
   }
 
   // A step makes one slab. scale_of(block) gives the scale of kDsBlock values, and pack(two codes, their scale) their
-  // bf16 pair. The __syncwarp() keeps a lane from overwriting codes that another has yet to load.
-  template <int Slabs, class ScaleOf, class Pack>
+  // bf16 pair. The __syncwarp() keeps a lane from overwriting codes that another has yet to load. Loading the next
+  // step's codes late saves four registers.
+  template <int Slabs, bool LoadsLate, class ScaleOf, class Pack>
   __device__ void bytes(ScaleOf scale_of, Pack pack) const {
     constexpr int kBlockSlabs = kDsBlock / kSlabColumns;
     uint32_t scale = scale_of(0);
@@ -131,11 +138,12 @@ class Dequantizer {
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
       const uint4 codes = next;
-      const auto pack_here = [&pack, scale](float2 pair) { return pack(pair, scale); };
+      const auto pack_here = [&pack, scale](uint32_t pair) { return pack(pair, scale); };
       __syncwarp();
-      if (slab + 1 < Slabs) next = load<8>(slab + 1);
+      if (slab + 1 < Slabs && !LoadsLate) next = load<8>(slab + 1);
       if (slab + 1 < Slabs && (slab + 1) % kBlockSlabs == 0) scale = scale_of((slab + 1) / kBlockSlabs);
       store(slab, DequantizedOctets::of_one_slab(), 0, dequantize_e4m3(codes.x, codes.y, pack_here));
+      if (slab + 1 < Slabs && LoadsLate) next = load<8>(slab + 1);
       store(slab, DequantizedOctets::of_one_slab(), 1, dequantize_e4m3(codes.z, codes.w, pack_here));
     }
   }

@@ -51,9 +51,14 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
 
 template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
-  using T = Traits<Id>;
   const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(Shared)};
-  cuda::launch<decode<T>>(shape, device, stream, call, tensor_maps_of(call.problem));
+  const TensorMaps maps = tensor_maps_of(call.problem);
+  if constexpr (FormatTraits<Id>::kTensorScale) {
+    if (call.problem.q_type == Scalar::kFp16) {
+      return cuda::launch<decode<Traits<Id, Element::kF16>>>(shape, device, stream, call, maps);
+    }
+  }
+  cuda::launch<decode<Traits<Id>>>(shape, device, stream, call, maps);
 }
 
 }  // namespace lkv::cuda::wide

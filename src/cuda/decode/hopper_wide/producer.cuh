@@ -157,7 +157,7 @@ class Producer {
                   "the dequantizer takes e2m1 codes with E8M0 scales, and e4m3 codes with the other scale kinds");
     const Dequantizer mine(group(), [&] { wait_for_copies(); });
     if (T::kTensorScale || pending_ == Pending::kFp8Queries) {
-      mine.e4m3();  // the score warps apply per-tensor scales, in fp32
+      mine.template e4m3<T::kOperand>();  // the score warps apply per-tensor scales, in fp32
     } else if constexpr (T::kMxScales) {
       mine.template e2m1<T::kScalesRope>(mx_scales_);
     } else if constexpr (T::kFloatScales) {

@@ -49,8 +49,8 @@ class ScoreConsumer {
 
  private:
   static constexpr int kHeldSteps = kSlabSteps * kRopeSlab;  // the query's latent part, which stays in registers
-  // The log2 of a row's largest weight. fp16 weights sit near the top of their range, so that few underflow. bf16 has
-  // range to spare but few bits, so its largest weight is 1, which it holds exactly.
+  // The log2 of the weight that sets a row's max. fp16 weights sit near the top of their range, so that few underflow.
+  // bf16 has range to spare but few bits, so that weight is 1, which it holds exactly.
   static constexpr float kLargestWeight = T::kOperand == Element::kF16 ? 14 : 0;
 
   using Query = uint32_t[kHeldSteps][4];
@@ -202,7 +202,10 @@ class ScoreConsumer {
 #pragma unroll
       for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2 * 4 + 2 * side + i % 2]);
       const float peak = max_over_lanes(fmaxf(peaks[0], peaks[1]), 1, 4);
-      const float row_max = fmaxf(rows[side].row_max, kLargestWeight == 0 ? peak : __fadd_ru(peak, -kLargestWeight));
+      // Rescaling is slow, so the row max moves only for a weight twice as large. A weight that dominates its row is
+      // then still exact.
+      const float wanted = kLargestWeight == 0 ? peak : __fadd_ru(peak, -kLargestWeight);
+      const float row_max = wanted - rows[side].row_max >= 1 ? wanted : rows[side].row_max;
       const float rescale = ptx::ex2(rows[side].row_max - row_max);
       rows[side].row_max = row_max;
       rows[side].sum *= rescale;
@@ -211,28 +214,31 @@ class ScoreConsumer {
     // The weights overwrite the rope slab, so every warp's product must have finished reading it.
     ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);
     if constexpr (T::kOperand == Element::kF16) {
-      bool has_small = false;
-      if (would_underflow(rows, scores)) {
-        has_small = __any_sync(kAllLanes, store_weights<true>(rows, scores));
+      WeightKind least = kNormalWeight;
+      if (const float log = least_log(rows, scores); __any_sync(kAllLanes, log < kLeastNormalLog)) {
+        const bool may_have_tiny = kLeastKind<T> == kTinyWeight && __any_sync(kAllLanes, log < kLeastSmallLog);
+        if (__any_sync(kAllLanes, store_weights<kLeastKind<T>>(rows, scores))) {
+          least = may_have_tiny ? kTinyWeight : kSmallWeight;
+        }
       } else {
-        store_weights<false>(rows, scores);
+        store_weights<kNormalWeight>(rows, scores);
       }
-      if (lane() == 0) metadata().has_small_weights[warp_] = has_small;
+      if (lane() == 0) metadata().least_kinds[warp_] = least;
     } else {
-      store_weights<false>(rows, scores);
+      store_weights<kNormalWeight>(rows, scores);
     }
     ptx::async_proxy_fence();
   }
 
-  [[nodiscard]] __device__ static bool would_underflow(const Row (&rows)[2], const Scores& scores) {
+  [[nodiscard]] __device__ static float least_log(const Row (&rows)[2], const Scores& scores) {
     float least[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 1; i < kTileTokens / 2; ++i) least[i / 2 % 2] = fminf(least[i / 2 % 2], scores[i]);
-    return __any_sync(kAllLanes, fminf(least[0] - rows[0].row_max, least[1] - rows[1].row_max) < kLeastNormalLog);
+    return fminf(least[0] - rows[0].row_max, least[1] - rows[1].row_max);
   }
 
-  // Returns whether the thread stored a small weight other than zero.
-  template <bool TagsSmall>
+  // Returns whether the thread stored a small or tiny weight other than zero.
+  template <WeightKind Least>
   __device__ bool store_weights(Row (&rows)[2], const Scores& scores) const {
     uint32_t highest = 0;
 #pragma unroll
@@ -241,10 +247,9 @@ class ScoreConsumer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Row& mine = rows[i % 2];
-        const Weight first = weight_of<TagsSmall>(scores[8 * step + 2 * i] - mine.row_max);
-        const Weight second = weight_of<TagsSmall>(scores[8 * step + 2 * i + 1] - mine.row_max);
-        weights[i] = pair_from_floats<T::kOperand>(first.stored, second.stored);
-        mine.sum += first.value + second.value;
+        const int first = 8 * step + 2 * i;
+        weights[i] = stored_weights<T::kOperand, Least>(
+            {scores[first] - mine.row_max, scores[first + 1] - mine.row_max}, mine.sum);
       }
       ptx::stmatrix(fragments().at(kWeightSlab * kSlabSteps + step), weights);
       highest = __vimax3_u16x2(__vimax3_u16x2(weights[0], weights[1], weights[2]), weights[3], highest);

@@ -15,6 +15,7 @@
 #include <cstddef>
 
 #include "cuda/decode/hopper_wide/config.cuh"
+#include "cuda/decode/hopper_wide/small_weights.cuh"
 #include "cuda/decode/tile.cuh"
 
 namespace lkv::cuda::wide {
@@ -178,7 +179,7 @@ struct StageMetadata {
   uint8_t bad[kGroups];               // its page or slot index points outside the cache
   uint32_t residual;                  // the stage holds rounding residuals, which only add to the next stage's scores
   // The score warps write these.
-  alignas(4) bool has_small_weights[kScoreWarps];  // see small_weights.cuh
+  alignas(4) WeightKind least_kinds[kScoreWarps];
   float rescales[kRows];  // what the output so far must be multiplied by, as the row max has moved
   float factors[kRows];   // what normalizes the output, with a work item's last tile
 };

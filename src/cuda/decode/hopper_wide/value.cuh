@@ -29,8 +29,8 @@ class ValueConsumer {
           rescale(out);
           // With a quantized cache these warps are the bottleneck, so they never yield to the scores.
           if (--tiles > 0 && !T::kQuantized) let_scores_go_first();
-          if (has_small_weights()) {
-            multiply_by_kind(out);
+          if (const int least = least_kind(); least != kNormalWeight) {
+            multiply_by_kind(least, out);
           } else {
             start_product(out);
           }
@@ -96,18 +96,21 @@ class ValueConsumer {
     ptx::wgmma_commit();
   }
 
-  [[nodiscard]] __device__ bool has_small_weights() const {
-    return T::kOperand == Element::kF16 &&
-           uniform(ptx::load_shared<int>(ptx::shared_address(metadata().has_small_weights))) != 0;
+  // Of the tile's weights.
+  [[nodiscard]] __device__ int least_kind() const {
+    if (kLeastKind<T> == kNormalWeight) return kNormalWeight;
+    const int kinds = uniform(ptx::load_shared<int>(ptx::shared_address(metadata().least_kinds)));
+    if (kLeastKind<T> == kTinyWeight && (kinds & kTinyWeight * 0x01010101) != 0) return kTinyWeight;
+    return kinds != 0 ? kSmallWeight : kNormalWeight;
   }
 
-  // The two products of a tile with small weights, which pass through registers to be told apart. The output has their
-  // factor during the first.
-  __device__ void multiply_by_kind(Out& out) const {
+  // A product for each kind of weights, which pass through registers to be told apart. Meanwhile the output has that
+  // kind's factor.
+  __device__ void multiply_by_kind(int least, Out& out) const {
     const MnMajorOperand values(columns());
+    float factor = least == kTinyWeight ? -kRange * kRange : -kRange;
     LKV_KEEP_ROLLED
-    for (int small = 1; small >= 0; --small) {
-      const float factor = small != 0 ? kSmallWeightFactor : 1 / kSmallWeightFactor;
+    for (int kind = least; kind >= kNormalWeight; --kind, factor = (kind == kNormalWeight ? -1 : 1) / kRange) {
 #pragma unroll
       for (float& sum : out) sum *= factor;
       const Fragments fragments{stage().from(Slab{kWeightSlab}), Octet{first_row() + lane() % 16, lane() / 16}};
@@ -117,7 +120,7 @@ class ValueConsumer {
       for (int step = 0; step < kSlabSteps; ++step) {
         uint32_t weights[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) weights[i] = weights_of_kind(stored[i], small != 0);
+        for (int i = 0; i < 4; ++i) weights[i] = stored[i] & mask_of_kind<kLeastKind<T>>(stored[i], kind);
         ptx::pin(weights);
         ptx::pin(out);
         ptx::wgmma_fence();

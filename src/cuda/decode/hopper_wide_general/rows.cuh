@@ -52,8 +52,8 @@ class FixedRows {
     uint4 rope = {};
     if constexpr (kHasRope) rope = ptx::load_shared<uint4>(group.at(Slab{kRopeSlab}) + swizzled_byte(16 * quarter()));
     __syncwarp();
-    store(group, kRopeSlab, 0, kHasRope ? dequantize_e4m3(rope.x, rope.y, round_to_bf16) : uint4{});
-    store(group, kRopeSlab, 1, kHasRope ? dequantize_e4m3(rope.z, rope.w, round_to_bf16) : uint4{});
+    store(group, kRopeSlab, 0, kHasRope ? dequantize_e4m3(rope.x, rope.y, bf16_from_f16) : uint4{});
+    store(group, kRopeSlab, 1, kHasRope ? dequantize_e4m3(rope.z, rope.w, bf16_from_f16) : uint4{});
   }
 
  private:
@@ -103,7 +103,7 @@ class FixedRows {
     constexpr uint32_t kUnitScale = 127;
     uint4 values;
     if constexpr (kBits == 8) {
-      values = dequantize_e4m3(codes.words[2 * octet], codes.words[2 * octet + 1], round_to_bf16);
+      values = dequantize_e4m3(codes.words[2 * octet], codes.words[2 * octet + 1], bf16_from_f16);
     } else {
       values = dequantize_e2m1<true>(codes.words[octet], kUnitScale);
     }

@@ -108,6 +108,8 @@ void copy_async_wait(size_t pending);
 void copy_async_arrive(uint32_t barrier, Site at);
 void copy_async_track(uint32_t barrier, Site at);
 void tma_bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, Site at);
+void tma_bulk_store(void* to, uint32_t from, uint32_t bytes, Site at);  // which reads its source only then
+void finish_tma_stores();
 void tma_tensor_copy(uint32_t to, const CUtensorMap* opaque, const int32_t* corner, int rank, uint32_t barrier,
                      Site at);
 

@@ -7,6 +7,7 @@ namespace lkv::ptx {
 
 inline void pdl_launch_dependents() {}
 inline void pdl_wait() { emulator::pdl_wait(); }
+inline void pause(uint32_t /*clocks*/) {}
 
 // Not lane 0, so that no kernel comes to count on it.
 inline bool elect(emulator::Site at = {}) {
