@@ -67,6 +67,11 @@ struct Plane {
   [[nodiscard]] LKV_SHARED uint8_t* row(int64_t page, int64_t offset) const {
     return base + page * page_stride + offset * row_stride;
   }
+
+  // Whether each of its rows starts so many bytes into the other's.
+  [[nodiscard]] LKV_HOST bool follows(const Plane& other, int64_t bytes) const {
+    return base == other.base + bytes && page_stride == other.page_stride && row_stride == other.row_stride;
+  }
 };
 
 // Every format is three planes: its two segments and its scales. Where they share a tensor, they point into it.

@@ -28,6 +28,7 @@ struct Call {
   uint32_t* counters = nullptr;
   uint8_t* partials = nullptr;
   const uint8_t* scales_end = nullptr;  // just past the last block scale
+  bool is_redo = false;                 // see cuda::is_redo_wanted
 };
 
 inline Indices row_lengths_of(const Problem& problem) {

@@ -69,13 +69,13 @@ __device__ __forceinline__ void fill_empty_jobs(const Call& call, const AnySched
 template <class Wave, class Filler = RowFiller<Wave>>
 __device__ __forceinline__ void fill_padding(const Call& call, int wave, int waves, Filler&& filler = {}) {
   const Problem& problem = call.problem;
-  const auto begin = static_cast<int>(clamp<int64_t>(problem.qo_indptr[0], 0, problem.q_tokens));
-  const auto end = static_cast<int>(clamp<int64_t>(problem.qo_indptr[problem.batch], begin, problem.q_tokens));
-  const int rows = (problem.q_tokens - (end - begin)) * problem.heads;
+  const QuerySpan used = problem.queries_between(problem.qo_indptr[0], problem.qo_indptr[problem.batch]);
+  const int rows = (problem.q_tokens - used.count) * problem.heads;
   LKV_KEEP_ROLLED
   for (int i = wave * Wave::kLanes; i < rows; i += waves * Wave::kLanes) {
     const int token = call.schedule.by_heads(i + Wave::lane());
-    const QueryRow row(0, token < begin ? token : token + end - begin, i + Wave::lane() - token * problem.heads);
+    const QueryRow row(0, token < used.first_token ? token : token + used.count,
+                       i + Wave::lane() - token * problem.heads);
     fill_rows<Wave>(problem, row, min(rows - i, int{Wave::kLanes}), true, -INFINITY, filler);
   }
 }

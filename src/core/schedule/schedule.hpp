@@ -21,7 +21,6 @@ namespace lkv {
 constexpr int kTileTokens = 64;
 constexpr int kMaxGroupSize = 8;
 constexpr int kMaxInvariantSplits = 32;
-constexpr int kPassesTogether = 8;  // see Schedule::cost_of_several
 
 // What a further work item costs a block, in tiles.
 constexpr int kWorkItemCost = 3;
@@ -165,9 +164,7 @@ struct Schedule {
 
   // Of the pass that starts at this row. One whose rows see nothing keeps a tile, so that they are written.
   [[nodiscard]] LKV_SHARED int32_t pass_tiles(const Job& job, int32_t first_row) const {
-    return has_equal_passes(job) ? job.tiles() : seen_tiles(job, first_row);
-  }
-  [[nodiscard]] LKV_SHARED int32_t seen_tiles(const Job& job, int32_t first_row) const {
+    if (has_equal_passes(job)) return job.tiles();
     const int32_t later_tokens = max(job.queries.count - 1 - by_heads(first_row + pass_rows() - 1), 0);
     return static_cast<int32_t>(ceil_div<uint32_t>(max(job.length - later_tokens, 1), kTileTokens));
   }
@@ -179,21 +176,7 @@ struct Schedule {
     if (has_equal_passes(job)) return int64_t{pass_cost(job.tiles())} * passes(rows.end - rows.first);
     int64_t sum = 0;
     LKV_KEEP_ROLLED
-    for (int32_t row = rows.first; row < rows.end; row += kPassesTogether * pass_rows()) {
-      sum += cost_of_several(job, {row, rows.end});
-    }
-    return sum;
-  }
-
-  // Of the first kPassesTogether unequal passes of these rows. One thread adds up all of a job's, and would spend most
-  // of its time on latencies if it took them one by one.
-  [[nodiscard]] LKV_SHARED int32_t cost_of_several(const Job& job, RowRange rows) const {
-    int32_t sum = 0;
-    for (int32_t i = 0; i < kPassesTogether; ++i) {
-      const int32_t row = rows.first + i * pass_rows();
-      const int32_t cost = gap + seen_tiles(job, row);
-      sum += row < rows.end ? cost : 0;
-    }
+    for (int32_t row = rows.first; row < rows.end; row += pass_rows()) sum += gap + pass_tiles(job, row);
     return sum;
   }
 

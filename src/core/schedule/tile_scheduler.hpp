@@ -33,13 +33,7 @@ struct TileScheduler {
 
   // `job` starts at position `origin`, and contains begin().
   LKV_SHARED void start(const Problem& problem, const auto& schedule, int32_t index, const Job& job, int64_t origin) {
-    auto [row, end_row] = schedule.rows_of(problem, index, job);
-    LKV_KEEP_ROLLED
-    for (; !schedule.has_equal_passes(job); row += kPassesTogether * schedule.pass_rows()) {
-      const int32_t cost = schedule.cost_of_several(job, {row, end_row});
-      if (begin() - origin < cost) break;
-      origin += cost;
-    }
+    int32_t row = schedule.rows_of(problem, index, job).first;
     LKV_KEEP_ROLLED
     for (;;) {
       item.tiles = schedule.pass_tiles(job, row);

@@ -89,12 +89,34 @@ int32_t narrow_block_rows(const DecodeJob& job, const DeviceInfo& device) {
   return may_take_32 && gains_by_32_rows(job.problem, device) ? 32 : 16;
 }
 
-void launch_wide(const DecodeJob& /*job*/, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
-  with_format(call.problem.cache.format, [&](auto format) { wide::launch<format()>(call, device, stream); });
-}
-
 void launch_narrow(const DecodeJob& /*job*/, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   with_format(call.problem.cache.format, [&](auto format) { narrow::launch<format()>(call, device, stream); });
+}
+
+// For the jobs with so many query rows. Where those are the long ones, the CTA groups are sized for the longest query,
+// and not for the mean.
+Schedule schedule_of_some(const Problem& problem, int32_t block_rows, int32_t resident, int32_t least_rows,
+                          int32_t most_rows) {
+  const Schedule all(problem, block_rows, resident);
+  Problem sized = problem;
+  if (least_rows > 0) sized.batch = 1;
+  Schedule some(sized, block_rows, resident);
+  some.jobs = all.jobs;
+  some.gap = all.gap;
+  some.least_rows = least_rows;
+  some.most_rows = most_rows;
+  return some;
+}
+
+void launch_wide(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  with_format(call.problem.cache.format, [&](auto format) { wide::launch<format()>(call, device, stream); });
+  if (!wide::may_need_redo(call.problem)) return;
+  const Schedule& first = call.schedule;
+  const Schedule schedule =
+      schedule_of_some(call.problem, narrow_block_rows(job, device), first.resident, first.least_rows, first.most_rows);
+  Call redo = gpu::describe_call(call.problem, schedule, 0, call.counters);
+  redo.is_redo = true;
+  launch_narrow(job, redo, device, stream);
 }
 
 void launch_portable(const DecodeJob& /*job*/, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
@@ -110,6 +132,11 @@ const char* needs_a_general_kernel(const DecodeJob& job) {
 const char* wide_obstacle(const DecodeJob& job) {
   const char* reason = needs_a_general_kernel(job);
   return reason != nullptr ? reason : wide::obstacle(job.problem);
+}
+
+std::string describe_wide(const Problem& problem, const Schedule& schedule, const DeviceInfo& device) {
+  return describe_cta_groups(problem, schedule, device) +
+         (wide::may_need_redo(problem) ? ", which hopper_narrow attends again if their values don't fit fp16" : "");
 }
 
 constexpr auto kKernels = std::to_array<Kernel>({
@@ -132,7 +159,8 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .disadvantage = too_little_for_wide_blocks,
      .block_rows = [](const DecodeJob&, const DeviceInfo&) { return wide::kRows; },
      .is_issue_bound = [](const FormatRow&) { return false; },
-     .launch = launch_wide},
+     .launch = launch_wide,
+     .describe = describe_wide},
     {.name = "hopper_wide_general",
      .forced_by = {},
      .needs_wgmma = true,
@@ -254,13 +282,7 @@ struct Plan {
     decodes.problem.q_len = 1;
     const int32_t rows = short_queries.emplace(decodes, device).schedule.pass_rows();
     short_queries->schedule.most_rows = rows;
-    Problem prompts = problem;
-    prompts.batch = 1;  // so that the CTA groups are sized for the longest query, and not for the mean
-    Schedule schedule(prompts, main.schedule.block_rows, main.schedule.resident);
-    schedule.jobs = main.schedule.jobs;
-    schedule.gap = main.schedule.gap;
-    schedule.least_rows = rows + 1;
-    main.schedule = schedule;
+    main.schedule = schedule_of_some(problem, main.schedule.block_rows, main.schedule.resident, rows + 1, INT32_MAX);
   }
 
   [[nodiscard]] size_t workspace_bytes() const {

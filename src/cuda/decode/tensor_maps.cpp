@@ -48,9 +48,7 @@ TensorMaps tensor_maps_of(const Problem& problem) {
   const FormatRow& format = format_row(cache.format);
   const auto latent_bytes = static_cast<int>(format.latent.code_bytes(cache.latent_dim));
   const auto rope_bytes = static_cast<int>(format.rope.code_bytes(cache.rope_dim > 0 ? cache.rope_dim : 64));
-  tensor_maps.joined = !format.is_quantized() && rope_bytes == kLineBytes &&
-                       rope.base == cache.latent.base + latent_bytes && rope.page_stride == cache.latent.page_stride &&
-                       rope.row_stride == cache.latent.row_stride;
+  tensor_maps.joined = !format.is_quantized() && rope_bytes == kLineBytes && rope.follows(cache.latent, latent_bytes);
   tensor_maps.latent = map_of(cache, cache.latent, tensor_maps.joined ? latent_bytes + rope_bytes : latent_bytes);
   if (!tensor_maps.joined) tensor_maps.rope = map_of(cache, rope, rope_bytes);
   return tensor_maps;

@@ -2,6 +2,8 @@
 // kernel.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/decode/pipeline.cuh"
 #include "cuda/decode/split_barrier.cuh"
 #include "cuda/ptx/control.cuh"
@@ -191,22 +193,28 @@ __device__ __forceinline__ Start schedule_any_call(const Call& call, const auto&
   return {true, index, job, origin, total_cost, range_cost};
 }
 
-// The calls that a kernel is compiled for. The code for other schedules lengthens a call by a quarter of a microsecond
-// even where it doesn't run, so the usual decode step is worth a kernel without it.
+// The calls that a kernel is compiled for. The code for other schedules lengthens a call even where it doesn't run, so
+// the usual decode step is worth a kernel without it.
 enum class Calls : uint8_t { kAny, kUsual };
 
-inline bool is_usual(const Call& call) {
+// A kernel with a schedule of its own leaves the lengths to that. Otherwise a usual call has only simple ones.
+template <Calls For, class AnySchedule>
+constexpr bool kTakesAnyLengths = For == Calls::kAny || !std::is_same_v<AnySchedule, Schedule>;
+
+template <class AnySchedule = Schedule>
+bool is_usual(const Call& call) {
   const Problem& problem = call.problem;
   const bool has_simple_lengths =
       call.row_lengths != nullptr || (!problem.visible && !problem.map.lengths.wide && !problem.map.indptr.wide);
-  return takes_plain_path(call) && has_simple_lengths && !problem.qo_indptr && !problem.batch_invariant;
+  return takes_plain_path(call) && (has_simple_lengths || kTakesAnyLengths<Calls::kUsual, AnySchedule>) &&
+         !problem.qo_indptr && !problem.batch_invariant;
 }
 
 // All of a plain call's job but the length that row_lengths has, whose load is under way.
-template <Calls For>
-__device__ __forceinline__ void describe_job(const Call& call, const auto& schedule, Job& job, int index) {
+template <Calls For, class AnySchedule>
+__device__ __forceinline__ void describe_job(const Call& call, const AnySchedule& schedule, Job& job, int index) {
   const Problem& problem = call.problem;
-  if (For == Calls::kAny && call.row_lengths == nullptr) {
+  if (kTakesAnyLengths<For, AnySchedule> && call.row_lengths == nullptr) {
     job = schedule.job(problem, index);
   } else if (problem.sparse) {
     job = schedule.sparse_job(problem, index);

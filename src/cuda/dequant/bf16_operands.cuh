@@ -92,6 +92,16 @@ __device__ __forceinline__ uint32_t multiplier_of(uint32_t stored) {
   }
 }
 
+// The same for one of a word's four e4m3 scales. Two neighbours share all of the work.
+template <Codec Codes>
+__device__ __forceinline__ uint32_t multiplier_of_one(uint32_t scales, int which) {
+  const uint2 halves = ptx::f16x4_from_e4m3x4(scales);
+  const float2 two = ptx::floats_from_f16x2(which < 2 ? halves.x : halves.y);
+  const uint32_t both =
+      ptx::mul_bf16x2(ptx::bf16x2_from_floats(two.x, two.y), multiplier_of<Codes, ScaleKind::kNone>(0));
+  return ptx::prmt(both, 0, which % 2 == 0 ? 0x1010 : 0x3232);
+}
+
 // The error of rounding two floats to the bf16 pair `rounded`, as a second bf16 pair.
 __device__ __forceinline__ uint32_t bf16_remainders(float2 exact, uint32_t rounded) {
   const float2 first = ptx::floats_from_bf16x2(rounded);

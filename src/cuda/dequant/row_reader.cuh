@@ -56,7 +56,8 @@ struct SlabOperands {
   Pairs values[2];
 };
 
-template <Format Id, class Row = GlobalRow>
+// With ReadsAllSlabs, one lane reads them all, at indices that the compiler knows.
+template <Format Id, class Row = GlobalRow, bool ReadsAllSlabs = false>
 class RowReader {
   using Address = typename Row::Address;
   using ScalesAddress = decltype(Row::scales);
@@ -74,6 +75,9 @@ class RowReader {
   static constexpr bool kHasFloatScales = format_row(Id).latent.scale == ScaleKind::kFloatBlocks;
   static constexpr int kBlockSlabs = format_row(Id).blocks.block / kSlabColumns;
 
+  // Transposed scales put those of a lane's slabs side by side. They are then loaded at once, and converted in pairs.
+  static constexpr bool kHoldsScales = ReadsAllSlabs && format_row(Id).blocks.transposed;
+
   RowReader() = default;
 
   // A narrower row's missing columns meet zeros in the query. They repeat its first latent columns, or are zeros.
@@ -83,6 +87,7 @@ class RowReader {
     latent_ = row.latent + column * kLatentBits / 8;
     rope_ = has_rope ? row.rope + column * kRopeBits / 8 : row.padding();
     scales_ = row.scales + scale_offset(column);
+    if constexpr (kHoldsScales) Row::template load_words<2>(held_scales_, scales_);
     if constexpr (!kHasFixedWidths) {
       upper_columns_ = cache.latent_dim - kHalfSlabs * kSlabColumns;
       rope_scale_ = has_rope ? scale_offset(cache.latent_dim) : 0;
@@ -99,13 +104,21 @@ class RowReader {
     const int base = slab < kHalfSlabs ? 0 : upper_columns_;
     const int column = slab % kHalfSlabs * kSlabColumns;
     load<kLatentBits>(latent_ + base * kLatentBits / 8 + column * kLatentBits / 8, codes);
-    load_scale(scales_ + scale_offset(base) + scale_offset(column), codes);
+    if constexpr (kHoldsScales) {
+      codes.scale = held_scales_[slab / 4];
+    } else {
+      load_scale(scales_ + scale_offset(base) + scale_offset(column), codes);
+    }
   }
 
   // `nan_marks` gathers those of Bf16Operands<Codec::kE4m3>.
   __device__ static SlabOperands widen(int slab, const SlabCodes& codes, uint32_t& nan_marks) {
-    if (slab >= kFirstRopeSlab) return widen_as<kRopeCodec, kRopeScale>(codes, nan_marks);
-    return widen_as<kLatentCodec, kLatentScale>(codes, nan_marks);
+    if (slab >= kFirstRopeSlab) {
+      return widen_as<kRopeCodec, kRopeScale>(codes, multiplier_of<kRopeCodec, kRopeScale>(codes.scale), nan_marks);
+    }
+    const uint32_t multiplier = kHoldsScales ? multiplier_of_one<kLatentCodec>(codes.scale, slab % 4)
+                                             : multiplier_of<kLatentCodec, kLatentScale>(codes.scale);
+    return widen_as<kLatentCodec, kLatentScale>(codes, multiplier, nan_marks);
   }
 
   __device__ static float factor_of(const SlabCodes& codes) {
@@ -147,7 +160,7 @@ class RowReader {
   }
 
   template <Codec Codes, ScaleKind Kind>
-  __device__ static SlabOperands widen_as(const SlabCodes& codes, uint32_t& nan_marks) {
+  __device__ static SlabOperands widen_as(const SlabCodes& codes, uint32_t multiplier, uint32_t& nan_marks) {
     constexpr int kOctetWords = Codes == Codec::kE2m1 ? 1 : Codes == Codec::kE4m3 ? 2 : 4;
     SlabOperands operands;
 #pragma unroll
@@ -156,7 +169,7 @@ class RowReader {
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
         uint32_t& key = operands.keys[octet][p];
-        operands.values[octet][p] = value_of<Codes, Kind>(key, codes);
+        operands.values[octet][p] = value_of<Codes, Kind>(key, codes, multiplier);
         if (Codes != Codec::kFp16 && Kind != ScaleKind::kFloatBlocks) key = operands.values[octet][p];
       }
     }
@@ -168,7 +181,7 @@ class RowReader {
   }
 
   template <Codec Codes, ScaleKind Kind>
-  __device__ static uint32_t value_of(uint32_t pair, const SlabCodes& codes) {
+  __device__ static uint32_t value_of(uint32_t pair, const SlabCodes& codes, uint32_t multiplier) {
     if constexpr (Kind == ScaleKind::kFloatBlocks) {
       // With the scale as two bf16 terms, the product is rounded only once.
       const float factor = factor_of(codes);
@@ -176,9 +189,9 @@ class RowReader {
       return ptx::fma_bf16x2(pair, rounded, ptx::mul_bf16x2(pair, bf16_remainders({factor, factor}, rounded)));
     } else if constexpr (Codes == Codec::kFp16) {
       const float2 values = ptx::floats_from_f16x2(pair);
-      return ptx::mul_bf16x2(ptx::bf16x2_from_floats(values.x, values.y), multiplier_of<Codes, Kind>(0));
+      return ptx::mul_bf16x2(ptx::bf16x2_from_floats(values.x, values.y), multiplier);
     } else {
-      return ptx::mul_bf16x2(pair, multiplier_of<Codes, Kind>(codes.scale));
+      return ptx::mul_bf16x2(pair, multiplier);
     }
   }
 
@@ -187,6 +200,7 @@ class RowReader {
   ScalesAddress scales_;
   int upper_columns_ = kHalfSlabs * kSlabColumns;  // where the second half of the latent slabs starts
   int rope_scale_ = 0;
+  uint32_t held_scales_[2] = {};
 };
 
 }  // namespace lkv::cuda

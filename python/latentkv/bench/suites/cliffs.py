@@ -62,6 +62,8 @@ def values() -> Iterator[Metric]:
             for heads in (16, 64):
                 plain = case_of(16, 2048, format, heads=heads)
                 yield _over(replace(plain, values=kind), plain, what=kind.partition("-")[0])
+        plain = case_of(64, 8192, format, heads=64, query="fp16")
+        yield _over(replace(plain, values="outliers-3000"), plain, what="outliers")
 
 
 def prefill() -> Iterator[Metric]:

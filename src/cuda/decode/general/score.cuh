@@ -8,7 +8,7 @@ namespace lkv::cuda::general {
 
 template <class Products, Format Id, class Row>
 class TileScorer {
-  using Reader = RowReader<Id, Row>;
+  using Reader = RowReader<Id, Row, true>;
 
  public:
   __device__ TileScorer(const Products& products, const CacheView& cache, const Row (&rows)[2])
@@ -38,7 +38,10 @@ class TileScorer {
 
  private:
   // The slabs of codes that a thread holds at a time. More would spill.
-  static constexpr int kDepth = Reader::kLatentBits == 4 ? 5 : Reader::kHasFloatScales ? 2 : 3;
+  static constexpr int kDepth = Reader::kHoldsScales       ? 8
+                                : Reader::kLatentBits == 4 ? 5
+                                : Reader::kHasFloatScales  ? 2
+                                                           : 3;
 
   __device__ __forceinline__ void fetch(int slab) {
 #pragma unroll

@@ -54,21 +54,18 @@ __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_constant__ Ar
     Loader<T> loader(arguments, call, position, place);
     ptx::pdl_wait();
     loader.start_lookups();
-    merger.open_inbox();
     Job job{.request = position.request};
-    const PendingQueries queries(call.problem, position);
+    const JobQueries queries(call.problem, position);
     job.valid = loader.read_lengths();
     job.length = loader.length();
     loader.template load<true>(0, ptx::shared_address(shared.stages[place.team][0]));
     job.queries = queries.span();
+    merger.open_inbox();
     job.valid &= job.queries.valid;
     // Loads are served in order, so the query comes before the rows that are not needed yet.
     const QueryStager<T> stager(call, job, first_row, place);
     loader.load(1, ptx::shared_address(shared.stages[place.team][1]));
-    if (place.warp == 0) {
-      const bool has_padding = queries.has_padding();
-      if (lane_index() == 0) shared.queries.has_padding = has_padding;
-    }
+    if (threadIdx.x == 0) shared.queries.has_padding = queries.has_padding();
     stager.store(job, shared);
     ptx::cluster_wait();
     __syncthreads();

@@ -5,35 +5,36 @@
 
 namespace lkv::cuda::cluster {
 
-// A job's query tokens. Making this only starts one load, whose lanes take the entries of qo_indptr around the job's
-// and at both ends.
-class PendingQueries {
+// A job's query tokens. Under qo_indptr, making this waits for one load, whose lanes take the entries around the job's
+// and at both ends. It must not follow the first rows, since loads are served in order.
+class JobQueries {
  public:
-  __device__ PendingQueries(const Problem& problem, JobPlace job) : problem_(problem), job_(job) {
-    if (!problem.qo_indptr) return;
+  __device__ JobQueries(const Problem& problem, JobPlace job) : problem_(problem), job_(job) {
+    if (!problem.qo_indptr) [[likely]]
+      return;
     const int lane = lane_index();
     const int index = lane < 2 ? job.request + lane : lane % 2 * problem.batch;
-    entry_ = {static_cast<const uint8_t*>(problem.qo_indptr.data) + int64_t{index} * bytes(), bytes()};
+    const uint32_t bytes = problem.qo_indptr.wide ? 8 : 4;
+    const int32_t entry =
+        PendingIndex(static_cast<const uint8_t*>(problem.qo_indptr.data) + int64_t{index} * bytes, bytes)
+            .saturated(bytes);
+    span_ = problem.queries_between(Warp::shuffle(entry, 0), Warp::shuffle(entry, 1));
+    has_padding_ = __any_sync(kAllLanes, lane >= 2 && entry != lane % 2 * problem.q_tokens);
   }
 
   [[nodiscard]] __device__ QuerySpan span() const {
     if (!problem_.qo_indptr) return problem_.sparse ? QuerySpan{job_.token, 1} : QuerySpan{0, problem_.q_len};
-    return problem_.queries_between(Warp::shuffle(entry(), 0), Warp::shuffle(entry(), 1));
+    return span_;
   }
 
   // Whether some of the call's query tokens belong to no job.
-  [[nodiscard]] __device__ bool has_padding() const {
-    const int lane = lane_index();
-    return problem_.qo_indptr && __any_sync(kAllLanes, lane >= 2 && entry() != lane % 2 * problem_.q_tokens);
-  }
+  [[nodiscard]] __device__ bool has_padding() const { return has_padding_; }
 
  private:
-  [[nodiscard]] __device__ uint32_t bytes() const { return problem_.qo_indptr.wide ? 8 : 4; }
-  [[nodiscard]] __device__ int32_t entry() const { return entry_.saturated(bytes()); }
-
   const Problem& problem_;
   JobPlace job_;
-  PendingIndex entry_;
+  QuerySpan span_{};
+  bool has_padding_ = false;
 };
 
 template <class T>

@@ -75,13 +75,14 @@ __device__ __forceinline__ void run_combine_tasks(const Call& call, CombineQueue
   }
 }
 
+template <Calls For>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Arguments arguments,
                                                          const __grid_constant__ StageLayouts layouts) {
   auto& shared = shared_memory<HopperShared>();
   const Call& call = arguments.calls[0];
   const int warp = warp_index();
   const auto run_prologue = [&] {
-    prologue(
+    prologue<For>(
         call, arguments.schedule, shared.work, warp, [&] { prepare(shared); }, arguments.calls[1], arguments.schedule,
         layouts);
   };
@@ -107,8 +108,11 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
 void launch_on_hopper(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   const Arguments arguments(job, call);
   const StageLayouts layouts{StageLayout(call.problem.cache), StageLayout(arguments.calls[1].problem.cache)};
-  cuda::launch<decode>({dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(HopperShared)}, device, stream,
-                       arguments, layouts);
+  const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(HopperShared)};
+  if (is_usual<TrimmedSchedule>(arguments.calls[0])) {
+    return cuda::launch<decode<Calls::kUsual>>(shape, device, stream, arguments, layouts);
+  }
+  cuda::launch<decode<Calls::kAny>>(shape, device, stream, arguments, layouts);
 }
 
 }  // namespace lkv::cuda::general

@@ -8,7 +8,7 @@ const char* obstacle(const CacheView& cache) {
   if (!is_staged(format)) return "it doesn't read this format";
   if (cache.latent_dim != 512) return "it takes only 512 latent values";
   const StageLayout layout(cache);
-  if (cache.rope_dim > 0 && !StageLayout::follows(cache.rope, cache.latent, layout.rope_offset)) {
+  if (cache.rope_dim > 0 && !cache.rope.follows(cache.latent, layout.rope_offset)) {
     return "it takes no rope part in a tensor of its own";
   }
   const bool has_whole_words = layout.scale_stride % 4 == 0 && cache.is_aligned(cache.scales, 4);

@@ -26,7 +26,7 @@ struct StageLayout {
     const auto scale_bytes = static_cast<int32_t>(format.scale_bytes(cache.widths()));
     rope_offset = static_cast<int32_t>(format.latent.code_bytes(stored.latent));
     row_bytes = rope_offset + static_cast<int32_t>(format.rope.code_bytes(stored.rope));
-    if (follows(cache.scales, cache.latent, row_bytes) && scale_bytes % 16 == 0) {
+    if (cache.scales.follows(cache.latent, row_bytes) && scale_bytes % 16 == 0) {
       scale_offset = row_bytes;
       scale_stride = row_bytes += scale_bytes;
     } else {
@@ -34,11 +34,6 @@ struct StageLayout {
       scale_stride = scale_bytes;
       scale_words = scale_bytes / 4;
     }
-  }
-
-  static bool follows(const Plane& second, const Plane& first, int32_t offset) {
-    return second.base == first.base + offset && second.page_stride == first.page_stride &&
-           second.row_stride == first.row_stride;
   }
 };
 

@@ -6,6 +6,7 @@
 #include "cuda/decode/hopper_narrow/row_filler.cuh"
 #include "cuda/decode/hopper_narrow/score.cuh"
 #include "cuda/decode/hopper_narrow/value.cuh"
+#include "cuda/decode/redo.cuh"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/control.cuh"
 
@@ -58,6 +59,7 @@ template <class T, Calls For>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ RowCopy copy,
                                                          const __grid_constant__ typename T::Maps maps) {
+  if (T::kBlockScales && For == Calls::kAny && call.is_redo && !is_redo_wanted(call)) return;
   auto& shared = shared_memory<typename T::Shared>();
   const int warp = warp_index();
   const auto run_prologue = [&] { prologue<For>(call, shared.work, warp, [&] { prepare<T>(shared, maps); }, copy); };
@@ -102,13 +104,17 @@ void launch_with(const Call& call, const DeviceInfo& device, cudaStream_t stream
 // The kernel table has already refused the shapes that have no instantiation here.
 template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
+  const bool is_usual_step = is_usual(call) && !call.is_redo;
   if constexpr (takes_256_columns(format_row(Id))) {
     if (call.problem.cache.latent_dim == 256) return launch_with<Traits<Id, 16, 256>>(call, device, stream);
   }
   if constexpr (takes_32_rows(format_row(Id))) {
-    if (call.schedule.block_rows == 32) return launch_with<Traits<Id, 32, 512>>(call, device, stream);
+    if (call.schedule.block_rows == 32) {
+      if (is_usual_step) return launch_with<Traits<Id, 32, 512>, Calls::kUsual>(call, device, stream);
+      return launch_with<Traits<Id, 32, 512>>(call, device, stream);
+    }
   }
-  if (is_usual(call)) return launch_with<Traits<Id, 16, 512>, Calls::kUsual>(call, device, stream);
+  if (is_usual_step) return launch_with<Traits<Id, 16, 512>, Calls::kUsual>(call, device, stream);
   launch_with<Traits<Id, 16, 512>>(call, device, stream);
 }
 

@@ -31,7 +31,7 @@ class CodesLoader : public RingWriter<T> {
 
  private:
   using Ring = RingWriter<T>;
-  using Ring::acquire_stage, Ring::start_copies, Ring::full_barrier, Ring::copy_, Ring::shared_, Ring::stage_;
+  using Ring::acquire_stage, Ring::report_issued, Ring::full_barrier, Ring::copy_, Ring::shared_, Ring::stage_;
   using Scales = typename T::Scales;
 
   [[nodiscard]] __device__ int place_in_run(int token) const { return token & (copy_.run_tokens - 1); }
@@ -50,10 +50,8 @@ class CodesLoader : public RingWriter<T> {
                                                    cache.rope_dim);
     }
     acquire_stage(kTileTokens);
-    start_copies([&](int begin, int end) {
-      const int token = token_of(0);
-      if (place_in_run(token) == 0 && token >= begin && token < end) copy(copy_.run_tokens, page, offset, token);
-    });
+    if (place_in_run(token_of(0)) == 0) copy(copy_.run_tokens, page, offset, token_of(0));
+    report_issued();
 
     TileSummary summary = tile.summary();
     if constexpr (T::kMxScales) summary.largest_factor = write_scales(scales);
@@ -71,16 +69,15 @@ class CodesLoader : public RingWriter<T> {
     const int run = Runs ? run_from(places[0], job.length - first) : 1;
     acquire_stage(__popc(live[0]) + __popc(live[1]));
     const bool full = (live[0] & live[1]) == kAllLanes;
-    start_copies([&](int begin, int end) {
-      if (!Runs && full) return copy_single_rows(places, begin, end);
+    if (!Runs && full) {
+      copy_single_rows(places);
+    } else {
 #pragma unroll
       for (int i = 0; i < (Runs ? 1 : kLaneTokens); ++i) {
-        const int token = token_of(i);
-        if (places[i].live && run > 0 && token >= begin && token < end) {
-          copy(run, places[i].page, places[i].offset, token);
-        }
+        if (places[i].live && run > 0) copy(run, places[i].page, places[i].offset, token_of(i));
       }
-    });
+    }
+    report_issued();
 
     Scales scales[kLaneTokens];
     if constexpr (T::kMxScales) fetch_scales<Runs>(places, scales);
@@ -123,7 +120,7 @@ class CodesLoader : public RingWriter<T> {
 
   // If each lane issues its own copies, the lanes run one after another, at 100 clocks a copy. With the warp converged
   // and one elected lane issuing them all, a copy takes a fifth of that.
-  __device__ void copy_single_rows(const TokenPlace (&places)[kLaneTokens], int begin, int end) const {
+  __device__ void copy_single_rows(const TokenPlace (&places)[kLaneTokens]) const {
     constexpr int kTogether = 8;
     const CacheView& cache = call_.problem.cache;
     const uint64_t policy = copy_.rereads ? ptx::evict_normal_policy() : ptx::evict_first_policy();
@@ -135,7 +132,7 @@ class CodesLoader : public RingWriter<T> {
       const int bytes = rope ? copy_.rope_stride : copy_.latent_bytes;
       const int stride = rope ? copy_.rope_stride : copy_.latent_stride;
       LKV_KEEP_ROLLED
-      for (int token = begin; token < end; token += kTogether) {
+      for (int token = 0; token < kTileTokens; token += kTogether) {
         const uint32_t to = rope ? rope_of(token) : latent_of(token);
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {

@@ -92,6 +92,10 @@ class RingWriter {
     } else {
       copy_tokens(0, kTileTokens);
     }
+    report_issued();
+  }
+
+  __device__ void report_issued() const {
     if (first_pass_) signal(shared_.first_issued[stage_.index]);
   }
 

@@ -61,9 +61,7 @@ RowCopy row_copy(const Problem& problem, NoMaps /*maps*/) {
   const int32_t rope_bytes = cache.rope_dim * T::Rope::kBits / 8;
   RowCopy copy;
   copy.row_bytes = T::kLatentBytes + rope_bytes;
-  copy.joined = rope_bytes == 0 || (cache.rope.base == cache.latent.base + T::kLatentBytes &&
-                                    cache.rope.page_stride == cache.latent.page_stride &&
-                                    cache.rope.row_stride == cache.latent.row_stride);
+  copy.joined = rope_bytes == 0 || cache.rope.follows(cache.latent, T::kLatentBytes);
   copy.latent_bytes = copy.latent_stride = copy.joined ? copy.row_bytes : T::kLatentBytes;
   copy.rope_stride = copy.joined ? copy.row_bytes : rope_bytes;
   if (rope_bytes > 0) copy.rope_offset = T::kLatentBytes * (copy.joined ? 1 : T::kRingRows);

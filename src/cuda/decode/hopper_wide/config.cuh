@@ -32,13 +32,15 @@ __device__ __forceinline__ uint32_t thread_number() {
 }
 __device__ __forceinline__ uint32_t lane() { return thread_number() % 32; }
 
-// Quantized caches are dequantized to bf16, which has the range of every block scale. Codes without block scales fit
-// fp16 too, and become that beside an fp16 query.
+// Quantized caches are dequantized to bf16, which has the range of every block scale. Beside an fp16 query they become
+// fp16.
 template <Format Id, Element Operand = format_row(Id).latent.codec == Codec::kFp16 ? Element::kF16 : Element::kBf16>
 struct Traits : FormatTraits<Id> {
-  // A code times a float32 scale may not fit a bf16. Such a tile takes an extra stage, for what the rounding loses.
+  // A code times a float32 scale may not fit an operand. Such a tile takes an extra stage, for what the rounding loses.
   static constexpr bool kResiduals = FormatTraits<Id>::kFloatScales;
   static constexpr Element kOperand = Operand;
+  static constexpr float kLift = 1;  // a value is this times its operand
+  static constexpr bool kChecksRange = Operand == Element::kF16 && FormatTraits<Id>::kBlockScales;
 };
 
 }  // namespace lkv::cuda::wide

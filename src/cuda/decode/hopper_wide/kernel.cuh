@@ -40,12 +40,12 @@ __device__ __forceinline__ void run_roles(const Call& call, const auto& schedule
                               kMergeBarrier);
 }
 
-template <class T>
+template <class T, Calls For = Calls::kAny>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Call call,
                                                          const __grid_constant__ TensorMaps tensor_maps) {
   auto& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  prologue(call, shared.work, warp, [&] { prepare(shared, tensor_maps); }, tensor_maps);
+  prologue<For>(call, shared.work, warp, [&] { prepare(shared, tensor_maps); }, tensor_maps);
   run_roles<T, Producer<T>>(call, call.schedule, tensor_maps, shared, warp);
 }
 
@@ -53,11 +53,12 @@ template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(Shared)};
   const TensorMaps maps = tensor_maps_of(call.problem);
-  if constexpr (FormatTraits<Id>::kTensorScale) {
+  if constexpr (FormatTraits<Id>::kQuantized) {
     if (call.problem.q_type == Scalar::kFp16) {
       return cuda::launch<decode<Traits<Id, Element::kF16>>>(shape, device, stream, call, maps);
     }
   }
+  if (is_usual(call)) return cuda::launch<decode<Traits<Id>, Calls::kUsual>>(shape, device, stream, call, maps);
   cuda::launch<decode<Traits<Id>>>(shape, device, stream, call, maps);
 }
 

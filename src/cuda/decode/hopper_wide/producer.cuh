@@ -35,6 +35,7 @@ class Producer {
     } else {
       if (cursor_.target() == Target::kNothing) return;
       fetch_queries();
+      largest_scale_ = 0;
     }
     after_residual_ = residual;
     if (!residual) cursor_.advance();
@@ -46,6 +47,7 @@ class Producer {
   // 16-bit queries, or for 16-bit tiles that came by TMA: those copies signal the full barrier themselves.
   __device__ void commit() {
     if (pending_ == Pending::kNothing) return;
+    if constexpr (T::kChecksRange) bound_values();
     if constexpr (T::kQuantized) {
       dequantize();
     } else {
@@ -59,8 +61,10 @@ class Producer {
  private:
   using Latent = typename T::Latent;
   using Rope = typename T::Rope;
+  static constexpr bool kMayHaveFp8Queries = T::kQuantized && T::kOperand == Element::kBf16;
 
-  // What commit() has to do. A tile whose scaled codes don't fit a bf16 comes twice: as kResiduals, then kRoundedTile.
+  // What commit() has to do. A tile whose scaled codes don't fit an operand comes twice: as kResiduals, then
+  // kRoundedTile.
   enum class Pending : int { kNothing, kFp8Queries, kTile, kResiduals, kRoundedTile };
 
   [[nodiscard]] __device__ uint32_t full() const { return ptx::shared_address(&shared_.full[stage_]); }
@@ -68,13 +72,11 @@ class Producer {
   [[nodiscard]] __device__ StageTile group() const { return shared_.stage(stage_).from(Group{group_}); }
   [[nodiscard]] __device__ bool has_rope(bool residual) const { return call_.problem.cache.rope_dim > 0 && !residual; }
 
-  // Waits until all value warps have consumed the oldest stage, and returns whether it must now take residuals. An e4m3
-  // code has four significant bits and a bf16 eight, so their product is exact only if the scale has at most four.
+  // Waits until all value warps have consumed the oldest stage, and returns whether it must now take residuals.
   [[nodiscard]] __device__ bool acquire_stage() const {
     if constexpr (T::kResiduals) {
-      constexpr uint32_t kBitsPastTheFourth = 0x000fffffU;
       return ptx::barrier_any(kProducerBarrier, 32 * kValueWarps,
-                              after_residual_ == 0 && (cursor_.scale() & kBitsPastTheFourth) != 0);
+                              after_residual_ == 0 && !has_exact_products<T::kOperand>(cursor_.scale()));
     }
     ptx::barrier_sync(kProducerBarrier, 32 * kValueWarps);
     return false;
@@ -88,7 +90,7 @@ class Producer {
     const QueryRow query(call_, item.job, item.first_row + min(row, item.rows - 1));
     const Sources latent{query.in(problem.q_latent), 0, present};
     const Sources rope{query.in(problem.q_rope), 0, present};
-    if (T::kQuantized && problem.q_type == Scalar::kE4m3) {
+    if (kMayHaveFp8Queries && problem.q_type == Scalar::kE4m3) {
       copy_rows<8, 8>(group(), latent, rope, has_rope(false));
       expect(Pending::kFp8Queries);
     } else {
@@ -152,12 +154,21 @@ class Producer {
     phase_ ^= 1;
   }
 
+  // Gives the stage a bound on the values that this warp has loaded for the work item so far.
+  __device__ void bound_values() {
+    const uint32_t scale = T::kMxScales ? mx_scales_.largest() << 23 : float_scale_ & INT32_MAX;
+    largest_scale_ = max(largest_scale_, __reduce_max_sync(kAllLanes, scale));
+    constexpr float kLargestCode = T::kMxScales ? kE2m1Max : kE4m3Max;
+    if (ptx::elect()) shared_.metadata[stage_].largest_values[group_] = __uint_as_float(largest_scale_) * kLargestCode;
+  }
+
   __device__ void dequantize() {
     static_assert(std::is_same_v<Latent, std::conditional_t<T::kMxScales, E2m1Codes, E4m3Codes>>,
                   "the dequantizer takes e2m1 codes with E8M0 scales, and e4m3 codes with the other scale kinds");
-    const Dequantizer mine(group(), [&] { wait_for_copies(); });
-    if (T::kTensorScale || pending_ == Pending::kFp8Queries) {
-      mine.template e4m3<T::kOperand>();  // the score warps apply per-tensor scales, in fp32
+    const auto wait = [&] { wait_for_copies(); };
+    const Dequantizer<T::kOperand, decltype(wait)> mine(group(), wait);
+    if (T::kTensorScale || (kMayHaveFp8Queries && pending_ == Pending::kFp8Queries)) {
+      mine.e4m3();  // the score warps apply per-tensor scales, in fp32
     } else if constexpr (T::kMxScales) {
       mine.template e2m1<T::kScalesRope>(mx_scales_);
     } else if constexpr (T::kFloatScales) {
@@ -169,6 +180,7 @@ class Producer {
         mine.residuals(float_scale_);
       }
     }
+    if constexpr (T::kChecksRange && !T::kScalesRope) mine.narrow_rope();
   }
 
   const Call& call_;
@@ -184,6 +196,8 @@ class Producer {
   uint32_t phase_ = 0;  // of the landed barrier
   uint32_t float_scale_ = 0;
   MxScales mx_scales_;
+
+  uint32_t largest_scale_ = 0;  // of the work item, as a float's bits
 };
 
 }  // namespace lkv::cuda::wide

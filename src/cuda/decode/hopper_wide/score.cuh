@@ -2,6 +2,7 @@
 // has 16 tokens of each of two rows, which are eight apart and are called its sides here.
 #pragma once
 
+#include "cuda/decode/hopper_wide/range_checks.cuh"
 #include "cuda/decode/hopper_wide/small_weights.cuh"
 #include "cuda/decode/hopper_wide/tiles.cuh"
 #include "cuda/ptx/matrix.cuh"
@@ -16,7 +17,7 @@ class ScoreConsumer {
 
   __device__ void run(const auto& schedule) {
     const Problem& problem = call_.problem;
-    const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get();
+    const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get() * T::kLift;
     PipelineState<WorkQueue<kWarps>::kDepth> queue;
     run_scheduler(shared_.work.queued[0], 0, [&] { start_scheduler(call_, shared_.work); });
     for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
@@ -31,7 +32,7 @@ class ScoreConsumer {
       const int seen_by_all = store_seen(item);
       Row rows[2];
       Query query;
-      load_query(query);
+      load_query(query, scale);
       const int end = uniform(item.end_tile);
       for (int tile = uniform(item.first_tile); tile < end; ++tile) {
         release_stage();
@@ -110,7 +111,8 @@ class ScoreConsumer {
 
   // Moves the queries out of their stage: the latent part into registers, and the rope part to a tile of its own. The
   // last step is stored XORed with the first, for swap_ends().
-  __device__ void load_query(Query& query) const {
+  __device__ void load_query(Query& query, float scale) const {
+    QueryCheck check;
     wait(shared_.full[stage_.index], stage_.phase);
     report_start();
 #pragma unroll
@@ -119,10 +121,17 @@ class ScoreConsumer {
       const Sweep sweep(i % Sweep::kPerAtom, lane_index());
       const uint32_t to = RopeQueryTile(shared_.rope_queries[group]).at(sweep);
       const StageTile from = stage().from(Group{group}).from(Slab{kRopeSlab});
-      ptx::store_shared(to, from.load<uint4>(sweep));
+      const auto octet = from.load<uint4>(sweep);
+      ptx::store_shared(to, octet);
+      if constexpr (T::kChecksRange) check.add({octet.x, octet.y, octet.z, octet.w});
     }
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) ptx::ldmatrix(query[step], fragments().at(step));
+    if constexpr (T::kChecksRange) {
+#pragma unroll
+      for (const auto& step : query) check.add(step);
+      check.finish(call_, scale);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) query[kHeldSteps - 1][i] ^= query[0][i];
     ptx::pin(query[kHeldSteps - 1]);
@@ -213,7 +222,7 @@ class ScoreConsumer {
     }
     // The weights overwrite the rope slab, so every warp's product must have finished reading it.
     ptx::barrier_sync(kScoreBarrier, 32 * kScoreWarps);
-    if constexpr (T::kOperand == Element::kF16) {
+    if constexpr (kLeastKind<T> != kNormalWeight) {
       WeightKind least = kNormalWeight;
       if (const float log = least_log(rows, scores); __any_sync(kAllLanes, log < kLeastNormalLog)) {
         const bool may_have_tiny = kLeastKind<T> == kTinyWeight && __any_sync(kAllLanes, log < kLeastSmallLog);
@@ -268,7 +277,7 @@ class ScoreConsumer {
     const RowTotal total(problem, item, mine.head, side == 0 ? rows[0].row_max : rows[1].row_max,
                          side == 0 ? sums[0] : sums[1]);
     if (quad_lane() >= 2) return;
-    metadata().factors[row(side)] = total.normalizer * problem.cache.tensor_scale.get();
+    metadata().factors[row(side)] = total.normalizer * problem.cache.tensor_scale.get() * T::kLift;
     if (row(side) >= item.rows) return;
     if (item.whole()) {
       write_lse(problem, mine, total.log_sum * kLn2);

@@ -13,10 +13,11 @@ namespace lkv::cuda::wide {
 // A kind's number counts the ranges that it lies below the normal weights.
 enum WeightKind : uint8_t { kNormalWeight, kSmallWeight, kTinyWeight };
 
+// A kernel that checks its range lets weights underflow, and finds out afterwards whether that mattered.
 template <class T>
-constexpr WeightKind kLeastKind = T::kOperand != Element::kF16 ? kNormalWeight
-                                  : T::kQuantized              ? kTinyWeight
-                                                               : kSmallWeight;
+constexpr WeightKind kLeastKind = T::kOperand != Element::kF16 || T::kChecksRange ? kNormalWeight
+                                  : T::kQuantized                                 ? kTinyWeight
+                                                                                  : kSmallWeight;
 
 constexpr float kLeastNormalLog = -14;  // of fp16
 constexpr float kRangeLog = 29;

@@ -178,6 +178,7 @@ struct StageMetadata {
   alignas(16) uint8_t live[kGroups];  // the token exists
   uint8_t bad[kGroups];               // its page or slot index points outside the cache
   uint32_t residual;                  // the stage holds rounding residuals, which only add to the next stage's scores
+  float largest_values[kGroups];      // see Producer::bound_values
   // The score warps write these.
   alignas(4) WeightKind least_kinds[kScoreWarps];
   float rescales[kRows];  // what the output so far must be multiplied by, as the row max has moved

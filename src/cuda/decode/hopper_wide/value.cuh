@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/decode/hopper_wide/producer.cuh"
+#include "cuda/decode/hopper_wide/range_checks.cuh"
 #include "cuda/decode/hopper_wide/small_weights.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -142,6 +143,7 @@ class ValueConsumer {
     if (!whole) fit_to_fp16(queued, out, factors);
     // The result overwrites these columns, so every warp's product must have finished reading them.
     ptx::barrier_sync(kValueBarrier + half_, 128);
+    if constexpr (T::kChecksRange) check_range(item, out);
     if (whole && call_.problem.out_type == Scalar::kBf16) {
       put_in_stage<Element::kBf16>(out, factors);
     } else {
@@ -150,6 +152,21 @@ class ValueConsumer {
     __syncwarp();
     write_rows(queued, whole);
     ptx::async_proxy_fence();
+  }
+
+  // Each lane takes one of its quad's two rows.
+  __device__ void check_range(const WorkItem& item, const Out& out) const {
+    float squares[2] = {};
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 2; ++i) squares[side_of(i)] += out[i] * out[i];
+    for (float& sum : squares) sum = sum_over_lanes(sum, 1, 4);
+    const int side = lane() % 2;
+    const float mean_square = (side == 0 ? squares[0] : squares[1]) / kHalfColumns;
+    const float largest_value = max_over_warp(metadata().largest_values[lane() % kGroups]);
+    const int tokens = (item.end_tile - item.first_tile) * kTileTokens;
+    const bool fails =
+        row(side) < item.rows && !is_result_in_range(mean_square, metadata().factors[row(side)], tokens, largest_value);
+    if (__any_sync(kAllLanes, fails) && ptx::elect()) ask_for_redo(call_);
   }
 
   // A partial result is fp16 with an exponent for each packet. This gives all packets of half a row the exponent of

@@ -7,8 +7,9 @@ const char* obstacle(const Problem& problem) {
   if (!format_row(problem.cache.format).is_quantized()) {
     return problem.q_type == Scalar::kE4m3 ? "it converts an fp8 query only beside a quantized cache" : nullptr;
   }
-  return problem.q_type == Scalar::kFp16 && format_row(problem.cache.format).latent.has_block_scales()
-             ? "it dequantizes block-scaled rows to bf16, which can't hold an fp16 query"
+  // One request's values would decide which kernel attends the others.
+  return may_need_redo(problem) && problem.batch_invariant
+             ? "it takes an fp16 query over block scales only without batch invariance"
              : nullptr;
 }
 

@@ -18,6 +18,11 @@ constexpr int kSlabs = kRopeSlab + 1;
 // Why the kernel can't take this call, or null.
 const char* obstacle(const Problem& problem);
 
+// Whether it may ask for a redo. range_checks.cuh has the reason.
+inline bool may_need_redo(const Problem& problem) {
+  return problem.q_type == Scalar::kFp16 && format_row(problem.cache.format).latent.has_block_scales();
+}
+
 // Each format is instantiated in a file of its own, so that they compile in parallel.
 template <Format Id>
 void launch(const Call& call, const DeviceInfo& device, cudaStream_t stream);

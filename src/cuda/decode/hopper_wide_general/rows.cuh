@@ -14,6 +14,10 @@ namespace lkv::cuda::wide {
 template <Format Id>
 class FixedRows {
  public:
+  // The operands are the values over 2 to this. That leaves room for one bf16 factor to undo an e2m1 code's bias and
+  // apply any e4m3 scale. A bf16 tail is not multiplied at all.
+  static constexpr int kLiftExponent = format_row(Id).value_tail > 0 ? 0 : 8;
+
   // Lane first_lane + r has the addresses of row r.
   __device__ static void copy(StageTile group, const uint8_t* codes, const uint8_t* scales, int first_lane) {
     const uint32_t rows[2] = {lane() / 8, lane() / 8 + 4};
@@ -49,11 +53,12 @@ class FixedRows {
 #pragma unroll
       for (int octet = 0; octet < 2; ++octet) store(group, slab, octet, widen(codes, octet, scale));
     }
+    constexpr uint32_t kUnitScale = (127 - kLiftExponent) * kBf16Exponents;
     uint4 rope = {};
     if constexpr (kHasRope) rope = ptx::load_shared<uint4>(group.at(Slab{kRopeSlab}) + swizzled_byte(16 * quarter()));
     __syncwarp();
-    store(group, kRopeSlab, 0, kHasRope ? dequantize_e4m3(rope.x, rope.y, bf16_from_f16) : uint4{});
-    store(group, kRopeSlab, 1, kHasRope ? dequantize_e4m3(rope.z, rope.w, bf16_from_f16) : uint4{});
+    store(group, kRopeSlab, 0, kHasRope ? widen_e4m3(rope.x, rope.y, kUnitScale) : uint4{});
+    store(group, kRopeSlab, 1, kHasRope ? widen_e4m3(rope.z, rope.w, kUnitScale) : uint4{});
   }
 
  private:
@@ -88,27 +93,30 @@ class FixedRows {
     return codes;
   }
 
-  // As a bf16 pair.
+  // What takes widened codes to operands, as a bf16 pair.
   __device__ static uint32_t scale_pair(uint32_t stored) {
     if constexpr (kScaleKind == ScaleKind::kE8m0Blocks) {
-      return stored == kE8m0Nan ? kNan16 * 0x10001U : stored * 0x00800080U;
+      static_assert(kBits == 8);
+      return stored == kE8m0Nan ? kNan16 * 0x10001U
+                                : (max<uint32_t>(stored, kLiftExponent) - kLiftExponent) * kBf16Exponents;
     } else {
-      static_assert(kScaleKind == ScaleKind::kE4m3Blocks);
-      const float scale = ptx::floats_from_f16x2(ptx::f16x2_from_e4m3x2(stored)).x;
-      return round_to_bf16({scale, scale});
+      static_assert(kScaleKind == ScaleKind::kE4m3Blocks && kBits == 4);
+      const float scale = ptx::floats_from_f16x2(ptx::f16x2_from_e4m3x2(stored)).x * power_of_two(126 - kLiftExponent);
+      return round_to<Element::kBf16>({scale, scale});
     }
   }
 
   __device__ static uint4 widen(const Codes& codes, int octet, uint32_t scale) {
-    constexpr uint32_t kUnitScale = 127;
-    uint4 values;
     if constexpr (kBits == 8) {
-      values = dequantize_e4m3(codes.words[2 * octet], codes.words[2 * octet + 1], bf16_from_f16);
+      return widen_e4m3(codes.words[2 * octet], codes.words[2 * octet + 1], scale);
     } else {
-      values = dequantize_e2m1<true>(codes.words[octet], kUnitScale);
+      return dequantize_e2m1<Element::kBf16>(codes.words[octet],
+                                             [=](uint32_t tiny) { return ptx::mul_bf16x2(tiny, scale); });
     }
-    return {ptx::mul_bf16x2(values.x, scale), ptx::mul_bf16x2(values.y, scale), ptx::mul_bf16x2(values.z, scale),
-            ptx::mul_bf16x2(values.w, scale)};
+  }
+
+  __device__ static uint4 widen_e4m3(uint32_t first, uint32_t second, uint32_t scale) {
+    return dequantize_e4m3(first, second, [=](uint32_t codes) { return ptx::mul_bf16x2(bf16_from_f16(codes), scale); });
   }
 
   __device__ static void store(StageTile group, int slab, int octet, uint4 values) {
