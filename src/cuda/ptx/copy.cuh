@@ -88,14 +88,6 @@ __device__ __forceinline__ void finish_tma_stores() {
 // Copies the map's box from `corner`, innermost axis first, to a multiple of 128. What lies outside the tensor arrives
 // as zeros and counts among the bytes. The map is in a __grid_constant__ parameter.
 __device__ __forceinline__ void tma_tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4],
-                                                uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6}], [%2];" ::
-          "r"(to),
-      "l"(map), "r"(barrier), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
-      : "memory");
-}
-__device__ __forceinline__ void tma_tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4],
                                                 uint32_t barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -38,10 +38,10 @@ class TileScorer {
 
  private:
   // The slabs of codes that a thread holds at a time. More would spill.
-  static constexpr int kDepth = Reader::kHoldsScales       ? 8
-                                : Reader::kLatentBits == 4 ? 5
-                                : Reader::kHasFloatScales  ? 2
-                                                           : 3;
+  static constexpr int kDepth = Reader::kHoldsScales                                       ? 8
+                                : Reader::kLatentBits == 4                                 ? 5
+                                : Reader::kHasFloatScales || format_row(Id).value_tail > 0 ? 2
+                                                                                           : 3;
 
   __device__ __forceinline__ void fetch(int slab) {
 #pragma unroll

@@ -1,5 +1,7 @@
 // The general kernel on Hopper. Producer warps bring rows by TMA, and two teams take the tiles in turn.
 // docs/general-kernel.md has its design.
+#include <algorithm>
+
 #include "cuda/decode/general/query.cuh"
 #include "cuda/decode/hopper_general/producer.cuh"
 #include "cuda/decode/hopper_general/products.cuh"
@@ -19,12 +21,13 @@ __device__ __forceinline__ void prepare(HopperShared& shared) {
   ptx::async_proxy_fence();
 }
 
+template <class Products>
 __device__ __forceinline__ void run_team(const Arguments& arguments, const StageLayouts& layouts, HopperShared& shared,
                                          int warp) {
   const Call& call = arguments.calls[0];
   const int index = warp / kTeamWarps;
   const int first_row = warp % kTeamWarps * kWarpTokens + quad_index();
-  const WgmmaProducts products(shared, index, warp % kTeamWarps);
+  const Products products(shared, index, warp % kTeamWarps);
   uint32_t uses = 0;  // of the team's stage
   for_each_work_item(shared.work, [&](const QueuedItem& queued) __attribute__((always_inline)) {
     const WorkItem& item = queued.item;
@@ -32,7 +35,7 @@ __device__ __forceinline__ void run_team(const Arguments& arguments, const Stage
       const QueryStager query(call, item);
       query.store_visible(call, item, shared);
       query.store(call, Element::kBf16, shared);
-      WgmmaProducts::publish_stores();
+      Products::publish_stores();
     }
     Team team(call, shared, products, warp);
     sync_consumers();
@@ -75,7 +78,7 @@ __device__ __forceinline__ void run_combine_tasks(const Call& call, CombineQueue
   }
 }
 
-template <Calls For>
+template <Calls For, Format... Ids>
 __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__ Arguments arguments,
                                                          const __grid_constant__ StageLayouts layouts) {
   auto& shared = shared_memory<HopperShared>();
@@ -86,33 +89,51 @@ __global__ __launch_bounds__(32 * kWarps, 1) void decode(const __grid_constant__
         call, arguments.schedule, shared.work, warp, [&] { prepare(shared); }, arguments.calls[1], arguments.schedule,
         layouts);
   };
-  if (warp < kConsumerWarps) {
-    ptx::raise_registers<kTeamRegisters>();
+  // ptxas puts this branch last, which leaves the teams' code where a launch prefetches it.
+  if (warp >= kConsumerWarps) {
+    ptx::lower_registers<kHelperRegisters>();
     run_prologue();
-    run_team(arguments, layouts, shared, warp);
-    if (shared.work.combines.wait_for_count() > 0) ptx::barrier_arrive(kWrittenBarrier, 32 * kWarps);
+    Producer producer(arguments, layouts, shared, warp - kConsumerWarps);
+    ptx::pdl_wait();
+    if (warp < kConsumerWarps + kProducers) producer.run();
+    if (warp == kWarps - 2) gpu::fill_idle_rows<Warp>(call, arguments.schedule);
+    if (warp == kWarps - 1) run_tile_scheduler(call, arguments.schedule, shared.work);
+    run_combine_tasks(call, shared.work.combines, shared.work.combines.wait_for_count());
     return;
   }
-  ptx::lower_registers<kHelperRegisters>();
+  ptx::raise_registers<kTeamRegisters>();
   run_prologue();
-  Producer producer(arguments, layouts, shared, warp - kConsumerWarps);
-  ptx::pdl_wait();
-  if (warp < kConsumerWarps + kProducers) producer.run();
-  if (warp == kWarps - 2) gpu::fill_idle_rows<Warp>(call, arguments.schedule);
-  if (warp == kWarps - 1) run_tile_scheduler(call, arguments.schedule, shared.work);
-  run_combine_tasks(call, shared.work.combines, shared.work.combines.wait_for_count());
+  run_team<WgmmaProducts<Ids...>>(arguments, layouts, shared, warp);
+  if (shared.work.combines.wait_for_count() > 0) ptx::barrier_arrive(kWrittenBarrier, 32 * kWarps);
+}
+
+template <Calls For, Format... Ids>
+void launch_instance(const Arguments& arguments, const DeviceInfo& device, cudaStream_t stream) {
+  const LaunchShape shape{dim3(arguments.schedule.blocks()), dim3(32 * kWarps), sizeof(HopperShared)};
+  const StageLayouts layouts{StageLayout(arguments.calls[0].problem.cache),
+                             StageLayout(arguments.calls[1].problem.cache)};
+  cuda::launch<decode<For, Ids...>>(shape, device, stream, arguments, layouts);
+}
+
+// Returns whether the call is a usual one over those formats.
+template <Format... Ids>
+bool launch_if_usual(const Arguments& arguments, const DeviceInfo& device, cudaStream_t stream) {
+  const auto reads = [](const Call& call) { return ((call.problem.cache.format == Ids) || ...); };
+  if (!is_usual<TrimmedSchedule>(arguments.calls[0]) || !std::ranges::all_of(arguments.calls, reads)) return false;
+  launch_instance<Calls::kUsual, Ids...>(arguments, device, stream);
+  return true;
 }
 
 }  // namespace
 
+// With only the formats that a model uses together, all of the teams' code lies where a launch prefetches it.
 void launch_on_hopper(const DecodeJob& job, const Call& call, const DeviceInfo& device, cudaStream_t stream) {
   const Arguments arguments(job, call);
-  const StageLayouts layouts{StageLayout(call.problem.cache), StageLayout(arguments.calls[1].problem.cache)};
-  const LaunchShape shape{dim3(call.schedule.blocks()), dim3(32 * kWarps), sizeof(HopperShared)};
-  if (is_usual<TrimmedSchedule>(arguments.calls[0])) {
-    return cuda::launch<decode<Calls::kUsual>>(shape, device, stream, arguments, layouts);
-  }
-  cuda::launch<decode<Calls::kAny>>(shape, device, stream, arguments, layouts);
+  if (launch_if_usual<Format::kFp8DsV4>(arguments, device, stream)) return;
+  if (launch_if_usual<Format::kFp8DsV41, Format::kNvfp4DsV41>(arguments, device, stream)) return;
+  if (launch_if_usual<Format::kNvfp4DsMla>(arguments, device, stream)) return;
+  if (launch_if_usual<Format::kMxfp4Block16>(arguments, device, stream)) return;
+  launch_instance<Calls::kAny>(arguments, device, stream);
 }
 
 }  // namespace lkv::cuda::general

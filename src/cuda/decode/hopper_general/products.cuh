@@ -7,10 +7,12 @@
 
 namespace lkv::cuda::general {
 
+// For caches in those formats, or without any, in all that are staged.
+template <Format... Ids>
 class WgmmaProducts {
  public:
   template <Format Id>
-  static constexpr bool kReads = is_staged(format_row(Id));
+  static constexpr bool kReads = sizeof...(Ids) == 0 ? is_staged(format_row(Id)) : ((Id == Ids) || ...);
 
   __device__ WgmmaProducts(const HopperShared& shared, int team, int warp)
       : query_(descriptor_of(shared.query, 16, kAtomBytes, ptx::Swizzle::k128)),

@@ -28,13 +28,13 @@ template <class T, class OwnProducer>
 __device__ __forceinline__ void run_roles(const Call& call, const auto& schedule, const auto& for_producer,
                                           Shared& shared, int warp) {
   __syncthreads();  // ptxas uses uniform registers only where it knows that a warp has converged
-  if (warp < kValueWarps) {
-    ptx::lower_registers<kValueRegisters>();
-    ValueConsumer<T, OwnProducer>(call, for_producer, shared, warp).run();
-  } else {
-    if (warp == kWarps - 1) gpu::fill_idle_rows<Warp>(call, schedule);
+  // ptxas puts the `else` first, so the value warps' code, which starts the loads, lies where a launch prefetches it.
+  if (warp >= kValueWarps) {
     ptx::raise_registers<kScoreRegisters>();
     ScoreConsumer<T>(call, shared, warp - kValueWarps).run(schedule);
+  } else {
+    ptx::lower_registers<kValueRegisters>();
+    ValueConsumer<T, OwnProducer>(call, for_producer, shared, warp).run();
   }
   combine_splits<32 * kWarps>(call, partial_layout(), shared.work.combines, static_cast<int>(thread_number()),
                               kMergeBarrier);

@@ -116,7 +116,7 @@ class Producer {
       ptx::tma_tensor_copy(Codes::latent(group()).at(), &tensor_maps_.latent, corner, barrier, policy);
       corner[2] = has_rope(residual) ? 0 : 1;  // a box outside the tensor fills the rope slab with zeros
       if (T::kQuantized || !tensor_maps_.joined)
-        ptx::tma_tensor_copy(Codes::rope(group()).at(), &tensor_maps_.rope, corner, barrier);
+        ptx::tma_tensor_copy(Codes::rope(group()).at(), &tensor_maps_.rope, corner, barrier, policy);
       // Expecting the bytes after the copies is safe: the phase can't complete before this lane has arrived.
       ptx::mbarrier_expect(barrier, Codes::kBytes);
       write_metadata(residual);

@@ -15,37 +15,32 @@ class ScoreConsumer {
  public:
   __device__ ScoreConsumer(const Call& call, Shared& shared, int warp) : call_(call), shared_(shared), warp_(warp) {}
 
+  // The tile scheduler runs here because only between work items does any warp have registers to spare. The loop's
+  // first turn only schedules. That puts the scheduler's long code after the tiles', and those where a launch
+  // prefetches them.
   __device__ void run(const auto& schedule) {
     const Problem& problem = call_.problem;
     const float scale = problem.sm_scale * kLog2E * problem.q_scale.get() * problem.cache.tensor_scale.get() * T::kLift;
-    PipelineState<WorkQueue<kWarps>::kDepth> queue;
-    run_scheduler(shared_.work.queued[0], 0, [&] { start_scheduler(call_, shared_.work); });
-    for_each_work_item(shared_.work, [&](const QueuedItem& queued) {
-      const WorkItem& item = queued.item;
-      // The tile scheduler runs here because only between work items does any warp have registers to spare. It stays
-      // one item ahead, so that the producers can load the next item while this one ends.
-      queue.step();
-      if (uniform(item.last) == 0) {
-        run_scheduler(shared_.work.finished[queue.index], queue.phase ^ 1,
-                      [&] { queue_next_item(call_, schedule, shared_.work, queue); });
+    auto& work = shared_.work;
+    QueueCursor queue;
+    LKV_KEEP_ROLLED
+    for (auto is_first = static_cast<uint32_t>(uniform(1));; is_first = 0) {
+      if (is_first == 0) {
+        attend(work.queue[queue.index], scale);
+        if (uniform(work.queue[queue.index].item.last) != 0) return;
+        signal(work.finished[queue.index]);
+        queue.step();
       }
-      const int seen_by_all = store_seen(item);
-      Row rows[2];
-      Query query;
-      load_query(query, scale);
-      const int end = uniform(item.end_tile);
-      for (int tile = uniform(item.first_tile); tile < end; ++tile) {
-        release_stage();
-        Scores scores;
-        const bool all_live = multiply(query, scores);
-#pragma unroll
-        for (float& score : scores) score *= scale;
-        if (!all_live || seen_by_all < (tile + 1) * kTileTokens) mask(tile, rows, scores);
-        softmax(rows, scores);
+      ptx::pin(is_first);  // or the compiler would join the two branches
+      if (is_first != 0) {
+        if (warp_ == kScoreWarps - 1) gpu::fill_idle_rows<Warp>(call_, schedule);
+        run_scheduler(work.queued[0], 0, [&] { start_scheduler(call_, work); });
       }
-      epilogue(queued, rows);
-      release_stage();
-    });
+      wait(work.queued[queue.index], queue.phase);
+      const WorkItem& item = work.queue[queue.index].item;
+      if (uniform(item.rows) <= 0) return;
+      if (uniform(item.last) == 0) queue_item_after(schedule, queue);
+    }
   }
 
  private:
@@ -54,6 +49,7 @@ class ScoreConsumer {
   // bf16 has range to spare but few bits, so that weight is 1, which it holds exactly.
   static constexpr float kLargestWeight = T::kOperand == Element::kF16 ? 14 : 0;
 
+  using QueueCursor = PipelineState<WorkQueue<kWarps>::kDepth>;
   using Query = uint32_t[kHeldSteps][4];
   using Scores = float[kTileTokens / 2];
 
@@ -61,6 +57,33 @@ class ScoreConsumer {
     float row_max = kNoScore;
     float sum = 0;  // of this thread's weights
   };
+
+  __device__ void attend(const QueuedItem& queued, float scale) {
+    const WorkItem& item = queued.item;
+    const int seen_by_all = store_seen(item);
+    Row rows[2];
+    Query query;
+    load_query(query, scale);
+    const int end = uniform(item.end_tile);
+    for (int tile = uniform(item.first_tile); tile < end; ++tile) {
+      release_stage();
+      Scores scores;
+      const bool all_live = multiply(query, scores);
+#pragma unroll
+      for (float& score : scores) score *= scale;
+      if (!all_live || seen_by_all < (tile + 1) * kTileTokens) mask(tile, rows, scores);
+      softmax(rows, scores);
+    }
+    epilogue(queued, rows);
+    release_stage();
+  }
+
+  // The scheduler stays one work item ahead, so that the producers can load the next while this one ends.
+  __device__ void queue_item_after(const auto& schedule, QueueCursor queue) const {
+    queue.step();
+    run_scheduler(shared_.work.finished[queue.index], queue.phase ^ 1,
+                  [&] { queue_next_item(call_, schedule, shared_.work, queue); });
+  }
 
   // One lane runs the scheduler, but its whole warp waits on the barrier. After a wait by a single lane, ptxas would
   // no longer assume that the warp has converged, and would keep nothing in uniform registers.

@@ -36,7 +36,7 @@ inline void tma_bulk_store(void* to, uint32_t from, uint32_t bytes, uint64_t /*p
 inline void finish_tma_stores() { emulator::finish_tma_stores(); }
 
 inline void tma_tensor_copy(uint32_t to, const CUtensorMap* map, const int32_t (&corner)[4], uint32_t barrier,
-                            uint64_t /*policy*/ = 0, emulator::Site at = {}) {
+                            uint64_t /*policy*/, emulator::Site at = {}) {
   emulator::tma_tensor_copy(to, map, corner, 4, barrier, at);
 }
 inline void prefetch_tensor_map(const CUtensorMap* /*map*/) {}
